@@ -1,0 +1,47 @@
+"""Fused kernels behind drop-in MS-TCN and MS-TCN++ modules."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from fastdil import functional as functional
+    from fastdil.backends import use_backend as use_backend
+    from fastdil.modules.layers import DilatedResidualLayer as DilatedResidualLayer
+    from fastdil.modules.layers import DualDilatedLayer as DualDilatedLayer
+    from fastdil.modules.losses import SegmentationLoss as SegmentationLoss
+    from fastdil.modules.losses import TruncatedMSELoss as TruncatedMSELoss
+    from fastdil.modules.models import MS_TCN2 as MS_TCN2
+    from fastdil.modules.models import MultiStageModel as MultiStageModel
+    from fastdil.modules.stages import Prediction_Generation as Prediction_Generation
+    from fastdil.modules.stages import Refinement as Refinement
+    from fastdil.modules.stages import SingleStageModel as SingleStageModel
+
+__version__ = "0.1.0"
+
+# Names load on first use, so that commands which need no torch do not wait for it.
+_HOMES = {
+    "DilatedResidualLayer": "modules.layers",
+    "DualDilatedLayer": "modules.layers",
+    "MS_TCN2": "modules.models",
+    "MultiStageModel": "modules.models",
+    "Prediction_Generation": "modules.stages",
+    "Refinement": "modules.stages",
+    "SegmentationLoss": "modules.losses",
+    "SingleStageModel": "modules.stages",
+    "TruncatedMSELoss": "modules.losses",
+    "use_backend": "backends",
+}
+__all__ = ["functional", *_HOMES]
+
+
+def __getattr__(name: str) -> Any:
+    if name == "functional":
+        return import_module("fastdil.functional")
+    if name not in _HOMES:
+        raise AttributeError(f"module 'fastdil' has no attribute {name!r}")
+    globals()[name] = getattr(import_module(f"fastdil.{_HOMES[name]}"), name)
+    return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

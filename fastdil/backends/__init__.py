@@ -1,0 +1,104 @@
+"""The interface of a back end, and the choice of one for each call."""
+
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import cache
+from importlib import import_module
+from typing import Protocol, cast
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from fastdil.checks import check_choice
+from fastdil.spec import KERNEL_DTYPES, LossCall, StageCall, StageGradients, StageOutputs
+
+_MODULES = {"cpu": "fastdil.backends.cpu", "triton": "fastdil.kernels.backend"}
+_DEFAULT_FOR_DEVICE = {"cpu": "cpu", "cuda": "triton"}
+
+
+class Backend(Protocol):
+    """A module of kernels. It fills the outputs it is given, which are contiguous, and no input."""
+
+    def refusal(self, device: torch.device) -> str | None:
+        """Why it cannot serve tensors on this device, or None."""
+
+    def allocate_saved(self, call: StageCall) -> list[Tensor]:
+        """Empty buffers for what backward needs. B and T may be symbolic: never branch on them."""
+
+    def stage_forward(self, call: StageCall, outputs: StageOutputs, saved: Sequence[Tensor]) -> None:
+        """`saved` is empty when no backward pass will follow."""
+
+    def stage_backward(
+        self, call: StageCall, saved: Sequence[Tensor], incoming: StageOutputs, grads: StageGradients
+    ) -> None:
+        """`incoming` has any strides, and one tensor at least. `saved` must stay as it is."""
+
+    def loss_forward(self, call: LossCall, loss: Tensor, scales: Tensor) -> None:
+        """Writes the float32 loss, and in `scales` (2,) the factor on each term's sum."""
+
+    def loss_backward(self, call: LossCall, scales: Tensor, incoming: Tensor, grad: Tensor) -> None:
+        """Writes the gradient of the logits, given the loss's own."""
+
+
+class _Choice(threading.local):
+    def __init__(self) -> None:
+        self.name = "auto"
+
+
+_choice = _Choice()
+
+
+@contextmanager
+def use_backend(name: str) -> Iterator[None]:
+    """Runs this thread's calls on `"auto"`, `"cpu"`, `"triton"` or `"reference"`.
+
+    A named back end that cannot serve a call raises, with the reason. `"auto"` runs the reference
+    only where no kernel applies. A backward pass runs on the back end of its forward pass.
+    """
+    check_choice("name", name, ("auto", *_MODULES, "reference"))
+    previous, _choice.name = _choice.name, name
+    try:
+        yield
+    finally:
+        _choice.name = previous
+
+
+@cache
+def load(name: str) -> Backend:
+    return cast(Backend, import_module(_MODULES[name]))
+
+
+def select(x: Tensor, *constants: Tensor | None) -> str:
+    """The back end for input `x`. The kernels give no gradient for `constants`."""
+    name = _choice.name
+    if name == "reference":
+        return name
+    candidate = _DEFAULT_FOR_DEVICE.get(x.device.type, "cpu") if name == "auto" else name
+    reason = _common_refusal(x, constants) or _device_refusal(candidate, x.device)
+    if reason is None:
+        return candidate
+    if name == "auto":
+        return "reference"
+    raise RuntimeError(f"the {name!r} back end cannot serve this call: {reason}")
+
+
+def _common_refusal(x: Tensor, constants: Sequence[Tensor | None]) -> str | None:
+    if x.dtype not in KERNEL_DTYPES:
+        return f"its kernels take float32, bfloat16 and float16, not {x.dtype}"
+    if torch.compiler.is_exporting() or torch.jit.is_tracing():
+        return "an exported graph holds standard operators only"
+    if x.numel() == 0:
+        return "the batch is empty"
+    if forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active():
+        return 'torch.func and forward-mode gradients need use_backend("auto") or "reference"'
+    for constant in constants:
+        if constant is not None and constant.requires_grad and torch.is_grad_enabled():
+            return "its kernels give no gradient for a mask or for class weights"
+    return None
+
+
+@torch.compiler.assume_constant_result
+def _device_refusal(name: str, device: torch.device) -> str | None:
+    return load(name).refusal(device)

@@ -1,0 +1,183 @@
+"""Argument checks. The kernels trust what has passed them."""
+
+from collections.abc import Sequence
+from numbers import Integral
+
+import torch
+from torch import Tensor
+
+from fastdil import reference
+from fastdil.spec import DUAL_FORMS, KERNEL_DTYPES, Stage
+
+Lengths = Tensor | Sequence[int]
+
+_INTEGER_DTYPES = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
+
+
+def check_choice(name: str, value: str, choices: Sequence[str]) -> None:
+    if value not in choices:
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, got {value!r}")
+
+
+def check_count(name: str, value: int, least: int = 1) -> None:
+    if not isinstance(value, int | Integral) or value < least:
+        raise ValueError(f"{name} must be an integer of at least {least}, got {value!r}")
+
+
+def check_kernel_size(kernel_size: int, causal: bool) -> None:
+    check_count("kernel_size", kernel_size)
+    if kernel_size % 2 == 0 and not causal:
+        raise ValueError(f"kernel_size must be odd unless causal=True, got {kernel_size}")
+
+
+def check_tensor(name: str, value: object, device: torch.device | None = None) -> None:
+    if not isinstance(value, Tensor):
+        raise TypeError(f"{name} must be a tensor, got {type(value).__name__}")
+    if device is not None and value.device != device:
+        raise ValueError(f"{name} must be on the input's device {device}, got {value.device}")
+
+
+def check_sequences(name: str, x: Tensor, *layouts: str) -> None:
+    """`layouts` are the accepted ones, such as "B,D,T"."""
+    check_tensor(name, x)
+    if not x.is_floating_point():
+        raise TypeError(f"{name} must have a floating-point dtype, got {x.dtype}")
+    if x.dim() not in [len(layout.split(",")) for layout in layouts] or x.shape[-1] < 1 or x.shape[-2] < 1:
+        expected = " or ".join(f"({layout})" for layout in layouts)
+        raise ValueError(
+            f"{name} must have shape {expected} with at least one channel and frame, got {tuple(x.shape)}"
+        )
+
+
+def check_stage(stage: Stage) -> None:
+    check_choice("form", stage.form, ("residual", *DUAL_FORMS))
+    check_kernel_size(stage.kernel_size, stage.causal)
+    if stage.depth < 1 or len(stage.dilations) != stage.depth * stage.convs_per_layer:
+        raise ValueError(
+            f"dilations must hold {stage.convs_per_layer} for each of at least one layer, "
+            f"got {len(stage.dilations)} for {stage.depth} layers"
+        )
+    for dilation in stage.dilations:
+        check_count("dilation", dilation)
+    for rate in stage.dropout:
+        if not 0 <= rate <= 1:
+            raise ValueError(f"dropout must be between 0 and 1, got {rate}")
+    if stage.softmax and not stage.project_in:
+        raise ValueError("softmax=True needs project_in=True")
+
+
+def check_parameters(stage: Stage, x: Tensor, parameters: Sequence[Tensor], autocast: bool) -> None:
+    if not parameters or parameters[0].dim() != 3:
+        raise ValueError("parameters must start with a Conv1d weight of shape (out,in,kernel_size)")
+    width, inputs, _ = parameters[0].shape
+    shapes = stage.parameter_shapes(inputs, width, parameters[-1].numel())
+    if len(parameters) != len(shapes):
+        raise ValueError(f"parameters must hold {len(shapes)} tensors, got {len(parameters)}")
+    if x.shape[1] != inputs:
+        raise ValueError(f"x must have shape (B,{inputs},T), got {tuple(x.shape)}")
+    device, dtype = x.device, x.dtype
+    dtypes = KERNEL_DTYPES if autocast and dtype in KERNEL_DTYPES else (dtype,)
+    for index, (parameter, shape) in enumerate(zip(parameters, shapes, strict=True)):
+        if parameter.shape != shape or 0 in shape:
+            raise ValueError(
+                f"parameters[{index}] must have the non-empty shape {shape}, got {tuple(parameter.shape)}"
+            )
+        if parameter.device != device:
+            raise ValueError(f"x must be on the parameters' device {parameter.device}, got {device}")
+        if parameter.dtype not in dtypes:
+            raise TypeError(f"x must have the parameters' dtype {parameter.dtype}, got {dtype}")
+
+
+def checked_padding(
+    x: Tensor, mask: Tensor | None, lengths: Lengths | None
+) -> tuple[Tensor | None, Tensor | None]:
+    """For x of shape (...,B,C,T): the mask as (B,T), and the lengths as int64 on x's device."""
+    if mask is not None and lengths is not None:
+        raise ValueError("pass either mask or lengths, not both")
+    return (
+        None if mask is None else _checked_mask(x, mask),
+        None if lengths is None else _checked_lengths(x, lengths),
+    )
+
+
+def _checked_mask(x: Tensor, mask: Tensor) -> Tensor:
+    check_tensor("mask", mask, x.device)
+    if not mask.is_floating_point() and mask.dtype != torch.bool:
+        raise TypeError(f"mask must have a floating-point or bool dtype, got {mask.dtype}")
+    batch, frames = x.shape[-3], x.shape[-1]
+    per_frame = mask[:, 0] if mask.dim() == 3 and mask.shape[1] > 0 else mask
+    if per_frame.shape != (batch, frames):
+        raise ValueError(
+            f"mask must have shape ({batch},any,{frames}) or ({batch},{frames}), got {tuple(mask.shape)}"
+        )
+    return per_frame
+
+
+def _checked_lengths(x: Tensor, lengths: Lengths) -> Tensor:
+    if not isinstance(lengths, Tensor):
+        try:
+            lengths = torch.tensor(lengths)
+        except (TypeError, ValueError, RuntimeError) as error:
+            raise TypeError(f"lengths must be a tensor or a sequence of integers: {error}") from None
+    if lengths.dtype not in _INTEGER_DTYPES:
+        raise TypeError(f"lengths must hold integers, got {lengths.dtype}")
+    if lengths.shape != (x.shape[-3],):
+        raise ValueError(f"lengths must have shape ({x.shape[-3]},), got {tuple(lengths.shape)}")
+    check_length_values(lengths, x.shape[-1])
+    # Only an upload from pageable memory may skip the wait: it is staged before the call returns.
+    staged = lengths.is_cpu and x.is_cuda and (torch.compiler.is_compiling() or not lengths.is_pinned())
+    return lengths.to(x.device, torch.int64, non_blocking=staged).contiguous()
+
+
+def checked_target(logits: Tensor, target: Tensor) -> Tensor:
+    check_tensor("target", target, logits.device)
+    if target.dtype not in _INTEGER_DTYPES:
+        raise TypeError(f"target must hold integer class indices, got {target.dtype}")
+    batch, frames = logits.shape[-3], logits.shape[-1]
+    if target.shape != (batch, frames):
+        raise ValueError(f"target must have shape ({batch},{frames}), got {tuple(target.shape)}")
+    return target.long().contiguous()
+
+
+def check_class_weight(logits: Tensor, weight: Tensor) -> None:
+    check_tensor("weight", weight, logits.device)
+    if not weight.is_floating_point():
+        raise TypeError(f"weight must have a floating-point dtype, got {weight.dtype}")
+    if weight.shape != (logits.shape[-2],):
+        raise ValueError(f"weight must have shape ({logits.shape[-2]},), got {tuple(weight.shape)}")
+
+
+def _readable(values: Tensor) -> bool:
+    """Whether the host can read them now. On a GPU the kernels assert instead, with no wait."""
+    return (
+        not torch.compiler.is_compiling()
+        and type(values) is Tensor
+        and values.is_cpu
+        and values.numel() > 0
+        and not torch._C._are_functorch_transforms_active()
+    )
+
+
+def check_length_values(lengths: Tensor | None, frames: int) -> None:
+    if lengths is not None and _readable(lengths):
+        for length in lengths.tolist():
+            if not 1 <= length <= frames:
+                raise ValueError(f"lengths must be between 1 and T={frames}, got {length}")
+
+
+def check_label_values(
+    target: Tensor | None, classes: int, ignore_index: int, lengths: Tensor | None
+) -> None:
+    if target is None or not _readable(target):
+        return
+    lowest, highest = target.aminmax()
+    if int(lowest) >= 0 and int(highest) < classes:
+        return
+    wrong = ((target < 0) | (target >= classes)) & (target != ignore_index)
+    if lengths is not None:
+        wrong &= reference.valid_frames(lengths, target.shape[1])
+    if wrong.any():
+        raise ValueError(
+            f"target must hold classes from 0 to {classes - 1} or ignore_index={ignore_index}, "
+            f"got {int(target[wrong][0])}"
+        )

@@ -1,0 +1,1 @@
+"""The `torch.nn` modules. Import them from `fastdil`."""

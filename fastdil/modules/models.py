@@ -1,0 +1,160 @@
+"""MS-TCN and MS-TCN++: stages in a row, each refining the prediction of the one before."""
+
+from typing import Any, TypedDict
+
+import torch
+from torch import Tensor, nn
+from typing_extensions import Unpack
+
+from fastdil import checks
+from fastdil.checks import Lengths
+from fastdil.modules.fusion import call_with_padding, has_global_hooks, is_untouched
+from fastdil.modules.stages import Prediction_Generation, Refinement, SingleStageModel, probabilities
+
+_STAGE_KINDS = (SingleStageModel, Refinement, Prediction_Generation)
+
+
+class StageOptions(TypedDict, total=False):
+    """The keyword options that a model hands to each of its stages."""
+
+    dropout: float
+    kernel_size: int
+    causal: bool
+    dual_form: str
+    max_dilation: int | None
+
+
+class MultiStageModule(nn.Module):
+    """What both models share: (B,D,T) in; logits (S,B,K,T) out, and on request features (B,C,T)."""
+
+    def __init__(self, pass_features: bool, return_features: bool) -> None:
+        super().__init__()
+        self.pass_features, self.return_features = pass_features, return_features
+
+    def all_stages(self) -> list[Any]:
+        raise NotImplementedError
+
+    def forward(
+        self,
+        x: Tensor,
+        mask: Tensor | None = None,
+        *,
+        lengths: Lengths | None = None,
+        return_features: bool | None = None,
+    ) -> Any:
+        wanted = self.return_features if return_features is None else return_features
+        checks.check_sequences("x", x, "B,D,T")
+        _, lengths = checks.checked_padding(x, mask, lengths)  # uploads the lengths once
+        stages = self.all_stages()
+        outputs: list[Tensor] = []
+        features: Any = None
+        for index, stage in enumerate(stages):
+            softmax = index > 0
+            if softmax and self.pass_features:
+                x, softmax = torch.cat([probabilities(x, mask, lengths), features], 1), False
+            keep = wanted if index == len(stages) - 1 else self.pass_features
+            x, features = _run_stage(stage, x, mask, lengths, softmax, keep)
+            outputs.append(x)
+        logits = torch.stack(outputs)
+        return (logits, features) if wanted else logits
+
+
+def _run_stage(
+    stage: Any, x: Tensor, mask: Tensor | None, lengths: Tensor | None, softmax: bool, keep_features: bool
+) -> Any:
+    if type(stage) in _STAGE_KINDS and is_untouched(stage, type(stage)) and not has_global_hooks():
+        return stage.run(x, mask, lengths, softmax=softmax, return_features=keep_features)
+    x = probabilities(x, mask, lengths) if softmax else x
+    if keep_features:
+        return stage(x, mask, lengths=lengths, return_features=True)
+    result = call_with_padding(stage, x, mask, lengths)
+    return result if isinstance(result, tuple) else (result, None)
+
+
+class MultiStageModel(MultiStageModule):
+    """MS-TCN. Later stages have `num_layers_later` layers if that is given."""
+
+    def __init__(
+        self,
+        num_stages: int,
+        num_layers: int,
+        num_f_maps: int,
+        dim: int,
+        num_classes: int,
+        *,
+        num_layers_later: int | None = None,
+        dual_layers: bool = False,
+        pass_features: bool = False,
+        return_features: bool = False,
+        **options: Unpack[StageOptions],
+    ) -> None:
+        super().__init__(pass_features, return_features)
+        checks.check_count("num_stages", num_stages)
+        depth = num_layers if num_layers_later is None else num_layers_later
+        inputs = num_classes + num_f_maps * pass_features
+        self.stage1 = SingleStageModel(
+            num_layers, num_f_maps, dim, num_classes, dual_layers=dual_layers, **options
+        )
+        self.stages = nn.ModuleList(
+            SingleStageModel(depth, num_f_maps, inputs, num_classes, dual_layers=dual_layers, **options)
+            for _ in range(num_stages - 1)
+        )
+
+    def all_stages(self) -> list[Any]:
+        return [self.stage1, *self.stages]
+
+
+class MS_TCN2(MultiStageModule):
+    """MS-TCN++. With `share_refinement`, one refinement stage runs `num_R` times."""
+
+    def __init__(
+        self,
+        num_layers_PG: int,
+        num_layers_R: int,
+        num_R: int,
+        num_f_maps: int,
+        dim: int,
+        num_classes: int,
+        *,
+        share_refinement: bool = False,
+        dual_layers: bool = False,
+        pass_features: bool = False,
+        return_features: bool = False,
+        **options: Unpack[StageOptions],
+    ) -> None:
+        super().__init__(pass_features, return_features)
+        checks.check_count("num_R", num_R, least=0)
+        inputs = num_classes + num_f_maps * pass_features
+        self.PG = Prediction_Generation(num_layers_PG, num_f_maps, dim, num_classes, **options)
+        distinct = [
+            Refinement(num_layers_R, num_f_maps, inputs, num_classes, dual_layers=dual_layers, **options)
+            for _ in range(min(num_R, 1) if share_refinement else num_R)
+        ]
+        self.Rs = nn.ModuleList(distinct * num_R if share_refinement else distinct)
+
+    def all_stages(self) -> list[Any]:
+        return [self.PG, *self.Rs]
+
+    def _load_from_state_dict(
+        self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any
+    ) -> None:
+        # Loading would otherwise keep the last copy of a shared stage and drop the rest in silence.
+        for index, stage in enumerate(self.Rs):
+            if index == 0 or stage is not self.Rs[0]:
+                continue
+            for name in stage.state_dict():
+                first, copy = f"{prefix}Rs.0.{name}", f"{prefix}Rs.{index}.{name}"
+                if (
+                    first in state_dict
+                    and copy in state_dict
+                    and not _same(state_dict[first], state_dict[copy])
+                ):
+                    raise RuntimeError(
+                        f"{copy} differs from {first}, but this model shares one refinement stage: "
+                        "load this checkpoint with share_refinement=False"
+                    )
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
+
+
+def _same(a: Tensor, b: Tensor) -> bool:
+    return a.shape == b.shape and torch.allclose(a, b.to(a), rtol=0, atol=0, equal_nan=True)

@@ -1,0 +1,193 @@
+"""The back ends as `torch.library` operators, and their autograd functions."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fastdil import backends, checks
+from fastdil.spec import Loss, LossCall, Stage, StageCall, StageGradients, StageOutputs
+
+# A schema has no structs, so a call travels as its fields, with its spec's fields last.
+_STAGE_CALL = (
+    "Tensor x, Tensor[] parameters, Tensor? mask, Tensor? lengths, Tensor? seed, ScalarType dtype, "
+    "str form, int[] dilations, float[] dropout, int kernel_size, bool causal, bool replicate, "
+    "bool softmax, bool project_in, bool project_out, bool return_features"
+)
+_LOSS_CALL = (
+    "Tensor logits, Tensor? target, Tensor? weight, Tensor? mask, Tensor? lengths, "
+    "float smoothing, float tau, bool kl, bool detach_previous, int ignore_index"
+)
+_library = torch.library.Library("fastdil", "DEF")
+
+
+def _fields(call: StageCall | LossCall) -> tuple[Any, ...]:
+    return (*call[1:], *call[0])
+
+
+def _stage_call(fields: Sequence[Any]) -> StageCall:
+    return StageCall(Stage(*fields[6:]), *fields[:6])
+
+
+def _loss_call(fields: Sequence[Any]) -> LossCall:
+    return LossCall(Loss(*fields[5:]), *fields[:5])
+
+
+def _named_outputs(stage: Stage, tensors: Sequence[Tensor | None]) -> StageOutputs:
+    if not stage.project_out:
+        return StageOutputs(None, tensors[0])
+    return StageOutputs(tensors[0], tensors[1] if stage.return_features else None)
+
+
+# Each operator allocates its results, and fills them unless it is being traced.
+
+
+def _stage_forward(run: bool, backend: str, save: bool, *fields: Any) -> tuple[list[Tensor], list[Tensor]]:
+    call, kernels = _stage_call(fields), backends.load(backend)
+    stage, (batch, _, frames) = call.stage, call.x.shape
+    channels = [call.parameters[-1].shape[0]] if stage.project_out else []
+    if stage.return_features or not stage.project_out:
+        channels.append(call.width)
+    outputs = [call.x.new_empty((batch, count, frames), dtype=call.dtype) for count in channels]
+    saved = kernels.allocate_saved(call) if save else []
+    if run:
+        checks.check_length_values(call.lengths, frames)
+        kernels.stage_forward(call, _named_outputs(stage, outputs), saved)
+    return outputs, saved
+
+
+def _stage_backward(
+    run: bool,
+    backend: str,
+    saved: list[Tensor],
+    grad_logits: Tensor | None,
+    grad_features: Tensor | None,
+    x_wanted: bool,
+    wanted: list[bool],
+    *fields: Any,
+) -> tuple[Tensor, Tensor]:
+    call, any_wanted = _stage_call(fields), any(wanted)
+    grad_x = call.x.new_empty(call.x.shape if x_wanted else (0,))
+    flat = call.parameters[0].new_empty(sum(map(Tensor.numel, call.parameters)) if any_wanted else 0)
+    if run:
+        grads = StageGradients(grad_x if x_wanted else None, flat if any_wanted else None, wanted)
+        backends.load(backend).stage_backward(call, saved, StageOutputs(grad_logits, grad_features), grads)
+    return grad_x, flat
+
+
+def _loss_forward(run: bool, backend: str, *fields: Any) -> tuple[Tensor, Tensor]:
+    call = _loss_call(fields)
+    loss = call.logits.new_empty((), dtype=torch.float32)
+    scales = call.logits.new_empty(2, dtype=torch.float32)
+    if run:
+        _, _, classes, frames = call.logits.shape
+        checks.check_length_values(call.lengths, frames)
+        checks.check_label_values(call.target, classes, call.loss.ignore_index, call.lengths)
+        backends.load(backend).loss_forward(call, loss, scales)
+    return loss, scales
+
+
+def _loss_backward(run: bool, backend: str, scales: Tensor, incoming: Tensor, *fields: Any) -> Tensor:
+    call = _loss_call(fields)
+    grad = call.logits.new_empty(call.logits.shape)
+    if run:
+        backends.load(backend).loss_backward(call, scales, incoming, grad)
+    return grad
+
+
+def _define(body: Any, arguments: str, results: str) -> Any:
+    name = body.__name__.lstrip("_")
+    # The kernels index raw memory, so the compiler must hand over the strides that it traced.
+    _library.define(f"{name}(str backend, {arguments}) -> {results}", tags=[torch.Tag.needs_exact_strides])
+    _library.impl(name, lambda *args: body(True, *args), "CompositeExplicitAutograd")
+    torch.library.register_fake(f"fastdil::{name}", lambda *args: body(False, *args), lib=_library)
+    return getattr(torch.ops.fastdil, name).default
+
+
+stage_forward = _define(_stage_forward, f"bool save, {_STAGE_CALL}", "(Tensor[], Tensor[])")
+stage_backward = _define(
+    _stage_backward,
+    f"Tensor[] saved, Tensor? grad_logits, Tensor? grad_features, bool x_wanted, bool[] wanted, {_STAGE_CALL}",
+    "(Tensor, Tensor)",
+)
+loss_forward = _define(_loss_forward, _LOSS_CALL, "(Tensor, Tensor)")
+loss_backward = _define(_loss_backward, f"Tensor scales, Tensor incoming, {_LOSS_CALL}", "Tensor")
+
+
+def _refuse_second_order() -> None:
+    if torch.is_grad_enabled():
+        raise RuntimeError(
+            "fastdil's kernels give first-order gradients only: for create_graph=True, "
+            'run the forward pass under fastdil.use_backend("reference")'
+        )
+
+
+class _FusedStage(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        backend: str,
+        stage: Stage,
+        dtype: torch.dtype,
+        mask: Tensor | None,
+        lengths: Tensor | None,
+        seed: Tensor | None,
+        x: Tensor,
+        *parameters: Tensor,
+    ) -> tuple[Tensor, ...]:
+        call = StageCall(stage, x, parameters, mask, lengths, seed, dtype)
+        outputs, saved = stage_forward(backend, True, *_fields(call))
+        ctx.backend, ctx.stage, ctx.dtype, ctx.count = backend, stage, dtype, len(parameters)
+        ctx.save_for_backward(mask, lengths, seed, x, *parameters, *saved)
+        ctx.set_materialize_grads(False)
+        return tuple(outputs)
+
+    @staticmethod
+    def backward(ctx: Any, *incoming: Tensor | None) -> tuple[Tensor | None, ...]:
+        _refuse_second_order()
+        if all(grad is None for grad in incoming):
+            return (None,) * (7 + ctx.count)
+        mask, lengths, seed, x, *rest = ctx.saved_tensors
+        parameters, saved = rest[: ctx.count], rest[ctx.count :]
+        x_wanted, *wanted = ctx.needs_input_grad[6:]
+        call = StageCall(ctx.stage, x, parameters, mask, lengths, seed, ctx.dtype)
+        grad_x, flat = stage_backward(
+            ctx.backend, saved, *_named_outputs(ctx.stage, incoming), x_wanted, wanted, *_fields(call)
+        )
+        grads: list[Tensor | None] = [None] * ctx.count
+        if any(wanted):
+            pieces = flat.split_with_sizes([parameter.numel() for parameter in parameters])
+            for index, piece in enumerate(pieces):
+                if wanted[index]:  # odd places are biases, which are flat already
+                    grads[index] = piece if index % 2 else piece.view_as(parameters[index])
+        return (None,) * 6 + (grad_x if x_wanted else None, *grads)
+
+
+class _FusedLoss(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, backend: str, spec: Loss, *tensors: Tensor | None) -> Tensor:
+        loss, scales = loss_forward(backend, *tensors, *spec)
+        ctx.backend, ctx.spec = backend, spec
+        ctx.save_for_backward(scales, *tensors)
+        return loss
+
+    @staticmethod
+    def backward(ctx: Any, incoming: Tensor) -> tuple[Tensor | None, ...]:
+        _refuse_second_order()
+        scales, *tensors = ctx.saved_tensors
+        grad = loss_backward(ctx.backend, scales, incoming, *tensors, *ctx.spec)
+        return None, None, grad, None, None, None, None
+
+
+def stage(backend: str, call: StageCall) -> StageOutputs:
+    spec, x, parameters, mask, lengths, seed, dtype = call
+    if torch.is_grad_enabled() and (x.requires_grad or any(p.requires_grad for p in parameters)):
+        outputs = _FusedStage.apply(backend, spec, dtype, mask, lengths, seed, x, *parameters)
+    else:
+        outputs, _ = stage_forward(backend, False, *_fields(call))
+    return _named_outputs(spec, outputs)
+
+
+def loss(backend: str, call: LossCall) -> Tensor:
+    return _FusedLoss.apply(backend, *call)

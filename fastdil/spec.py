@@ -1,0 +1,107 @@
+"""What the two ops compute, described once for the reference and every back end."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+DUAL_FORMS = ("official", "paper")
+SMOOTHING_TERMS = ("truncated_mse", "kl")
+KERNEL_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+
+
+class Stage(NamedTuple):
+    """A stack of like layers, between optional 1x1 projections.
+
+    A layer is one or two dilated convolutions side by side, a ReLU and a 1x1 "mix" convolution,
+    then dropout, the residual and the mask. Only the `"official"` form has its ReLU after the mix.
+
+    Parameters travel as one list in the order of use, each weight followed by its bias: the input
+    projection, each layer's dilated convolutions and then its mix, the output projection.
+    """
+
+    form: str  # "residual", or one of DUAL_FORMS
+    dilations: Sequence[int]  # of every dilated convolution, so two for each dual layer
+    dropout: Sequence[float]  # each layer's rate, 0 outside training
+    kernel_size: int = 3
+    causal: bool = False  # all padding on the left
+    replicate: bool = False  # pad with a sequence's first and last frame instead of zeros
+    softmax: bool = False  # project the masked softmax of x instead of x
+    project_in: bool = False
+    project_out: bool = False
+    return_features: bool = False  # beside the logits, return the last layer's output
+
+    @property
+    def depth(self) -> int:
+        return len(self.dropout)
+
+    @property
+    def convs_per_layer(self) -> int:
+        """How many dilated convolutions a layer has."""
+        return 1 if self.form == "residual" else 2
+
+    @property
+    def anchor(self) -> int:
+        """The tap that reads the output's own frame: tap j reads t + (j - anchor) * dilation."""
+        return self.kernel_size - 1 if self.causal else self.kernel_size // 2
+
+    def parameter_shapes(self, inputs: int, width: int, classes: int) -> list[tuple[int, ...]]:
+        convs = self.convs_per_layer
+        layer: list[tuple[int, ...]] = [(width, width, self.kernel_size), (width,)] * convs
+        layer += [(width, convs * width, 1), (width,)]
+        first: list[tuple[int, ...]] = [(width, inputs, 1), (width,)] if self.project_in else []
+        last: list[tuple[int, ...]] = [(classes, width, 1), (classes,)] if self.project_out else []
+        return first + layer * self.depth + last
+
+
+class StageCall(NamedTuple):
+    """A checked call of a stage. Its tensors share a device, and each size is at least 1."""
+
+    stage: Stage
+    x: Tensor  # (B,D,T), any strides, any of KERNEL_DTYPES
+    parameters: Sequence[Tensor]  # contiguous, all of one of KERNEL_DTYPES
+    mask: Tensor | None  # (B,T) float32, contiguous
+    lengths: Tensor | None  # (B,) int64 in [1,T], contiguous; never together with a mask
+    seed: Tensor | None  # (1,) int64; None when no layer has dropout
+    dtype: torch.dtype  # of the outputs; unlike x's or the parameters' only under autocast
+
+    @property
+    def width(self) -> int:
+        return self.parameters[0].shape[0]
+
+
+class StageOutputs(NamedTuple):
+    """A stage's results, or their gradients. None stands for one that is absent or unused."""
+
+    logits: Tensor | None  # (B,K,T)
+    features: Tensor | None  # (B,C,T)
+
+
+class StageGradients(NamedTuple):
+    """Where a back end writes a stage's gradients. It skips the work for those not wanted."""
+
+    x: Tensor | None  # contiguous, with the shape and dtype of x
+    parameters: Tensor | None  # all of them flattened end to end, in their dtype
+    wanted: Sequence[bool]  # for each parameter; what the others' places hold is never used
+
+
+class Loss(NamedTuple):
+    """Cross-entropy, if there is a target, plus `smoothing` times a smoothing term."""
+
+    smoothing: float  # at 0 the term is not computed
+    tau: float
+    kl: bool = False  # the KL term instead of the truncated MSE
+    detach_previous: bool = True  # always True with `kl`
+    ignore_index: int = -100
+
+
+class LossCall(NamedTuple):
+    """A checked call of the loss. Its tensors share a device, and each size is at least 1."""
+
+    loss: Loss
+    logits: Tensor  # (S,B,K,T), any strides, any of KERNEL_DTYPES
+    target: Tensor | None  # (B,T) int64, contiguous
+    weight: Tensor | None  # (K,) float32, contiguous
+    mask: Tensor | None  # as in StageCall
+    lengths: Tensor | None

@@ -1,0 +1,1 @@
+"""Triton kernels and their launchers: the CUDA back end, installed as `fastdil.kernels`."""
