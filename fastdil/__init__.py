@@ -15,6 +15,9 @@ if TYPE_CHECKING:
     from fastdil.modules.stages import Prediction_Generation as Prediction_Generation
     from fastdil.modules.stages import Refinement as Refinement
     from fastdil.modules.stages import SingleStageModel as SingleStageModel
+    from fastdil.refiner import TemporalSegmentTransformer as TemporalSegmentTransformer
+    from fastdil.streaming import Stream as Stream
+    from fastdil.swapping import swap as swap
 
 __version__ = "0.1.0"
 
@@ -28,7 +31,10 @@ _HOMES = {
     "Refinement": "modules.stages",
     "SegmentationLoss": "modules.losses",
     "SingleStageModel": "modules.stages",
+    "Stream": "streaming",
+    "TemporalSegmentTransformer": "refiner",
     "TruncatedMSELoss": "modules.losses",
+    "swap": "swapping",
     "use_backend": "backends",
 }
 __all__ = ["functional", *_HOMES]
