@@ -1,0 +1,1 @@
+"""Speed, memory and error of fastdil beside its peers. Run `python -m bench --help`."""
