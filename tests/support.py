@@ -1,0 +1,157 @@
+"""Comparisons with float64, and inputs to compare on."""
+
+import math
+from dataclasses import dataclass, replace
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from fastdil import functional, reference
+from fastdil.spec import Stage
+
+FLOAT32_BOUND = 1e-5
+FULL_SIZE_GRADIENT_BOUND = 2e-3
+
+
+def relative_error(actual, expected):
+    assert actual.shape == expected.shape
+    actual, expected = actual.detach().cpu().double(), expected.detach().cpu().double()
+    return float((actual - expected).norm() / expected.norm().clamp(min=1e-30))
+
+
+def assert_agree(actual, expected, bound=FLOAT32_BOUND):
+    """Compares two dicts of tensors. A NaN never agrees."""
+    assert actual.keys() == expected.keys()
+    errors = {name: relative_error(actual[name], expected[name]) for name in expected}
+    assert not {name: error for name, error in errors.items() if not error <= bound}
+
+
+def assert_identical(actual, expected):
+    assert actual.keys() == expected.keys()
+    assert not [name for name in expected if not torch.equal(actual[name], expected[name])]
+
+
+def with_layout(x, layout):
+    """The same values in other memory: "transposed", or "sliced" out of a buffer of NaN."""
+    if layout == "transposed":
+        return x.transpose(-1, -2).contiguous().transpose(-1, -2)
+    if layout in ("sliced", "strided"):
+        step = 2 if layout == "strided" else 1
+        buffer = x.new_full((*x.shape[:-2], x.shape[-2] + 2, x.shape[-1] * step + 3), math.nan)
+        return buffer[..., 1:-1, 3::step].copy_(x)
+    return x.clone()
+
+
+def draw_padding(kind, batch, frames):
+    """A mask and lengths, of which `kind` names the one that is not None."""
+    if kind == "lengths":
+        return None, torch.randint(1, frames + 1, (batch,))
+    if kind == "bool mask":
+        return torch.rand(batch, frames) < 0.8, None
+    if kind == "float mask":
+        return torch.rand(batch, frames).add(0.5) * (torch.rand(batch, frames) < 0.8), None
+    return None, None
+
+
+def fill_padding(x, lengths, value=math.nan):
+    if lengths is None:
+        return x
+    return torch.where(reference.valid_frames(lengths, x.shape[-1])[:, None], x, value)
+
+
+def to(device, *tensors):
+    return [None if tensor is None else tensor.to(device) for tensor in tensors]
+
+
+def model_results(model, x, *args, **kwargs):
+    """A module's output, and the gradients of a fixed random function of it."""
+    x = x.detach().requires_grad_()
+    model.zero_grad()
+    output = model(x, *args, **kwargs)
+    direction = torch.randn(output.shape, generator=torch.Generator().manual_seed(1))
+    output.backward(direction.to(output))
+    grads = {name: p.grad for name, p in model.named_parameters() if p.grad is not None}
+    return {"output": output.detach(), "x": x.grad, **grads}
+
+
+class ReluMargin(TorchFunctionMode):
+    """Finds how near to zero any ReLU's input comes."""
+
+    margin = math.inf
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        if function is torch.Tensor.relu:
+            self.margin = min(self.margin, float(args[0].detach().abs().min()))
+        return function(*args, **(kwargs or {}))
+
+
+@dataclass
+class StageCase:
+    spec: Stage
+    x: torch.Tensor
+    parameters: list
+    mask: torch.Tensor | None = None
+    lengths: torch.Tensor | None = None
+    layout: str = "contiguous"
+
+    @classmethod
+    def draw(cls, spec, batch, frames, width, inputs=7, classes=5, padding=None, layout="contiguous"):
+        inputs = inputs if spec.project_in else width
+        # Rounding may flip a ReLU whose input is all but zero, which says nothing about a kernel.
+        for _ in range(200):
+            parameters = [
+                torch.randn(shape) / (math.sqrt(math.prod(shape[1:])) if len(shape) > 1 else 3)
+                for shape in spec.parameter_shapes(inputs, width, classes)
+            ]
+            mask, lengths = draw_padding(padding, batch, frames)
+            x = fill_padding(torch.randn(batch, inputs, frames), lengths)
+            with ReluMargin() as probe:
+                reference.stage(spec, x, parameters, mask, lengths)
+            if probe.margin > 1e-5:
+                return cls(spec, x, parameters, mask, lengths, layout)
+        raise AssertionError("this case is too large to keep every ReLU away from zero")
+
+    def rounded_to(self, dtype):
+        parameters = [parameter.to(dtype).float() for parameter in self.parameters]
+        return replace(self, x=self.x.to(dtype).float(), parameters=parameters)
+
+    def fused(self, device, dtype=torch.float32, **options):
+        def run(x, parameters, mask, lengths):
+            return functional.stage(x, self.spec, parameters, mask, lengths=lengths)
+
+        return self._results(run, device, dtype, **options)
+
+    def plain(self, device="cpu", dtype=torch.float64, **options):
+        return self._results(lambda *args: reference.stage(self.spec, *args), device, dtype, **options)
+
+    def _results(self, run, device, dtype, wanted=lambda name: True, used=("logits", "features")):
+        """The outputs, and the `wanted` gradients of a fixed random function of the `used` ones."""
+        x = with_layout(self.x.to(device, dtype), self.layout)
+        parameters = [parameter.to(device, dtype, copy=True) for parameter in self.parameters]
+        inputs = {"x": x} | {f"parameter {i}": parameter for i, parameter in enumerate(parameters)}
+        inputs = {name: tensor.requires_grad_() for name, tensor in inputs.items() if wanted(name)}
+        outputs = run(x, parameters, *to(device, self.mask, self.lengths))._asdict()
+        outputs = {name: output for name, output in outputs.items() if output is not None and name in used}
+        if not inputs:
+            return outputs
+        generator = torch.Generator().manual_seed(1)
+        directions = [
+            with_layout(torch.randn(output.shape, generator=generator).bfloat16().to(output), self.layout)
+            for output in outputs.values()
+        ]
+        grads = torch.autograd.grad(
+            list(outputs.values()), list(inputs.values()), directions, materialize_grads=True
+        )
+        return outputs | dict(zip(inputs, grads, strict=True))
+
+
+def stack(form, dilations, dropout=0.0, **options):
+    depth = len(dilations) // (1 if form == "residual" else 2)
+    return Stage(form, dilations, [dropout] * depth, **options)
+
+
+def whole_stage(form, dilations, dropout=0.0, **options):
+    return stack(form, dilations, dropout, project_in=True, project_out=True, **options)
+
+
+FORMS = ["residual", "official", "paper"]
