@@ -1,0 +1,85 @@
+"""The commands that train."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Context, Option
+
+from fastdil.cli.options import ALL_SPLITS, Background, Data, Device, given_settings, split_option
+from fastdil.cli.output import show_scores
+from fastdil.workflow.reporting import log
+from fastdil.workflow.settings import DualForm, LossName, ModelName, Settings
+
+
+def _model(help_text: str, *names: str, **more: Any) -> Any:
+    return Option(*names, help=help_text, rich_help_panel="Model", **more)
+
+
+def _training(help_text: str, *names: str, **more: Any) -> Any:
+    return Option(*names, help=help_text, rich_help_panel="Training", **more)
+
+
+Out = Annotated[Path, Option(help="The run folder to create.")]
+Resume = Annotated[bool, Option("--resume", help="Continue the run in --out, with its own settings.")]
+Epochs = Annotated[int, _training("Passes over the training videos.")]
+BatchSize = Annotated[int, _training("Videos in a step, in each process.")]
+LearningRate = Annotated[float, _training("Adam's learning rate.")]
+WeightDecay = Annotated[float, _training("Adam's weight decay.")]
+Seed = Annotated[int, _training("Decides the first weights, the order of videos and dropout.")]
+
+
+def demo(
+    out: Annotated[Path, Option(help="The folder to create.")] = Path("fastdil-demo"), device: Device = "auto"
+) -> None:
+    """Generate a small data set, train on it, print the scores and draw a timeline."""
+    from fastdil.workflow import demo
+
+    show_scores({"test": demo.demo(out, device=device)})
+    log.info(f"wrote {out / demo.TIMELINE}")
+
+
+def train(
+    context: Context,
+    data: Data,
+    out: Out,
+    split: Annotated[str | None, split_option("The split, by default 1; all cross-validates.")] = None,
+    resume: Resume = False,
+    background: Background = None,
+    device: Device = "auto",
+    model: Annotated[ModelName, _model("ms-tcn++sh shares one refinement stage.")] = Settings.model,
+    stages: Annotated[int | None, _model("Stages, the first included.", show_default="4")] = None,
+    layers: Annotated[int | None, _model("In the first stage.", show_default="10; ms-tcn++: 11")] = None,
+    later_layers: Annotated[
+        int | None, _model("In each later stage.", show_default="--layers; ms-tcn++: 10")
+    ] = None,
+    max_dilation: Annotated[int | None, _model("Dilations restart from 1 after this one.")] = None,
+    width: Annotated[int, _model("Channels in each layer.")] = Settings.width,
+    kernel_size: Annotated[int, _model("Taps of a dilated convolution.")] = Settings.kernel_size,
+    causal: Annotated[bool, _model("Look at no later frame.", "--causal")] = False,
+    dropout: Annotated[float, _model("The rate in each layer.")] = Settings.dropout,
+    dual_form: Annotated[DualForm, _model("As in the official code, or the equations.")] = Settings.dual_form,
+    dual_layers: Annotated[bool, _model("Dual dilated layers in every stage.", "--dual-layers")] = False,
+    pass_features: Annotated[bool, _model("Later stages also get features.", "--pass-features")] = False,
+    loss: Annotated[
+        LossName, _training("Cross-entropy alone, with KL or with truncated MSE.")
+    ] = Settings.loss,
+    smoothing: Annotated[float, _training("Lambda, the smoothing term's weight.")] = Settings.smoothing,
+    tau: Annotated[float, _training("Where the truncated MSE is cut.")] = Settings.tau,
+    sample_rate: Annotated[
+        int | None, _training("Use every Nth frame.", show_default="1; 50salads: 2")
+    ] = None,
+    epochs: Epochs = Settings.epochs,
+    batch_size: BatchSize = Settings.batch_size,
+    learning_rate: LearningRate = Settings.learning_rate,
+    weight_decay: WeightDecay = Settings.weight_decay,
+    seed: Seed = Settings.seed,
+) -> None:
+    """Train a model, then print the last epoch's scores on the test videos."""
+    from fastdil.workflow import training
+
+    options: dict[str, Any] = {"resume": resume, "background": background, "device": device}
+    arguments = options | given_settings(context, Settings)
+    if split == ALL_SPLITS:
+        show_scores(training.cross_validate(data, out, **arguments))
+    else:
+        show_scores({"test": training.train(data, out, split=int(split) if split else None, **arguments)})

@@ -1,0 +1,4 @@
+"""Training, prediction, evaluation and plots on the standard data folder.
+
+Import each step from its own module: `evaluation` and `plotting` load no torch.
+"""

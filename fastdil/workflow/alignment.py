@@ -1,0 +1,57 @@
+"""Brings two per-frame sequences of one video to the same length."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from fastdil.workflow.reporting import InputError, log
+
+MOST_SURPLUS_FRAMES = 20  # what a 21-frame I3D window can lose at the ends
+
+
+class Sampling(NamedTuple):
+    """The model sees every `feature_step`th feature, and each output spans `label_step` labels."""
+
+    feature_step: int = 1
+    label_step: int = 1
+
+    @classmethod
+    def at_rate(cls, rate: int, already_sampled: str | None = None) -> "Sampling":
+        """`already_sampled` is "features" or "labels" if those files hold only every `rate`th frame."""
+        return cls(*(1 if already_sampled == files else rate for files in ("features", "labels")))
+
+    def comparable(self, features: int, labels: int) -> tuple[int, int]:
+        """Both counts at the lower of the two files' frame rates."""
+        if self.feature_step == self.label_step:
+            return features, labels
+        return -(-features // self.feature_step), -(-labels // self.label_step)
+
+
+def official_sample_rate(*paths: Path) -> int:
+    """The official code takes every second frame of 50Salads, and every frame of anything else."""
+    return 2 if any("50salads" in p.name.lower() for path in paths for p in (path, path.resolve())) else 1
+
+
+def nearly_equal(a: int, b: int) -> bool:
+    return abs(a - b) <= min(MOST_SURPLUS_FRAMES, max(min(a, b) // 2, 1))
+
+
+def length_mismatch(path: Path, frames: int, labels_path: Path, labels: int, remedy: str) -> InputError:
+    """`remedy` is advice for lengths that differ by a whole factor, with `{}` in its place."""
+    message = f"{path} has {frames} frames, but {labels_path} has {labels}: the lengths differ too much"
+    ratio = max(frames, labels) / min(frames, labels)
+    if round(ratio) > 1 and abs(ratio - round(ratio)) < 0.15:
+        factor = round(ratio)
+        message += f". That is about {factor}x, so check the sample rate: {remedy.format(factor)}"
+    return InputError(message)
+
+
+def report_cuts(what: str, surplus: Sequence[tuple[str, int]]) -> None:
+    """One notice for all the videos, given each one's name and difference in length."""
+    cut = [(abs(frames), name) for name, frames in surplus if frames]
+    if cut:
+        frames, name = max(cut)
+        log.warning(
+            f"{what} and labels differ in length in {len(cut)} of {len(surplus)} videos, "
+            f"by at most {frames} frames ({name}); each is cut to the shorter"
+        )

@@ -1,0 +1,83 @@
+"""Scores a folder of predictions against a data folder."""
+
+from collections.abc import Mapping, Sequence
+from itertools import pairwise
+from math import inf
+from pathlib import Path
+
+from fastdil.workflow.alignment import length_mismatch, nearly_equal, report_cuts
+from fastdil.workflow.dataset import DataFolder, split_folder
+from fastdil.workflow.files import PathLike
+from fastdil.workflow.labels import Labels, canonical, read_prediction
+from fastdil.workflow.metrics import Scores, Tally, scores_of, tally
+from fastdil.workflow.reporting import InputError
+from fastdil.workflow.runs import PREDICTIONS, is_run
+
+DURATION_LIMITS = (60.0, 90.0)  # seconds, as in the MS-TCN++ paper
+
+
+def evaluate(
+    data: PathLike, predictions: PathLike, *, split: int = 1, background: Sequence[str] | None = None
+) -> Scores:
+    """F1@{10,25,50}, Edit and Acc on a split's test videos."""
+    return scores_of(list(tally_videos(data, predictions, split=split, background=background).values()))
+
+
+def tally_videos(
+    data: PathLike, predictions: PathLike, *, split: int = 1, background: Sequence[str] | None = None
+) -> dict[str, Tally]:
+    """Each test video's counts. `metrics.scores_of` scores any selection of them."""
+    folder = DataFolder(data)
+    ignored = background_indices(folder, background)
+    source = predictions_folder(Path(predictions), split)
+    tallies, surplus = {}, []
+    for video in folder.videos("test", split):
+        truth = folder.labels(video)
+        predicted = matching_prediction(folder, source, video, truth)
+        tallies[video] = tally(predicted, truth, ignored)
+        surplus.append((video, len(predicted) - len(truth)))
+    report_cuts("predictions", surplus)
+    return tallies
+
+
+def by_duration(
+    tallies: Mapping[str, Tally], fps: float, limits: Sequence[float] = DURATION_LIMITS
+) -> dict[str, list[Tally]]:
+    """Groups the videos at `limits` seconds, leaving out empty groups."""
+    if not all(0 < value < inf for value in (fps, *limits)):
+        raise InputError("--fps and --duration-limit must be above 0")
+    groups = {}
+    for low, high in pairwise([0, *sorted(set(limits)), inf]):
+        name = f">= {low:g} s" if high == inf else f"{low:g} to {high:g} s" if low else f"< {high:g} s"
+        if members := [one for one in tallies.values() if low <= one.frames / fps < high]:
+            groups[name] = members
+    return groups
+
+
+def background_indices(data: DataFolder, names: Sequence[str] | None) -> list[int]:
+    """The classes that Edit and F1 leave out: by default `background`, if there is one."""
+    known = [canonical(name) for name in data.classes]
+    if names is None:
+        names = ["background"] if "background" in known else []
+    for name in names:
+        if name and canonical(name) not in known:
+            raise InputError(f"{data.mapping}: does not list the background class {name!r}")
+    return [known.index(canonical(name)) for name in names if name]
+
+
+def predictions_folder(path: Path, split: int) -> Path:
+    """Looks inside a cross-validation and inside a run."""
+    if not path.is_dir():
+        raise InputError(f"{path}: no such folder of predictions")
+    path = split_folder(path, split) if split_folder(path, split).is_dir() else path
+    return path / PREDICTIONS if is_run(path) else path
+
+
+def matching_prediction(data: DataFolder, source: Path, video: str, truth: Labels) -> Labels:
+    path, with_suffix = source / video, source / f"{video}.txt"
+    path = with_suffix if not path.exists() and with_suffix.exists() else path
+    predicted = read_prediction(path, data.classes)
+    if not nearly_equal(len(predicted), len(truth)):
+        remedy = "`predict --sample-rate {0}` repeats each prediction {0} times"
+        raise length_mismatch(path, len(predicted), data.labels_path(video), len(truth), remedy)
+    return predicted

@@ -1,0 +1,174 @@
+"""The training loop of both the backbone and the refiner."""
+
+import math
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from fastdil.workflow import runs
+from fastdil.workflow.checkpoints import load_weights, read_tensors, write_tensors
+from fastdil.workflow.files import write_text
+from fastdil.workflow.loading import prefetched
+from fastdil.workflow.processes import Team
+from fastdil.workflow.reporting import InputError, log, with_progress
+from fastdil.workflow.settings import Schedule
+
+CHECK_EVERY = 64  # steps between reads of the losses, each of which waits for the GPU
+CHECKPOINT_SECONDS = 2.0  # epochs shorter than this share a checkpoint, which would outweigh them
+
+
+class Task(Protocol):
+    """What a model learns from: numbered samples, each from one video."""
+
+    def epoch_samples(self, random: np.random.Generator) -> list[int]:
+        """The samples of one epoch, in order."""
+
+    def load(self, samples: Sequence[int]) -> Any:
+        """A batch on the device. Runs in another thread."""
+
+    def step(self, model: nn.Module, batch: Any) -> tuple[Tensor, Tensor, int]:
+        """The loss, how many predictions were right, and out of how many."""
+
+    def blame(self, samples: Sequence[int]) -> str:
+        """The names of their videos. Raises if one has non-finite features."""
+
+
+class Step(NamedTuple):
+    samples: list[int]
+    weight: float  # 0 in a process that has run out of samples and only keeps the others company
+
+
+def reseed(*key: int) -> None:
+    """Makes torch's random state a function of `key`, so that a checkpoint need only store that."""
+    torch.manual_seed(int(np.random.SeedSequence(key).generate_state(1, np.uint64)[0]))
+
+
+def plan_steps(samples: list[int], batch_size: int, team: Team) -> list[Step]:
+    """This process's share. Every sample counts once, and all processes take equally many steps."""
+    steps = []
+    for start in range(0, len(samples), batch_size * team.size):
+        group = samples[start : start + batch_size * team.size]
+        own = group[team.rank :: team.size]
+        # DistributedDataParallel divides the sum of the gradients by the number of processes.
+        steps.append(Step(own or group[:1], team.size * len(own) / len(group)))
+    return steps
+
+
+class Trainer:
+    """Trains `model` in `folder`, continuing from the checkpoint there."""
+
+    def __init__(self, model: nn.Module, task: Task, schedule: Schedule, folder: Path, team: Team) -> None:
+        self.model, self.task, self.schedule, self.team = model.to(team.device), task, schedule, team
+        self.checkpoint, self.log_file = folder / runs.CHECKPOINT, folder / runs.LOG
+        self.optimizer = torch.optim.Adam(
+            model.parameters(), schedule.learning_rate, weight_decay=schedule.weight_decay, fused=True
+        )
+        self.history: list[dict[str, float]] = []
+        self.saved_at = -math.inf
+        with team.together():
+            if self.checkpoint.exists():
+                self._restore()
+        self.parallel = self._replicate() if team.size > 1 else model
+
+    def train_until(self, epochs: int, title: str = "epoch") -> None:
+        self.model.train()
+        for epoch in with_progress(range(len(self.history) + 1, epochs + 1), "training"):
+            started = time.perf_counter()
+            loss, accuracy = self._run_epoch(epoch, f"{title} {epoch}")
+            seconds = time.perf_counter() - started
+            self.history.append({"epoch": epoch, "loss": loss, "accuracy": accuracy, "seconds": seconds})
+            if self.team.leads:
+                if epoch == epochs or time.monotonic() - self.saved_at >= CHECKPOINT_SECONDS:
+                    self._save()
+                self._write_log()
+            log.info(
+                f"{title} {epoch}/{self.schedule.epochs}: "
+                f"loss {loss:.4f}, training accuracy {accuracy:.1f}, {seconds:.2f} s"
+            )
+        self.model.eval()
+
+    def _plan(self, epoch: int) -> list[Step]:
+        samples = self.task.epoch_samples(np.random.default_rng([self.schedule.seed, epoch]))
+        return plan_steps(samples, self.schedule.batch_size, self.team)
+
+    def _run_epoch(self, epoch: int, title: str) -> tuple[float, float]:
+        reseed(self.schedule.seed, epoch, self.team.rank)
+        steps = self._plan(epoch)
+        batches = prefetched(self.task.load, [step.samples for step in steps], self.team.device)
+        unread, rows = [], []
+        for number, (step, batch) in enumerate(zip(with_progress(steps, title), batches, strict=True), 1):
+            loss, correct, count = self.task.step(self.parallel, batch)
+            (loss if step.weight == 1 else loss * step.weight).backward()
+            self.optimizer.step()
+            self.optimizer.zero_grad()
+            unread.append((step, loss.detach(), correct, count))
+            if number % CHECK_EVERY == 0 or number == len(steps):
+                rows += self._read_results(unread, epoch)
+                unread.clear()
+        losses, correct_counts, counts = zip(*rows, strict=True)
+        return sum(losses) / len(losses), 100 * sum(correct_counts) / sum(counts)
+
+    def _read_results(
+        self, unread: list[tuple[Step, Tensor, Tensor, int]], epoch: int
+    ) -> list[tuple[float, int, int]]:
+        """All processes' results. The earliest non-finite loss is the cause of any later one."""
+        steps, losses, correct, counts = zip(*unread, strict=True)
+        own = list(
+            zip(steps, torch.stack(losses).tolist(), torch.stack(correct).tolist(), counts, strict=True)
+        )
+        results = [one for turn in zip(*self.team.gather(own), strict=True) for one in turn if one[0].weight]
+        for step, loss, _, _ in results:
+            if not math.isfinite(loss):
+                with self.team.together():
+                    videos = self.task.blame(step.samples)
+                    raise InputError(
+                        f"non-finite loss on {videos} in epoch {epoch}; "
+                        "check the scale of the features, or lower --learning-rate"
+                    )
+        return [result[1:] for result in results]
+
+    def _replicate(self) -> nn.Module:
+        parallel = DistributedDataParallel(self.model.train())
+        # It regroups the gradients after one backward pass, which changes how their sums round.
+        # With that behind it, a resumed run rounds like an unbroken one.
+        self.task.step(parallel, self.task.load(self._plan(0)[0].samples))[0].backward()
+        self.optimizer.zero_grad()
+        return parallel
+
+    def _save(self) -> None:
+        if not nn.utils.parameters_to_vector(self.model.parameters()).isfinite().all():
+            epoch = len(self.history)
+            videos = self.task.blame(self._plan(epoch)[-1].samples)
+            raise InputError(f"non-finite weights after {videos} in epoch {epoch}; lower --learning-rate")
+        state = {
+            "model": self.model.state_dict(),
+            "optimizer": self.optimizer.state_dict(),
+            "random": {"seed": self.schedule.seed, "epoch": len(self.history), "processes": self.team.size},
+            "history": self.history,
+        }
+        write_tensors(self.checkpoint, state)
+        self.saved_at = time.monotonic()
+
+    def _restore(self) -> None:
+        state = read_tensors(self.checkpoint, "model", "optimizer", "random", "history")
+        load_weights(self.model, state["model"], self.checkpoint)
+        self.optimizer.load_state_dict(state["optimizer"])
+        self.history = state["history"]
+        if len(self.history) > self.schedule.epochs:
+            raise InputError(
+                f"{self.checkpoint}: is at epoch {len(self.history)}, past --epochs {self.schedule.epochs}"
+            )
+        if (processes := state["random"]["processes"]) != self.team.size:
+            log.warning(f"{self.checkpoint}: was trained in {processes} processes, so batches now differ")
+        if self.team.leads:
+            self._write_log()
+
+    def _write_log(self) -> None:
+        rows = ("{epoch},{loss:.6f},{accuracy:.4f},{seconds:.3f}\n".format(**row) for row in self.history)
+        write_text(self.log_file, "epoch,loss,accuracy,seconds\n" + "".join(rows))

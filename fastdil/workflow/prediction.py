@@ -1,0 +1,125 @@
+"""Writes the standard prediction files."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from fastdil.intervals import runs_of
+from fastdil.workflow import runs
+from fastdil.workflow.alignment import Sampling, official_sample_rate
+from fastdil.workflow.checkpoints import build_backbone, load_weights, read_official
+from fastdil.workflow.dataset import DataFolder, is_file_name
+from fastdil.workflow.features import map_array, orient
+from fastdil.workflow.files import PathLike, write_json
+from fastdil.workflow.labels import PREDICTION_HEADER, check_same_classes, read_mapping, write_prediction
+from fastdil.workflow.processes import choose_device
+from fastdil.workflow.reporting import InputError, log
+from fastdil.workflow.segmenter import Segmentation, Segmenter, load_run
+
+
+def predict(
+    model: PathLike,
+    inputs: PathLike | Sequence[PathLike],
+    out: PathLike,
+    *,
+    split: int | None = None,
+    sample_rate: int | None = None,
+    mapping: PathLike | None = None,
+    segments: bool = False,
+    device: str = "auto",
+) -> list[Path]:
+    """Labels `.npy` files and the test videos of data folders. Returns the prediction files.
+
+    `model` is a run folder, whose split and sample rate are the defaults, or an official `.model` file.
+    """
+    model, out = Path(model), Path(out)
+    sources = [Path(one) for one in (inputs if isinstance(inputs, list | tuple) else [inputs])]  # type: ignore[arg-type]
+    for path in (model, *sources):
+        if not path.exists():
+            raise InputError(f"{path}: no such file or folder")
+    homes = [path if path.is_dir() else path.absolute().parent.parent for path in sources]
+    standard = [home for home, path in zip(homes, sources, strict=True) if _is_in_data_folder(path)]
+    mappings = [Path(mapping)] if mapping else [home / "mapping.txt" for home in dict.fromkeys(standard)]
+    mappings = [path for path in mappings if mapping or path.exists()]
+
+    if model.is_dir():
+        segmenter = load_run(runs.find_run(model, split))
+    else:
+        segmenter = _load_official(model, mappings)
+        # The official code saves to models/<data set>/split_<n>/.
+        if (
+            sample_rate is None
+            and official_sample_rate(*homes, model, *list(model.absolute().parents)[:2]) == 2
+        ):
+            sample_rate = 2
+            log.warning("using --sample-rate 2, as the official code does for 50salads")
+    run = segmenter.run
+    for path in mappings:
+        check_same_classes(model, run.classes, path, read_mapping(path))
+    sampling = run.sampling
+    if sample_rate not in (None, run.settings.sample_rate):
+        sampling = Sampling.at_rate(replace(run.settings, sample_rate=sample_rate).sample_rate)
+
+    paths = _feature_paths(sources, next(n for n in (split, run.split, 1) if n is not None))
+    files = orient(list(paths.values()), [map_array(path).shape for path in paths.values()], run.feature_dim)
+    for video in paths:
+        _check_replaceable(out / video)
+    if seen := sorted(set(paths) & set(run.train_videos)):
+        log.warning(f"{model} was trained on {len(seen)} of these videos, such as {seen[0]}")
+    for video, result in zip(paths, segmenter.segment(files, sampling, choose_device(device)), strict=True):
+        write_prediction(out / video, result.labels, run.classes)
+        if segments:
+            write_json(out / f"{video}.json", describe_segments(result, run.classes))
+    return [out / video for video in paths]
+
+
+def describe_segments(result: Segmentation, classes: Sequence[str]) -> list[dict[str, Any]]:
+    """Half-open runs of frames, each with the mean probability of its label."""
+    starts, ends, labels = runs_of(result.labels)
+    means = np.add.reduceat(result.confidence.astype(np.float64), starts) / (ends - starts)
+    return [
+        {"start": int(start), "end": int(end), "label": classes[label], "confidence": round(float(mean), 4)}
+        for start, end, label, mean in zip(starts, ends, labels, means, strict=True)
+    ]
+
+
+def _is_in_data_folder(path: Path) -> bool:
+    return path.is_dir() or path.absolute().parent.name == "features"
+
+
+def _load_official(path: Path, mappings: Sequence[Path]) -> Segmenter:
+    weights, settings, feature_dim, num_classes = read_official(path)
+    if not mappings:
+        raise InputError(f"{path}: holds no class names; pass a data folder with a mapping.txt, or --mapping")
+    classes = read_mapping(mappings[0])
+    if len(classes) != num_classes:
+        raise InputError(f"{path}: has {num_classes} classes, but {mappings[0]} lists {len(classes)}")
+    backbone = build_backbone(settings, feature_dim, num_classes)
+    load_weights(backbone, weights, path)
+    return Segmenter(runs.Run(settings, feature_dim, classes), backbone)
+
+
+def _feature_paths(sources: Sequence[Path], split: int) -> dict[str, Path]:
+    paths: dict[str, Path] = {}
+    for source in sources:
+        if source.is_dir():
+            data = DataFolder(source)
+            found = {video: data.features_path(video) for video in data.videos("test", split)}
+        else:
+            found = {source.name.removesuffix(".npy"): source}
+        for video, path in found.items():
+            if not is_file_name(video):
+                raise InputError(f"{path}: its name gives no name for the prediction")
+            if not paths.setdefault(video, path).resolve() == path.resolve():
+                raise InputError(f"{path} and {paths[video]} would share the prediction file {video}")
+    return paths
+
+
+def _check_replaceable(path: Path) -> None:
+    if path.exists():
+        with path.open(encoding="utf-8-sig", errors="replace") as file:
+            if file.read(len(PREDICTION_HEADER)) != PREDICTION_HEADER:
+                raise InputError(f"{path}: exists and is not a prediction; choose another --out")

@@ -1,0 +1,79 @@
+"""The device, and the processes that train together under `torchrun`."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from fastdil.workflow.reporting import InputError, PeerError
+
+Value = TypeVar("Value")
+
+
+def choose_device(name: str) -> torch.device:
+    """`"auto"` is this process's GPU, if there is one."""
+    if name == "auto":
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+    try:
+        device = torch.device(name)
+        if device.type == "cuda" and device.index is None:
+            device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
+        torch.zeros(1, device=device).item()
+    except (RuntimeError, AssertionError, ImportError) as error:
+        raise InputError(f"--device {name} is not available: {str(error).splitlines()[0][:200]}") from None
+    return device
+
+
+class Team(NamedTuple):
+    """This process's place. The leader alone writes files and reports."""
+
+    device: torch.device
+    rank: int = 0
+    size: int = 1
+
+    @property
+    def leads(self) -> bool:
+        return self.rank == 0
+
+    def gather(self, value: Value) -> list[Value]:
+        """Every process's value, once all have arrived."""
+        values: list[Any] = [value] * self.size
+        if self.size > 1:
+            dist.all_gather_object(values, value)
+        return values
+
+    @contextmanager
+    def together(self) -> Iterator[None]:
+        """Waits for all at the end. Bad input in any process stops them all, with one message."""
+        failure = None
+        try:
+            yield
+        except InputError as error:
+            if self.size == 1:
+                raise
+            failure = str(error)
+        for message in self.gather(failure):
+            if message is not None:
+                raise (InputError if self.leads else PeerError)(message)
+
+
+@contextmanager
+def joined_team(device_name: str) -> Iterator[Team]:
+    """Joins torchrun's process group, if there is one, and restores the caller's random state."""
+    device = choose_device(device_name)
+    gpus = [device] if device.type == "cuda" else []
+    if gpus:
+        torch.cuda.set_device(device)
+    starts = int(os.environ.get("WORLD_SIZE", 1)) > 1 and not dist.is_initialized()
+    if starts:
+        dist.init_process_group("nccl" if gpus else "gloo")
+    try:
+        with torch.random.fork_rng(gpus):
+            grouped = dist.is_available() and dist.is_initialized()
+            yield Team(device, dist.get_rank(), dist.get_world_size()) if grouped else Team(device)
+    finally:
+        if starts:
+            dist.destroy_process_group()

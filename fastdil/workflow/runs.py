@@ -1,0 +1,116 @@
+"""The run folder, format 1. Every later release must open it: add fields only with defaults."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
+from typing import Any, TypeVar
+
+import fastdil
+from fastdil.workflow.alignment import Sampling
+from fastdil.workflow.dataset import split_folder
+from fastdil.workflow.files import PARTIAL_FILES, read_lines, write_json
+from fastdil.workflow.reporting import InputError
+from fastdil.workflow.settings import RefinerSettings, Schedule, Settings, option
+
+FORMAT = 1
+
+DESCRIPTION = "run.json"
+CHECKPOINT = "checkpoint.pt"  # of the model that this run trains
+BACKBONE = "backbone.pt"  # in a refined run, the frozen weights
+FOLDS = "folds"  # in a refined run, the predictions that the refiner learns from
+LOG = "log.csv"
+PREDICTIONS = "predictions"
+SCORES = "scores.json"
+
+AnySchedule = TypeVar("AnySchedule", bound=Schedule)
+
+
+@dataclass(frozen=True)
+class Run:
+    """What `run.json` holds."""
+
+    settings: Settings
+    feature_dim: int
+    classes: list[str]
+    split: int | None = None  # None for an official checkpoint
+    train_videos: list[str] = field(default_factory=list)
+    already_sampled: str | None = None
+    refiner: RefinerSettings | None = None
+
+    @property
+    def sampling(self) -> Sampling:
+        return Sampling.at_rate(self.settings.sample_rate, self.already_sampled)
+
+
+def is_run(folder: Path) -> bool:
+    return (folder / DESCRIPTION).is_file()
+
+
+def find_run(folder: Path, split: int | None) -> Path:
+    """The run in `folder`, or the one for `split` if `folder` holds a cross-validation."""
+    for candidate in (folder, split_folder(folder, 1 if split is None else split)):
+        if is_run(candidate):
+            return candidate
+    raise InputError(f"{folder}: not a run folder, as neither it nor {candidate.name} holds a {DESCRIPTION}")
+
+
+def read_run(folder: Path) -> Run:
+    path = folder / DESCRIPTION
+    text = "\n".join(read_lines(path))
+    try:
+        fields = json.loads(text)
+        version, writer = fields.pop("format"), fields.pop("fastdil")
+        if version != FORMAT:
+            raise InputError(
+                f"fastdil {writer} wrote format {version!r}, but this release reads {FORMAT}; upgrade fastdil"
+            )
+        fields["settings"] = Settings(**fields["settings"])
+        fields["refiner"] = fields["refiner"] and RefinerSettings(**fields["refiner"])
+        run = Run(**fields)
+        if not isinstance(run.feature_dim, int) or run.feature_dim < 1:
+            raise InputError(f"feature_dim must be an integer of at least 1, got {run.feature_dim!r}")
+        if not run.classes or any(name.split() != [name] for name in run.classes):
+            raise InputError("classes must list names that hold no space")
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from None
+    except (ValueError, TypeError, KeyError, AttributeError) as error:
+        raise InputError(f"{path}: damaged ({type(error).__name__}: {error})") from None
+    return run
+
+
+def write_run(folder: Path, run: Run) -> None:
+    """Starts or continues a run. Until it finishes, it has no scores."""
+    for stale in [folder / SCORES, *folder.glob(PARTIAL_FILES)]:
+        stale.unlink(missing_ok=True)
+    fields = {"format": FORMAT, "fastdil": fastdil.__version__, **asdict(run)}
+    write_json(folder / DESCRIPTION, fields, durable=True)
+
+
+def earlier_run(folder: Path, resume: bool) -> Run | None:
+    """The run to continue in `folder`, or None if the folder is free for a new one."""
+    if is_run(folder):
+        if not resume:
+            raise InputError(
+                f"{folder}: a run exists here; continue it with --resume, or choose another --out"
+            )
+        return read_run(folder)
+    check_free(folder)
+    return None
+
+
+def check_free(folder: Path, *allowed: str) -> None:
+    """A new run may share its folder only with hidden files and `allowed` ones."""
+    if folder.is_file() or any(p.name not in allowed for p in folder.glob("[!.]*")):
+        raise InputError(f"{folder}: exists and is neither empty nor a run; choose another --out")
+
+
+def continued(folder: Path, stored: AnySchedule, options: Mapping[str, Any]) -> AnySchedule:
+    """A resumed run keeps its settings. Only the number of epochs may change."""
+    for name, value in options.items():
+        if name != "epochs" and value != getattr(stored, name, value):
+            raise InputError(
+                f"{folder}: was started with {option(name)} {getattr(stored, name)}, "
+                f"so it cannot resume with {value}"
+            )
+    return replace(stored, **options)

@@ -1,0 +1,105 @@
+import json
+import subprocess
+import sys
+
+import pytest
+
+from fastdil.workflow.evaluation import evaluate
+from tests.workflow.support import FRAMES, copy_folder, edit_text, write_lines
+
+KEYS = ["F1@10", "F1@25", "F1@50", "Edit", "Acc"]
+
+
+@pytest.fixture
+def predictions(data, tmp_path):
+    """The truth, but for `x`, whose first 14 frames of background are called `cut`."""
+    for name in FRAMES:
+        names = (data / "groundTruth" / f"{name}.txt").read_text(encoding="utf-8").split()
+        names[:14] = ["cut"] * 14 if name == "x" else names[:14]
+        write_lines(tmp_path / "predictions" / name, ["### Frame level recognition: ###", " ".join(names)])
+    return tmp_path / "predictions"
+
+
+def test_json_is_one_object_with_the_five_scores(command, data, predictions):
+    scores = json.loads(command("eval", data, predictions, "--json").out)
+    assert list(scores) == KEYS
+    assert scores["Acc"] == pytest.approx(100 * (165 - 14) / 165)
+
+
+def test_eval_loads_neither_torch_nor_matplotlib(data, predictions):
+    arguments = [sys.executable, "-X", "importtime", "-m", "fastdil", "eval", data, predictions]
+    result = subprocess.run(arguments, capture_output=True, text=True, check=True)
+    loaded = {line.split("|")[-1].strip() for line in result.stderr.splitlines()}
+    assert "rapidfuzz" in loaded
+    assert not loaded & {"torch", "matplotlib", "scipy"}
+    assert "91.52" in result.stdout
+
+
+def test_scores_per_video_and_by_duration(command, data, predictions):
+    options = ["--json", "--per-video", "--by-duration", "--fps", 1]
+    scores = json.loads(command("eval", data, predictions, *options).out)
+    assert scores["videos"]["x"]["Acc"] == pytest.approx(80)
+    assert scores["durations"] == {"60 to 90 s": scores["videos"]["x"], ">= 90 s": dict.fromkeys(KEYS, 100)}
+
+
+def test_background_classes_can_be_named(command, data, predictions):
+    assert evaluate(data, predictions, background=["background", "cut"])["F1@50"] == 100
+    assert evaluate(data, predictions, background=[""]) != evaluate(data, predictions)
+    command("eval", data, predictions, "--background", "SIL").assert_refused("mapping.txt", "'SIL'")
+
+
+def test_all_splits_are_averaged(command, data, predictions, out):
+    for split in (1, 2):
+        copy_folder(predictions, out / f"split_{split}")
+    scores = json.loads(command("eval", data, out, "--split", "all", "--json").out)
+    assert scores["Acc"] == pytest.approx((evaluate(data, predictions)["Acc"] + 100) / 2)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda text: "\ufeff" + text.replace("\n", " \r\n") + "\r\n",
+        lambda text: text.rstrip(),
+        lambda text: text.split("\n")[1].replace(" ", "\n"),
+    ],
+    ids=["windows", "no final newline", "one name per line"],
+)
+def test_predictions_as_people_save_them(data, predictions, change):
+    clean = evaluate(data, predictions)
+    edit_text(predictions.iterdir(), change)
+    (predictions / "x").rename(predictions / "x.txt")
+    assert evaluate(data, predictions) == clean
+
+
+def test_a_few_surplus_frames_are_cut_with_one_notice(command, data, predictions):
+    clean = evaluate(data, predictions)
+    edit_text(predictions.iterdir(), lambda text: text.rstrip() + " pour" * 8)
+    outcome = command("eval", data, predictions, "--json")
+    assert json.loads(outcome.out) == clean
+    assert len(outcome.notes) == 1
+
+
+@pytest.mark.parametrize(
+    ("names", "phrases"),
+    [
+        ("cut " * 35, ["35 frames", "has 70", "--sample-rate 2"]),
+        ("cut " * 69 + "[red]\x1b[2J", ["frame 70", r"'[red]\x1b[2J'"]),
+        ("", ["no labels"]),
+    ],
+)
+def test_bad_predictions_are_refused(command, data, predictions, names, phrases):
+    write_lines(predictions / "x", ["### Frame level recognition: ###", names])
+    command("eval", data, predictions).assert_refused(predictions / "x", *phrases)
+
+
+def test_a_missing_prediction_is_never_skipped(command, data, predictions):
+    (predictions / "x").unlink()
+    command("eval", data, predictions).assert_refused(predictions / "x", "No such file")
+
+
+@pytest.mark.parametrize(("name", "split"), [*(("gtea", n) for n in (1, 2, 3, 4)), ("50salads", 1)])
+def test_scores_are_those_of_the_official_evaluation(shared, name, split):
+    folder = f"{name}/results/split_{split}"
+    expected = json.loads((shared / "golden" / "scores.json").read_text())[folder]
+    scores = evaluate(shared / "data" / name, shared / "data" / folder, split=split)
+    assert scores == pytest.approx(expected, abs=1e-3)

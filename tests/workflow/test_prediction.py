@@ -1,0 +1,161 @@
+import json
+from itertools import groupby
+
+import numpy as np
+import pytest
+import torch
+
+from fastdil import MS_TCN2, MultiStageModel, SingleStageModel
+from fastdil.workflow.evaluation import evaluate
+from fastdil.workflow.prediction import predict
+from fastdil.workflow.training import train
+from tests.workflow.support import (
+    CLASSES,
+    TINY,
+    contents,
+    copy_folder,
+    edit_features,
+    edit_text,
+    poison,
+    predicted_names,
+    write_lines,
+)
+
+
+def last_logits(model, data, step=1):
+    x = torch.from_numpy(np.load(data / "features" / "y.take.2.npy"))[None, :, ::step]
+    with torch.no_grad():
+        return model.eval()(x).flatten(0, -3)[-1]
+
+
+def saved(model, path, prefix=""):
+    with torch.no_grad():  # large enough that the labels depend on every layer
+        for name, parameter in model.named_parameters():
+            parameter *= 3 if name.endswith("weight") else 0.1
+    torch.save({prefix + key: value for key, value in model.state_dict().items()}, path)
+    return path
+
+
+@pytest.fixture
+def model():
+    return MS_TCN2(3, 2, 2, 8, 6, 4)
+
+
+@pytest.fixture
+def official(model, tmp_path):
+    return saved(model, tmp_path / "epoch-50.model")
+
+
+def test_a_run_predicts_what_it_scored(command, data, out, clean_run):
+    assert command("predict", clean_run, data, "--out", out, "--device", "cpu").status == 0
+    assert contents(out) == contents(clean_run / "predictions")
+
+
+def test_a_run_needs_only_features_and_keeps_its_split_and_rate(data, out, tmp_path):
+    train(data, tmp_path / "run", split=2, sample_rate=2, **TINY)
+    assert predict(tmp_path / "run", data, out, device="cpu") == [out / "a", out / "c"]
+    loose = copy_folder(data / "features", tmp_path / "loose")
+    predict(tmp_path / "run", [loose / "a.npy", loose / "c.npy"], tmp_path / "again", device="cpu")
+    assert contents(out) == contents(tmp_path / "again") == contents(tmp_path / "run" / "predictions")
+
+
+@pytest.mark.parametrize(
+    ("build", "prefix"),
+    [
+        (lambda: MS_TCN2(11, 3, 2, 8, 6, 4), ""),
+        (lambda: MS_TCN2(3, 2, 0, 5, 6, 4), "module."),
+        (lambda: MS_TCN2(3, 2, 2, 8, 6, 4, pass_features=True, kernel_size=5), ""),
+        (lambda: MultiStageModel(3, 4, 8, 6, 4, num_layers_later=2), "_orig_mod."),
+        (lambda: MultiStageModel(2, 3, 8, 6, 4, dual_layers=True), ""),
+        (lambda: SingleStageModel(3, 8, 6, 4), ""),
+    ],
+)
+def test_an_official_checkpoint_gives_its_architecture(data, out, tmp_path, build, prefix):
+    model = build()
+    predict(saved(model, tmp_path / "epoch-50.model", prefix), data, out, device="cpu")
+    expected = [CLASSES[label] for label in last_logits(model, data).argmax(0)]
+    assert len(set(expected)) > 1
+    assert predicted_names(out / "y.take.2") == expected
+
+
+@pytest.mark.parametrize(
+    ("name", "flags", "step"),
+    [("50salads", [], 2), ("50salads", ["--sample-rate", 1], 1), ("gtea", ["--sample-rate", 3], 3)],
+)
+def test_each_prediction_is_repeated_at_the_sample_rate(
+    command, data, out, model, official, name, flags, step
+):
+    data = data.rename(data.with_name(name))
+    outcome = command("predict", official, data, "--out", out, "--device", "cpu", *flags)
+    labels = last_logits(model, data, step).argmax(0).repeat_interleave(step)[:95]
+    assert predicted_names(out / "y.take.2") == [CLASSES[label] for label in labels]
+    assert len(outcome.notes) == (0 if flags else 1)
+
+
+def test_segments_cover_the_video_with_their_confidence(data, out, model, official):
+    predict(official, data, out, segments=True, device="cpu")
+    segments = json.loads((out / "y.take.2.json").read_text(encoding="utf-8"))
+    runs = [(name, len(list(run))) for name, run in groupby(predicted_names(out / "y.take.2"))]
+    assert [(one["label"], one["end"] - one["start"]) for one in segments] == runs
+    probabilities = last_logits(model, data).softmax(0)
+    for one in segments:
+        expected = probabilities[CLASSES.index(one["label"]), one["start"] : one["end"]].mean().item()
+        assert one["confidence"] == pytest.approx(expected, abs=1e-4)
+
+
+def test_loose_features_need_class_names(command, data, out, official, tmp_path):
+    loose = copy_folder(data / "features", tmp_path / "loose") / "x.npy"
+    command("predict", official, loose, "--out", out).assert_refused(official, "--mapping")
+    assert command("predict", official, loose, "--out", out, "--mapping", data / "mapping.txt").status == 0
+    assert len(predicted_names(out / "x")) == 70
+
+
+def test_other_classes_are_refused(command, data, out, official, clean_run):
+    edit_text([data / "mapping.txt"], lambda text: text + "4 stir\n")
+    command("predict", official, data, "--out", out).assert_refused(official, "4 classes", "lists 5")
+    command("predict", clean_run, data, "--out", out).assert_refused("mapping.txt", "class 4 is 'stir'")
+    assert not out.exists()
+
+
+def test_bad_features_are_named(command, data, out, clean_run):
+    poison(data / "features" / "x.npy")
+    command("predict", clean_run, data, "--out", out).assert_refused("x.npy", "non-finite")
+    edit_features([data / "features" / "y.take.2.npy"], lambda x: x[:3])
+    command("predict", clean_run, data, "--out", out).assert_refused("y.take.2.npy", "dimension 6")
+    assert not out.exists()
+
+
+def test_a_checkpoint_that_holds_objects_is_not_loaded(command, data, out, model, official):
+    torch.save(model, official)
+    command("predict", official, data, "--out", out).assert_refused(official, "only tensors")
+    torch.save({"weight": torch.ones(3)}, official)
+    command("predict", official, data, "--out", out).assert_refused(official, "not the state_dict")
+
+
+def test_bundle_lines_write_only_inside_out(data, tmp_path, clean_run):
+    write_lines(data / "splits" / "test.split1.bundle", ["../x.txt", tmp_path / "y.take.2.txt"])
+    predict(clean_run, data, tmp_path / "deep" / "out")
+    written = [path for path in tmp_path.rglob("*") if path.is_file() and data not in path.parents]
+    assert sorted(written) == [tmp_path / "deep" / "out" / name for name in ("x", "y.take.2")]
+
+
+def test_no_other_file_is_replaced(command, data, out, clean_run, tmp_path):
+    write_lines(out / "x", ["my notes"])
+    command("predict", clean_run, data, "--out", out).assert_refused(out / "x", "not a prediction")
+    twin = copy_folder(data / "features", tmp_path / "loose") / "x.npy"
+    command("predict", clean_run, data, twin, "--out", out).assert_refused(twin, "share")
+    assert contents(out) == {"x": b"my notes\n"}
+
+
+def test_the_official_hapt_model_keeps_its_score(shared, out):
+    predict(shared / "golden" / "mstcn2_hapt.model", shared / "data" / "hapt", out)
+    expected = json.loads((shared / "golden" / "scores.json").read_text())["mstcn2_hapt.model"]
+    assert evaluate(shared / "data" / "hapt", out) == pytest.approx(expected, abs=0.1)
+
+
+def test_the_official_gtea_model_gives_its_labels(shared, out, tmp_path):
+    np.save(tmp_path / "x.npy", np.random.RandomState(0).rand(2048, 600).astype("float32"))
+    mapping = shared / "data" / "gtea" / "mapping.txt"
+    predict(shared / "golden" / "mstcn_gtea.model", tmp_path / "x.npy", out, mapping=mapping, device="cpu")
+    labels = np.load(shared / "golden" / "mstcn_gtea_logits.npy")[-1, 0].argmax(0)
+    assert predicted_names(out / "x") == [mapping.read_text().split()[1::2][label] for label in labels]

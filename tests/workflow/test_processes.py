@@ -1,0 +1,54 @@
+"""Training under torchrun, with gloo on the loopback interface."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from fastdil.workflow.evaluation import evaluate
+from fastdil.workflow.fitting import plan_steps
+from fastdil.workflow.processes import Team
+from fastdil.workflow.training import train
+from tests.workflow.support import TINY, TINY_FLAGS, checkpoint, edit_features, edit_text, poison
+
+
+def torchrun(*arguments):
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--local-addr=127.0.0.1"]
+    rendezvous = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
+    loopback = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
+    command = [*launcher, *rendezvous, "-m", "fastdil", *map(str, arguments)]
+    return subprocess.run(command, env=os.environ | loopback, capture_output=True, text=True, timeout=300)
+
+
+@pytest.mark.parametrize(("samples", "batch_size", "size"), [(5, 1, 2), (7, 2, 3), (1, 4, 3), (8, 2, 2)])
+def test_uneven_shards_count_every_sample_once(samples, batch_size, size):
+    teams = [Team(torch.device("cpu"), rank, size) for rank in range(size)]
+    plans = [plan_steps(list(range(samples)), batch_size, team) for team in teams]
+    counted = [sample for plan in plans for step in plan if step.weight for sample in step.samples]
+    assert sorted(counted) == list(range(samples))
+    for turn in zip(*plans, strict=True):
+        assert sum(step.weight for step in turn) == pytest.approx(size)
+        assert all(0 < len(step.samples) <= batch_size for step in turn)
+
+
+def test_two_processes_train_like_one_with_twice_the_batch(data, out, tmp_path):
+    # With equal lengths, the mean of two videos' losses is the loss of their batch.
+    edit_features(data.glob("features/*"), lambda x: x[:, :60])
+    edit_text(data.glob("groundTruth/*"), lambda text: "\n".join(text.split()[:60]))
+    result = torchrun("train", data, "--out", out, *TINY_FLAGS, "--dropout", 0)
+    assert result.returncode == 0, result.stderr
+    assert result.stdout.count("F1@50") == 1
+    assert f"{evaluate(data, out)['Acc']:.2f}" in result.stdout
+    train(data, tmp_path / "single", batch_size=2, dropout=0.0, **TINY)
+    torch.testing.assert_close(
+        checkpoint(out)["model"], checkpoint(tmp_path / "single")["model"], rtol=0, atol=1e-5
+    )
+
+
+def test_non_finite_features_stop_every_process_with_one_message(data, out):
+    poison(data / "features" / "c.npy")
+    result = torchrun("train", data, "--out", out, *TINY_FLAGS)
+    assert result.returncode != 0
+    assert result.stderr.count("c.npy: non-finite features") == 1

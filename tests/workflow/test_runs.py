@@ -1,0 +1,130 @@
+"""The run folder: resuming, never overwriting, and opening old ones."""
+
+import json
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+
+from fastdil.workflow import fitting
+from fastdil.workflow.training import cross_validate, train
+from tests.workflow.support import (
+    TINY,
+    TINY_FLAGS,
+    assert_same_weights,
+    checkpoint,
+    contents,
+    copy_folder,
+    edit_text,
+    write_lines,
+)
+
+
+def interrupt_write(monkeypatch, number):
+    """Stops the program just before its `number`th finished file would take its place."""
+    replace, calls = Path.replace, []
+
+    def interrupted(source, destination):
+        calls.append(destination)
+        if len(calls) == number:
+            raise KeyboardInterrupt
+        return replace(source, destination)
+
+    monkeypatch.setattr(Path, "replace", interrupted)
+    monkeypatch.setattr(fitting, "CHECKPOINT_SECONDS", 0)
+
+
+@pytest.mark.parametrize("write", range(1, 9))
+def test_resuming_after_any_write_ends_like_an_unbroken_run(monkeypatch, data, out, clean_run, write):
+    interrupt_write(monkeypatch, write)
+    with pytest.raises(KeyboardInterrupt):
+        train(data, out, **TINY)
+    train(data, out, resume=True, **TINY)
+    assert_same_weights(out, clean_run)
+    assert contents(out).keys() == contents(clean_run).keys()
+    assert contents(out / "predictions") == contents(clean_run / "predictions")
+    assert len((out / "log.csv").read_text().splitlines()) == 3
+
+
+def test_resuming_after_a_kill_ends_like_an_unbroken_run(command, data, out, tmp_path):
+    arguments = [
+        sys.executable,
+        "-m",
+        "fastdil",
+        "train",
+        data,
+        "--out",
+        out,
+        *TINY_FLAGS,
+        "--epochs",
+        "99999",
+    ]
+    with subprocess.Popen(arguments, stderr=subprocess.DEVNULL) as process:
+        while process.poll() is None and not (out / "checkpoint.pt").exists():
+            time.sleep(0.01)
+        process.kill()
+    epochs = len(checkpoint(out)["history"]) + 2
+    assert command("train", data, "--out", out, "--resume", "--epochs", epochs, "--device", "cpu").status == 0
+    train(data, tmp_path / "unbroken", **{**TINY, "epochs": epochs})
+    assert_same_weights(out, tmp_path / "unbroken")
+
+
+def test_a_resumed_cross_validation_keeps_its_settings(monkeypatch, data, out, tmp_path):
+    expected = cross_validate(data, tmp_path / "unbroken", **TINY)
+    interrupt_write(monkeypatch, 4)
+    with pytest.raises(KeyboardInterrupt):
+        cross_validate(data, out, **TINY)
+    assert cross_validate(data, out, resume=True, device="cpu") == expected
+    assert_same_weights(out / "split_2", tmp_path / "unbroken" / "split_2")
+
+
+@pytest.mark.parametrize(
+    ("flags", "phrase"),
+    [
+        ("", "--resume"),
+        ("--split all --resume", "single split"),
+        ("--resume --width 16", "--width 8"),
+        ("--resume --split 2", "split 1"),
+        ("--resume --epochs 1", "epoch 2"),
+    ],
+)
+def test_a_run_is_never_overwritten(command, data, out, clean_run, flags, phrase):
+    copy_folder(clean_run, out)
+    command("train", data, "--out", out, *flags.split()).assert_refused(out, phrase)
+    assert contents(out) == contents(clean_run)
+
+
+@pytest.mark.parametrize("flags", ["", "--resume", "--split all"])
+def test_a_folder_of_other_files_is_left_alone(command, data, out, flags):
+    write_lines(out / "log.csv", ["mine"])
+    command("train", data, "--out", out, *flags.split()).assert_refused(out, "neither empty nor a run")
+    assert contents(out) == {"log.csv": b"mine\n"}
+
+
+@pytest.mark.parametrize(
+    ("name", "old", "new", "phrase"),
+    [
+        ("mapping.txt", "cut", "chop", "class 1 is 'chop'"),
+        ("splits/train.split1.bundle", "a.txt", "", "other videos"),
+    ],
+)
+def test_resuming_on_other_data_is_refused(command, data, out, clean_run, name, old, new, phrase):
+    copy_folder(clean_run, out)
+    edit_text([data / name], lambda text: text.replace(old, new))
+    command("train", data, "--out", out, "--resume").assert_refused(data / name, phrase)
+
+
+@pytest.mark.parametrize(
+    ("name", "change", "phrase"),
+    [
+        ("run.json", lambda text: json.dumps({**json.loads(text), "format": 2}).encode(), "upgrade"),
+        ("run.json", lambda text: text[:50], "damaged"),
+        ("checkpoint.pt", lambda content: content[:-100], "truncated"),
+    ],
+)
+def test_a_damaged_or_newer_run_is_refused(command, data, out, clean_run, tmp_path, name, change, phrase):
+    path = copy_folder(clean_run, tmp_path / "run") / name
+    path.write_bytes(change(path.read_bytes()))
+    command("predict", path.parent, data, "--out", out).assert_refused(path, phrase)
