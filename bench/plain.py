@@ -1,7 +1,8 @@
 """MS-TCN and MS-TCN++ in plain PyTorch, with the official code's structure and `state_dict` keys.
 
 These are the peers that fastdil is timed against, so they use nothing from it. A mask is
-(B,any,T), and may be left out to spare the peer its products.
+(B,any,T), and may be left out to spare the peer its products. With `mask_projection`, a stage
+masks its input projection too, which gives the results of fastdil's `lengths`.
 """
 
 from typing import Any
@@ -79,8 +80,18 @@ def fuse(conv_fusion: nn.Module, both: Tensor, dual_form: str) -> Tensor:
 
 
 class SingleStageModel(nn.Module):
-    def __init__(self, num_layers: int, num_f_maps: int, dim: int, num_classes: int, **options: Any) -> None:
+    def __init__(
+        self,
+        num_layers: int,
+        num_f_maps: int,
+        dim: int,
+        num_classes: int,
+        *,
+        mask_projection: bool = False,
+        **options: Any,
+    ) -> None:
         super().__init__()
+        self.mask_projection = mask_projection
         self.conv_1x1 = nn.Conv1d(dim, num_f_maps, 1)
         self.layers = nn.ModuleList(
             DilatedResidualLayer(2**i, num_f_maps, num_f_maps, **options) for i in range(num_layers)
@@ -88,7 +99,7 @@ class SingleStageModel(nn.Module):
         self.conv_out = nn.Conv1d(num_f_maps, num_classes, 1)
 
     def forward(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
-        features = self.conv_1x1(x)
+        features = masked(self.conv_1x1(x), mask if self.mask_projection else None)
         for layer in self.layers:
             features = layer(features, mask)
         return masked(self.conv_out(features), mask)
@@ -112,9 +123,11 @@ class Prediction_Generation(nn.Module):
         kernel_size: int = 3,
         causal: bool = False,
         dual_form: str = "official",
+        mask_projection: bool = False,
     ) -> None:
         super().__init__()
         self.num_layers, self.causal, self.dual_form = num_layers, causal, dual_form
+        self.mask_projection = mask_projection
         rising = [2**i for i in range(num_layers)]
         self.conv_1x1_in = nn.Conv1d(dim, num_f_maps, 1)
         self.conv_dilated_1 = nn.ModuleList(
@@ -128,7 +141,7 @@ class Prediction_Generation(nn.Module):
         self.conv_out = nn.Conv1d(num_f_maps, num_classes, 1)
 
     def forward(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
-        features = self.conv_1x1_in(x)
+        features = masked(self.conv_1x1_in(x), mask if self.mask_projection else None)
         for i in range(self.num_layers):
             wide = convolve(self.conv_dilated_1[i], features, self.causal)
             narrow = convolve(self.conv_dilated_2[i], features, self.causal)

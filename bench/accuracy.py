@@ -1,0 +1,55 @@
+"""Errors against float64, and the bounds that a contestant must keep to be timed."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+
+class Values(NamedTuple):
+    """What one step computed, with dropout off."""
+
+    outputs: Sequence[Tensor]
+    gradients: Sequence[Tensor] = ()  # of each input that has one, then of all parameters end to end
+
+
+class Errors(NamedTuple):
+    """Relative errors in norm, each of the worst tensor."""
+
+    outputs: float
+    gradients: float | None
+
+
+FLOAT32_BOUNDS = Errors(1e-5, 2e-3)
+
+
+def errors(values: Values, truth: Values) -> Errors:
+    gradients = _worst(values.gradients, truth.gradients) if truth.gradients else None
+    return Errors(_worst(values.outputs, truth.outputs), gradients)
+
+
+def _worst(tensors: Sequence[Tensor], truths: Sequence[Tensor]) -> float:
+    found, expected = ([tuple(x.shape) for x in side] for side in (tensors, truths))
+    if found != expected:
+        raise ValueError(f"computed tensors of shapes {found}, expected {expected}")
+    each = [
+        (x.double() - truth).norm() / truth.double().norm().clamp(min=1e-300)
+        for x, truth in zip(tensors, truths, strict=True)
+    ]
+    return torch.stack(each).max().item()  # unlike Python's max, this keeps a NaN
+
+
+def low_precision_bounds(eager: Errors) -> Errors:
+    """Twice eager's own error in TF32, bfloat16 or float16, but never below the float32 bounds."""
+    outputs, gradients = (
+        max(2 * (own or 0), floor or 0) for own, floor in zip(eager, FLOAT32_BOUNDS, strict=True)
+    )
+    return Errors(outputs, gradients)
+
+
+def disagreement(found: Errors, bounds: Errors) -> str | None:
+    for kind, error, bound in zip(Errors._fields, found, bounds, strict=True):
+        if error is not None and bound is not None and not error <= bound:
+            return f"{kind} are off by {error:.1e}, past the bound of {bound:.1e}"
+    return None

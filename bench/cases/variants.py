@@ -1,0 +1,64 @@
+"""MS-TCN++ away from the benchmark's own shape: other widths, options, batches and machines."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+from bench.case import EAGER, MODES, PEERS, TYPICAL, Case, Settings
+from bench.workload import MS_TCN2
+
+# Frames, and changes to the workload. Big batches and widths get fewer frames, to keep eager's step short.
+VARIANTS: dict[str, tuple[int, dict[str, Any]]] = {
+    "width-32": (6_000, {"width": 32}),
+    "width-128": (3_000, {"width": 128}),
+    "width-75": (3_000, {"width": 75}),
+    "causal": (6_000, {"options": {"causal": True}}),
+    "kernel-5": (6_000, {"options": {"kernel_size": 5}}),
+    "paper-form": (6_000, {"options": {"dual_form": "paper"}}),
+    "batch-8-ragged": (1_000, {"batch": 8, "padding": "lengths"}),
+    "batch-256": (50, {"batch": 256}),
+    "transposed": (6_000, {"transposed": True}),
+    "width-256": (2_000, {"width": 256}),
+    "width-512": (1_000, {"width": 512}),
+}
+# These face every peer but torch.compile, which would take a minute for each.
+UNTUNED: dict[str, tuple[int, dict[str, Any]]] = {
+    "untuned-width-20": (4_097, {"width": 20, "dim": 400, "classes": 7}),
+    "untuned-width-96": (2_311, {"width": 96, "dim": 768, "classes": 48}),
+    "untuned-length": (337, {}),
+    "batch-8-masked": (1_000, {"batch": 8, "padding": "mask"}),
+}
+ON_GPU = ("width-32", "width-128", "width-256", "batch-8-ragged")
+AVX2_ONLY = {
+    "ATEN_CPU_CAPABILITY": "avx2",
+    "ONEDNN_MAX_CPU_ISA": "AVX2",  # in torch and in OpenVINO
+    "MKL_ENABLE_INSTRUCTIONS": "AVX2",
+    "FASTDIL_CPU_ISA": "avx2",
+}
+
+
+def variant_case(name: str, mode: str, **fields: Any) -> Case:
+    frames, changes = (VARIANTS | UNTUNED)[name]
+    return replace(MS_TCN2, **changes).case(name, mode, (frames,), **fields)
+
+
+def cases(suite: str, settings: Settings) -> Iterator[Case]:
+    if suite == "gpu":
+        yield from (MS_TCN2.case("bfloat16", mode, TYPICAL, peers=EAGER, dtype="bfloat16") for mode in MODES)
+        yield from (variant_case(name, "training", peers=EAGER) for name in ON_GPU)
+    if suite != "grid":
+        return
+    targets, wide_targets = {"training": 3, "inference": 1.3}, {"training": 2, "inference": 1.2}
+    uncompiled = tuple(peer for peer in PEERS if peer != "compile")
+    for mode, target in targets.items():
+        for name in VARIANTS:
+            wide = name in ("width-256", "width-512")
+            yield variant_case(name, mode, target=wide_targets[mode] if wide else target)
+        yield from (variant_case(name, mode, peers=uncompiled, target=target) for name in UNTUNED)
+        yield from (MS_TCN2.case("tiny", mode, (frames,), peers=EAGER, target=1) for frames in (2, 16, 100))
+    yield MS_TCN2.case("tiny", "inference", (1,), peers=EAGER, target=1)  # the official loss is NaN at T=1
+    if settings.device == "cpu":
+        yield from (MS_TCN2.case("one-thread", m, TYPICAL, target=t, threads=1) for m, t in targets.items())
+        yield from (
+            MS_TCN2.case("avx2", m, TYPICAL, target=t, environment=AVX2_ONLY) for m, t in targets.items()
+        )

@@ -1,0 +1,104 @@
+"""Draws a report: one row for each case, one mark for each contestant."""
+
+from collections.abc import Callable
+from pathlib import Path
+from textwrap import fill
+from typing import Any
+
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter, PercentFormatter
+
+from bench.machine import in_one_line
+from bench.results import Entry, Report, Result
+
+# Okabe and Ito's palette, which stays distinct for colour-blind readers.
+MARKS = {
+    "fastdil": ("#D55E00", "o"),
+    "swapped": ("#E69F00", "D"),
+    "swapped-plain-loss": ("#E69F00", "d"),
+    "eager": ("#555555", "s"),
+    "deterministic": ("#999999", "P"),
+    "compile": ("#0072B2", "^"),
+    "onnxruntime": ("#009E73", "v"),
+    "openvino": ("#CC79A7", "X"),
+}
+OTHER_MARK = ("#56B4E9", "*")
+
+Row = tuple[Result, bool]  # a case, and whether these are its graphed contestants
+
+
+def draw_chart(report: Report, path: Path) -> None:
+    rows = [
+        (result, graphed)
+        for result in report.results
+        for graphed in (False, True)
+        if result.best_peer(graphed)
+    ]
+    figure = Figure(figsize=(13, 1.9 + 0.26 * len(rows)), layout="constrained")
+    speed, peak, saved, error = figure.subplots(1, 4, sharey=True, width_ratios=(3, 1.2, 1.2, 1.2))
+    _panel(speed, rows, "Speed-up over the fastest peer", Result.speedup)
+    _panel(peak, rows, "Peak memory, of eager's", lambda r, e: r.share_of_eager(e, "peak_bytes"))
+    _panel(saved, rows, "Saved for backward, of eager's", lambda r, e: r.share_of_eager(e, "saved_bytes"))
+    _panel(error, rows, "Output error against float64", lambda _, e: e.output_error or None)
+    _finish_speed_panel(speed, rows)
+    for axes in (peak, saved):
+        axes.set_xlim(0, max(1.1, axes.get_xlim()[1]))
+        axes.xaxis.set_major_formatter(PercentFormatter(1, decimals=0))
+    error.set_xlim(1e-9, max(1e-5, 3 * error.dataLim.x1))
+    error.set_xscale("log")
+
+    labels = [result.label.replace("/", "  ") + ("  graphed" if graphed else "") for result, graphed in rows]
+    speed.set_yticks(range(len(rows)), labels, fontsize=9, parse_math=False)
+    speed.set_ylim(max(len(rows), 1) - 0.5, -0.5)
+    marks, names = speed.get_legend_handles_labels()
+    legend = dict(zip(names, marks, strict=True))
+    figure.legend(legend.values(), legend, loc="outside upper center", ncols=8, frameon=False)
+    figure.supxlabel(fill(in_one_line(report.machine), 170), fontsize=8, color="#555555", parse_math=False)
+    figure.savefig(path, dpi=120)
+
+
+def _panel(axes: Axes, rows: list[Row], title: str, value: Callable[[Result, Entry], float | None]) -> None:
+    for y, (result, graphed) in enumerate(rows):
+        if y % 2:
+            axes.axhspan(y - 0.5, y + 0.5, color="#F3F3F3", zorder=0)
+        for entry in result.entries:
+            if entry.graphed == graphed and entry.ranked and (x := value(result, entry)) is not None:
+                kind = entry.contestant.removesuffix("+graph")
+                color, marker = MARKS.get(kind, OTHER_MARK)
+                style: dict[str, Any] = {
+                    "color": color,
+                    "marker": marker,
+                    "linestyle": "none",
+                    "markersize": 6,
+                }
+                axes.plot(x, y, label=kind, zorder=4 if kind == "fastdil" else 3, **style)
+    axes.set_title(title, fontsize=10)
+    axes.tick_params(axis="y", length=0)
+    axes.tick_params(axis="x", labelsize=9)
+    axes.spines[["top", "right", "left"]].set_visible(False)
+
+
+def _finish_speed_panel(axes: Axes, rows: list[Row]) -> None:
+    """Writes fastdil's speed-up to the right of each row's marks."""
+    everything = [1.0]
+    for y, (result, graphed) in enumerate(rows):
+        speedups = [x for e in result.entries if e.graphed == graphed and (x := result.speedup(e))]
+        everything += speedups
+        own = result.speedup(next(e for e in result.entries if e.graphed == graphed))
+        text = f"{own:.1f}x" if own else "failed"
+        axes.annotate(
+            text,
+            (max(speedups), y),
+            (7, 0),
+            textcoords="offset points",
+            va="center",
+            fontsize=9,
+            color=MARKS["fastdil"][0],
+        )
+    axes.axvline(1, color="#999999", linewidth=0.8, zorder=1)
+    axes.set_xlim(min(everything) / 1.2, max(everything) * 1.6)
+    axes.set_xscale("log")
+    axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
+    axes.xaxis.set_major_formatter(FuncFormatter(lambda x, _: f"{x:g}x"))
+    axes.xaxis.set_minor_formatter(NullFormatter())
