@@ -1,0 +1,70 @@
+"""Gives a module its fused `forward`, in a way that its copies, pickles and replicas inherit.
+
+The methods are set on the instance, so that neither the class nor `type(module)` changes.
+"""
+
+from collections.abc import Callable
+from functools import update_wrapper
+from types import FunctionType, MethodType
+from typing import Any
+
+from torch import nn
+
+from fastdil.swapping.marker import is_swapped
+from fastdil.swapping.plans import Plan, Planner
+
+
+def attach(module: nn.Module, plan: Plan | None = None) -> None:
+    planner = Planner(module)
+    if plan is not None:
+        planner.keep(plan)
+
+    def forward(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        return planner(self, args, kwargs)
+
+    # torch.compile limits recompilations for each code object, so each module has its own.
+    # TorchScript compiles the wrapped source, and looks its names up in the wrapper's globals.
+    written: Any = type(module).forward
+    own = FunctionType(forward.__code__.replace(), written.__globals__, closure=forward.__closure__)
+    update_wrapper(own, written)
+    own.swapped = own  # type: ignore[attr-defined]
+    _bind(module, own)
+
+
+def _bind(module: nn.Module, forward: Callable[..., Any]) -> None:
+    methods: dict[str, Any] = {
+        "forward": forward,
+        "__reduce_ex__": _reduce,
+        "_replicate_for_data_parallel": _replicate,
+    }
+    vars(module).update({name: MethodType(method, module) for name, method in methods.items()})
+
+
+def _without_attachment(state: dict[str, Any], swapped: bool) -> dict[str, Any]:
+    attached = ("__reduce_ex__", "_replicate_for_data_parallel", *(["forward"] if swapped else []))
+    return {name: value for name, value in state.items() if name not in attached}
+
+
+def _replicate(module: Any) -> nn.Module:
+    """A replica lasts for one call, so it shares the module's plans."""
+    replica = type(module)._replicate_for_data_parallel(module)
+    if is_swapped(module):
+        _bind(replica, module.forward.__func__)
+    return replica
+
+
+def _reduce(module: Any, protocol: int) -> Any:
+    """Serves `pickle`, `copy.copy` and `copy.deepcopy`. The copy makes its own plans."""
+    kind: Any = type(module)
+    create, arguments, *rest = kind.__reduce_ex__(module, protocol)
+    swapped = is_swapped(module)
+    if rest and isinstance(rest[0], dict):
+        rest[0] = _without_attachment(rest[0], swapped)
+    return (restore, (create, arguments), *rest) if swapped else (create, arguments, *rest)
+
+
+def restore(create: Callable[..., nn.Module], arguments: tuple[Any, ...]) -> nn.Module:
+    """Pickles name this function."""
+    module = create(*arguments)
+    attach(module)
+    return module

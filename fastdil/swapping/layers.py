@@ -1,0 +1,281 @@
+"""Recognises one dilated layer in a program, working back from its residual sum."""
+
+from numbers import Integral
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from fastdil.swapping.program import Node, nodes_in
+
+_COPIES = ("contiguous", "clone")
+_WHOLE = slice(None)
+_TIME_AXES = (2, -1)
+
+
+class Mismatch(Exception):
+    """Why the calls before a residual sum are not a layer."""
+
+
+class Conv(NamedTuple):
+    node: Node
+    input: Node
+    weight: Node
+    bias: Node | None
+    padding: tuple[int, int]
+    dilation: int
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self.weight.example.shape)
+
+
+class Layer(NamedTuple):
+    input: Node
+    output: Node
+    calls: list[Node]
+    form: str
+    kernel_size: int
+    causal: bool
+    replicate: bool
+    dilated: list[Conv]
+    mix: Conv
+    rate: Node | float
+
+
+class _Crop(NamedTuple):
+    start: int = 0
+    stop: int | None = 0  # frames cut from the end; None cuts to the input's length
+
+
+class _Side(NamedTuple):
+    conv: Conv
+    causal: bool
+    replicate: bool
+
+
+def residual_operands(node: Node) -> list[tuple[Node, Node]]:
+    """Each way to read the node as `x + update` that leaves `x` as it was."""
+    pair = node.arguments("input", "other") if node.name in ("add", "iadd", "add_") else None
+    if pair is None or not all(isinstance(operand, Node) for operand in pair):
+        return []
+    return [(pair[0], pair[1]), (pair[1], pair[0])] if node.name == "add" else [(pair[1], pair[0])]
+
+
+def as_conv(node: Node) -> Conv:
+    found = node.arguments("input", "weight", bias=None, stride=1, padding=0, dilation=1, groups=1)
+    if node.name != "conv1d" or found is None:
+        raise Mismatch(f"it has {node.name} where a convolution belongs")
+    x, weight, bias, stride, padding, dilation, groups = found
+    if not all(_is_held_tensor(tensor) for tensor in (weight, bias or weight)) or weight.example.dim() != 3:
+        raise Mismatch("a convolution's weight or bias is computed in forward")
+    if _integer(groups) != 1:
+        raise Mismatch("a convolution is grouped")
+    if _integer(stride) != 1:
+        raise Mismatch("a convolution has a stride")
+    span = (weight.example.shape[2] - 1) * _integer(dilation)
+    if padding == "same":
+        sides = (span // 2, span - span // 2)
+    else:
+        sides = (0, 0) if padding == "valid" else (_integer(padding), _integer(padding))
+    return Conv(node, x, weight, bias, sides, _integer(dilation))
+
+
+def as_pointwise(node: Node) -> Conv:
+    conv = as_conv(node)
+    if conv.shape[2] != 1 or conv.padding != (0, 0):
+        raise Mismatch("it has a wider convolution where a 1x1 one belongs")
+    return conv
+
+
+def match_layer(total: Node, x: Node, update: Node) -> Layer:
+    return _Matcher(total, x).layer(update)
+
+
+class _Matcher:
+    def __init__(self, total: Node, x: Node) -> None:
+        self.total, self.x, self.calls = total, x, [total]
+
+    def layer(self, update: Node) -> Layer:
+        if (
+            self.x.name in _COPIES
+            and len(self.x.args) == 1
+            and self.x not in ancestors(update, self.x.args[0])
+        ):
+            self.calls.append(self.x)
+            self.x = self.x.args[0]
+        node, crop = self._skip(update, _Crop())
+        rate: Any = 0.0
+        if node.name in ("dropout", "dropout_"):
+            rate = _dropout_rate(node)
+            node, crop = self._before(node, crop)
+        relu_last = _is_relu(node)
+        if relu_last:
+            node, crop = self._before(node, crop)
+        mix = as_pointwise(node)
+        node, crop = self._before(node, crop)
+        relu_between = _is_relu(node)
+        if relu_between:
+            node, crop = self._before(node, crop)
+
+        branches = [(node, crop)]
+        if (pair := _concatenated(node, (1, -2))) is not None:
+            self.calls.append(node)
+            branches = [self._skip(branch, crop) for branch in pair]
+            if not relu_between and all(_is_relu(branch) for branch, _ in branches):
+                relu_between, branches = True, [self._before(*branch) for branch in branches]
+        sides = [self._side(*branch) for branch in branches]
+        if relu_last == relu_between or (relu_last and len(sides) == 1):
+            raise Mismatch("it does not have exactly one ReLU in the usual place")
+
+        first = sides[0]
+        width, _, size = first.conv.shape
+        if any(side[1:] != first[1:] or side.conv.shape[2] != size for side in sides):
+            raise Mismatch("its two dilated convolutions differ in kernel size or padding")
+        if any(side.conv.shape[:2] != (width, width) for side in sides) or mix.shape[0] != width:
+            raise Mismatch("its width changes inside")
+        form = "residual" if len(sides) == 1 else "official" if relu_last else "paper"
+        dilated = [side.conv for side in sides]
+        return Layer(self.x, self.total, self.calls, form, size, *first[1:], dilated, mix, rate)
+
+    def _before(self, node: Node, crop: _Crop) -> tuple[Node, _Crop]:
+        self.calls.append(node)
+        return self._skip(node.args[0] if node.args else node.kwargs["input"], crop)
+
+    def _skip(self, node: Node, crop: _Crop) -> tuple[Node, _Crop]:
+        """Steps over copies and one crop in time, which commute with all that follows a convolution."""
+        while node is not self.x:
+            if crop == _Crop() and (found := self._crop(node)) is not None:
+                crop = found
+            elif node.name not in _COPIES:
+                break
+            self.calls.append(node)
+            node = node.args[0]
+        return node, crop
+
+    def _crop(self, node: Node) -> _Crop | None:
+        if node.name == "narrow" and (found := node.arguments("input", "dim", "start", "length")):
+            fits = found[1] in _TIME_AXES and found[2] == 0 and self._is_length(found[3])
+            return _Crop(0, None) if fits else None
+        window = _time_slice(node)
+        if window is None:
+            return None
+        start, stop = window.start or 0, window.stop
+        if start == 0 and self._is_length(stop):
+            return _Crop(0, None)
+        if isinstance(start, Integral | int) and int(start) >= 0:
+            if stop is None:
+                return _Crop(int(start), 0)
+            if isinstance(stop, Integral | int) and stop < 0:
+                return _Crop(int(start), -int(stop))
+        return None
+
+    def _is_length(self, node: Any) -> bool:
+        if not isinstance(node, Node):
+            return False
+        if node.name == "size":
+            return node.arguments("input", "dim") in ([self.x, 2], [self.x, -1])
+        if node.name != "getitem" or node.args[1] not in _TIME_AXES or not isinstance(node.args[0], Node):
+            return False
+        return (node.args[0].name, node.args[0].args) in (("getattr", (self.x, "shape")), ("size", (self.x,)))
+
+    def _side(self, node: Node, crop: _Crop) -> _Side:
+        if node.name != "conv1d":
+            raise Mismatch(f"it has {node.name} between its convolutions")
+        conv = as_conv(node)
+        self.calls.append(node)
+        left, right, replicate = self._padding(conv.input)
+        if replicate and conv.padding != (0, 0):
+            raise Mismatch("it pads in two different ways")
+        span = (conv.shape[2] - 1) * conv.dilation
+        left, right = left + conv.padding[0] - crop.start, right + conv.padding[1]
+        right = min(right, span - left) if crop.stop is None else right - crop.stop
+        if (left, right) == (span, 0) or (left == right and 2 * left == span and conv.shape[2] % 2):
+            return _Side(conv, left != right, replicate)
+        raise Mismatch("its padding is neither centred nor causal")
+
+    def _padding(self, node: Node) -> tuple[int, int, bool]:
+        """The frames that were put before and after the input, and whether they repeat its ends."""
+        if node is self.x:
+            return 0, 0, False
+        self.calls.append(node)
+        found = node.arguments("input", "pad", mode="constant", value=None) if node.name == "pad" else None
+        if found is not None and found[0] is self.x:
+            _, amounts, mode, value = found
+            if mode not in ("constant", "replicate") or value not in (None, 0):
+                raise Mismatch("it pads with neither zeros nor the end frames")
+            if isinstance(amounts, tuple | list) and len(amounts) >= 2 and not any(amounts[2:]):
+                left, right = _integer(amounts[0]), _integer(amounts[1])
+                if min(left, right) >= 0:
+                    return left, right, mode == "replicate"
+        pair = _concatenated(node, _TIME_AXES)
+        if pair is not None and pair[1] is self.x:
+            return self._prefix(pair[0])
+        raise Mismatch(f"it has {node.name} before its dilated convolution")
+
+    def _prefix(self, node: Node) -> tuple[int, int, bool]:
+        """Padding that was concatenated in front: zeros, or the first frame repeated."""
+        sizes = node.args if node.name == "zeros" else node.args[1:]
+        sizes = tuple(sizes[0]) if len(sizes) == 1 and isinstance(sizes[0], tuple | list) else sizes
+        if len(sizes) == 3 and node.is_pure:
+            self.calls.append(node)
+            if node.name in ("zeros", "new_zeros"):
+                return _integer(sizes[2]), 0, False
+            frame = node.args[0]
+            is_first = _time_slice(frame) in (slice(1), slice(0, 1)) and frame.args[0] is self.x
+            if node.name in ("repeat", "expand") and is_first and _integer(sizes[2]) >= 0:
+                self.calls.append(frame)
+                return _integer(sizes[2]), 0, True
+        raise Mismatch("it pads with neither zeros nor the end frames")
+
+
+def ancestors(node: Node, start: Node) -> set[Node]:
+    """The calls after `start` that the node needs, itself included."""
+    found, pending = set(), [node]
+    while pending:
+        node = pending.pop()
+        if node.index > start.index and node not in found:
+            found.add(node)
+            pending += node.inputs
+    return found
+
+
+def _is_held_tensor(value: Any) -> bool:
+    return isinstance(value, Node) and isinstance(value.example, Tensor)
+
+
+def _is_relu(node: Node) -> bool:
+    return node.name in ("relu", "relu_") and node.arguments("input", inplace=False) is not None
+
+
+def _integer(value: Any) -> int:
+    if isinstance(value, tuple | list) and len(value) == 1:
+        value = value[0]
+    if not isinstance(value, Integral | int):
+        raise Mismatch("its padding or dilation is computed from a tensor")
+    return int(value)
+
+
+def _dropout_rate(node: Node) -> Node | float:
+    found = node.arguments("input", p=0.5, training=True, inplace=False)
+    if (
+        found is None
+        or isinstance(found[2], Node)
+        or (isinstance(found[1], Node) and found[1].name != "input")
+    ):
+        raise Mismatch("its dropout rate is computed from a tensor")
+    return found[1] if found[2] else 0.0
+
+
+def _concatenated(node: Node, axes: tuple[int, int]) -> list[Node] | None:
+    found = node.arguments("tensors", dim=0) if node.name in ("cat", "concat") else None
+    if found is None or found[1] not in axes or not isinstance(found[0], tuple | list) or len(found[0]) != 2:
+        return None
+    return list(nodes_in(found[0]))
+
+
+def _time_slice(node: Node) -> slice | None:
+    """The `s` of `x[:, :, s]` or `x[..., s]`, if it takes every frame in its range."""
+    key = node.args[1] if node.name == "getitem" else None
+    if type(key) is not tuple or key[:-1] not in ((_WHOLE, _WHOLE), (...,)) or type(key[-1]) is not slice:
+        return None
+    return key[-1] if key[-1].step in (None, 1) else None

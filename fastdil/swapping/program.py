@@ -1,0 +1,107 @@
+"""Straight-line tensor programs, and their translation to Python functions."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+# Without `out` or `inplace`, these change no tensor.
+_PURE = frozenset(
+    {"conv1d", "softmax", "pad", "cat", "concat", "stack", "zeros", "new_zeros", "clone"}
+    | {"add", "sub", "mul", "floordiv", "invert", "eq", "ne", "lt", "gt", "size", "getattr", "getitem"}
+    | {"narrow", "unsqueeze", "view", "reshape", "expand", "repeat", "transpose", "permute", "contiguous"}
+    | {"to", "float", "type_as", "detach"}
+)
+
+
+@dataclass(eq=False, repr=False)
+class Node:
+    """An input of a program, or one call. A call without `function` is of a method of `args[0]`."""
+
+    index: int  # its place in the order of execution
+    name: str
+    function: Callable[..., Any] | None = None
+    args: tuple[Any, ...] = ()
+    kwargs: dict[str, Any] = field(default_factory=dict)
+    owner: Any = None  # the module whose `forward` made the call
+    example: Any = None  # an input's value while it was traced
+
+    @property
+    def inputs(self) -> list["Node"]:
+        return list(nodes_in((self.args, self.kwargs)))
+
+    @property
+    def is_pure(self) -> bool:
+        if self.name in ("relu", "dropout"):
+            flags = self.args[1:] if self.name == "relu" else self.args[3:]
+            return not any(flags) and not self.kwargs.get("inplace")
+        return self.name in _PURE and "out" not in self.kwargs
+
+    def arguments(self, *required: str, **defaults: Any) -> list[Any] | None:
+        """The arguments in the order of this signature, or None if they do not fit it."""
+        names = [*required, *defaults]
+        given = {**defaults, **dict(zip(names, self.args, strict=False)), **self.kwargs}
+        if len(self.args) > len(names) or given.keys() != set(names):
+            return None
+        return [given[name] for name in names]
+
+
+def nodes_in(value: Any) -> Iterator[Node]:
+    if isinstance(value, Node):
+        yield value
+    elif isinstance(value, slice):
+        yield from nodes_in((value.start, value.stop, value.step))
+    elif isinstance(value, tuple | list | dict):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from nodes_in(item)
+
+
+class Code:
+    """The body of a Python function, and the objects that it names."""
+
+    def __init__(self) -> None:
+        self.lines: list[str] = []
+        self._names: dict[int, str] = {}
+        self._objects: dict[str, Any] = {}
+
+    def name(self, value: Any) -> str:
+        name = self._names.setdefault(id(value), f"c{len(self._names)}")
+        self._objects[name] = value
+        return name
+
+    def expression(self, value: Any) -> str:
+        """Numbers become literals, which `torch.compile` never makes symbolic."""
+        kind = type(value)
+        if kind is Node:
+            return f"n{value.index}"
+        if value is None or kind in (bool, int, str) or (kind is float and math.isfinite(value)):
+            return repr(value)
+        if kind in (tuple, list):
+            items = "".join(f"{self.expression(item)}, " for item in value)
+            return f"({items})" if kind is tuple else f"[{items}]"
+        if kind is dict:
+            return f"{{{', '.join(f'{self.expression(k)}: {self.expression(v)}' for k, v in value.items())}}}"
+        if kind is slice:
+            return f"slice{self.expression((value.start, value.stop, value.step))}"
+        return self.name(value)
+
+    def build(self, name: str, parameters: Sequence[str]) -> Callable[..., Any]:
+        source = "\n    ".join([f"def {name}({', '.join(parameters)}):", *self.lines])
+        namespace = dict(self._objects)
+        exec(compile(source, "<fastdil.swap>", "exec"), namespace)
+        return namespace.pop(name)
+
+
+def as_function(inputs: Sequence[Node], calls: Sequence[Node], result: Any) -> Callable[..., Any]:
+    code = Code()
+    last_user = {used.index: call for call in calls for used in call.inputs}
+    kept = {node.index for node in (*inputs, *nodes_in(result))}
+    for call in calls:
+        items = [code.expression(arg) for arg in call.args]
+        callee = f"{items.pop(0)}.{call.name}" if call.function is None else code.name(call.function)
+        items += [f"{key}={code.expression(value)}" for key, value in call.kwargs.items()]
+        code.lines.append(f"n{call.index} = {callee}({', '.join(items)})")
+        spent = {used.index for used in call.inputs if last_user[used.index] is call} - kept
+        code.lines += [f"del n{index}" for index in sorted(spent)]
+    code.lines.append(f"return {code.expression(result)}")
+    return code.build("forward", [code.expression(node) for node in inputs])

@@ -1,0 +1,259 @@
+"""Joins layers, masks and projections into stacks, and rewrites a program to fuse them."""
+
+from bisect import bisect_left, bisect_right
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+from fastdil.spec import Stage
+from fastdil.swapping import execution
+from fastdil.swapping.layers import (
+    Conv,
+    Layer,
+    Mismatch,
+    ancestors,
+    as_pointwise,
+    match_layer,
+    residual_operands,
+)
+from fastdil.swapping.program import Node, as_function, nodes_in
+
+_PRODUCTS = ("mul", "imul", "mul_")
+
+
+class Stack(NamedTuple):
+    input: Node
+    output: Node
+    calls: list[Node]
+    layers: list[Layer]
+    masks: list[Node]  # the factor of each product; all hold one value
+    softmax: bool = False
+    project_in: Conv | None = None
+    project_out: Conv | None = None
+
+
+class Fusion:
+    """The stacks in a program, and for each convolution of a near miss, why it is in none."""
+
+    def __init__(self, calls: Sequence[Node], result: Any, *, masks: bool = True) -> None:
+        self.calls, self.result, self.fuse_masks = calls, result, masks
+        self.users: dict[Node, set[Node]] = defaultdict(set)
+        for call in (*calls, Node(-1, "return", args=(result,))):
+            for used in call.inputs:
+                self.users[used].add(call)
+        self.misses: dict[Node, str] = {}
+        self.stacks: list[Stack] = []
+        self._indices = [call.index for call in calls]
+        self._free = set(calls)  # those in no stack yet
+        for stack in self._join(self._single_layers()):
+            self.stacks.append(self._with_input(self._with_output(stack)))
+            self._free.difference_update(self.stacks[-1].calls)
+
+    def _single_layers(self) -> list[Stack]:
+        found = []
+        for total in self.calls:
+            for x, update in residual_operands(total):
+                try:
+                    layer = match_layer(total, x, update)
+                    stack = Stack(layer.input, total, layer.calls, [layer], [])
+                    if not self._free.issuperset(layer.calls) or not self._is_sound(stack):
+                        raise Mismatch("a value inside it is used elsewhere, or other work comes between")
+                except Mismatch as mismatch:
+                    for call in ancestors(update, x):
+                        self.misses.setdefault(call, str(mismatch))
+                    continue
+                masked = self._with_mask(stack) if self.fuse_masks else None
+                found.append(masked if masked and self._is_sound(masked) else stack)
+                self._free.difference_update(found[-1].calls)
+                break
+        return found
+
+    def _join(self, singles: Sequence[Stack]) -> Iterator[Stack]:
+        chains: dict[Node, list[Stack]] = {}  # by their last output
+        for single in singles:
+            chain = chains.get(single.input, [])
+            joins = (
+                chain and _kind(chain[-1]) == _kind(single) and self._is_sound(_joined([chain[-1], single]))
+            )
+            chains[single.output] = chains.pop(single.input) if joins else []
+            chains[single.output].append(single)
+        for chain in chains.values():
+            whole = _joined(chain)
+            yield from [whole] if self._is_sound(whole) else chain
+
+    def _only_user(self, node: Node) -> Node | None:
+        users = self.users[node]
+        return next(iter(users)) if len(users) == 1 and users <= self._free else None
+
+    def _with_mask(self, stack: Stack) -> Stack | None:
+        product = self._only_user(stack.output)
+        mask = product and _other_factor(product, stack.output)
+        if product is None or mask is None:
+            return None
+        return stack._replace(output=product, calls=[*stack.calls, product], masks=[*stack.masks, mask])
+
+    def _with_output(self, stack: Stack) -> Stack:
+        """Features that are used elsewhere stay an input of the projection, as autograd must see them."""
+        conv = self._projection(self._only_user(stack.output))
+        if conv is None or conv.input is not stack.output:
+            return stack
+        longer: Stack | None
+        longer = stack._replace(output=conv.node, calls=[*stack.calls, conv.node], project_out=conv)
+        longer = self._with_mask(longer) if stack.masks else longer
+        return longer if longer and self._is_sound(longer) else stack
+
+    def _with_input(self, stack: Stack) -> Stack:
+        conv = self._projection(stack.input)
+        if conv is None:
+            return stack
+        longer = stack._replace(input=conv.input, calls=[conv.node, *stack.calls], project_in=conv)
+        return self._with_softmax(longer) if self._is_sound(longer) else stack
+
+    def _with_softmax(self, stack: Stack) -> Stack:
+        softmax, calls, masks = stack.input, [stack.input], []
+        if stack.masks:
+            softmax = next((one for one in stack.input.inputs if one.name == "softmax"), softmax)
+            calls, masks = [softmax, stack.input], [_other_factor(stack.input, softmax)]
+        found = softmax.arguments("input", "dim", _stacklevel=3) if softmax.name == "softmax" else None
+        if found is None or found[1] not in (1, -2) or len(softmax.args) > 2 or None in masks:
+            return stack
+        # The kernel keeps the logits for backward, where the softmax kept its result.
+        logits = found[0]
+        if logits.name not in ("conv1d", "mul") or not self._stays_unchanged(logits):
+            return stack
+        factors = [mask for mask in (*masks, *stack.masks) if mask is not None]
+        longer = stack._replace(input=logits, calls=calls + stack.calls, masks=factors, softmax=True)
+        return longer if self._free.issuperset(calls) and self._is_sound(longer) else stack
+
+    def _projection(self, node: Node | None) -> Conv | None:
+        if node is not None and node in self._free:
+            with suppress(Mismatch):
+                return as_pointwise(node)
+        return None
+
+    def _stays_unchanged(self, node: Node) -> bool:
+        return all(
+            user.is_pure
+            and (user.name in ("softmax", "cat", "concat", "stack") or self._stays_unchanged(user))
+            for user in self.users[node]
+        )
+
+    def _members(self, stack: Stack) -> list[Node]:
+        """Its calls, and those between them that serve nothing else, such as slices of the mask."""
+        members, first = set(stack.calls), min(call.index for call in stack.calls)
+        for call in reversed(self._between(first, stack.output.index)):
+            kept = call is stack.input or call in stack.masks[:1]
+            if call.is_pure and not kept and self.users[call] <= members:
+                members.add(call)
+        return sorted(members, key=lambda call: call.index)
+
+    def _between(self, first: int, last: int) -> Sequence[Node]:
+        return self.calls[bisect_left(self._indices, first) : bisect_right(self._indices, last)]
+
+    def _is_sound(self, stack: Stack) -> bool:
+        """Whether one call, made where the last of its calls stands, can replace them all."""
+        members, compared = set(self._members(stack)), list(stack.calls)
+        if not all(_same_value(stack.masks[0], mask, compared) for mask in stack.masks):
+            return False
+        span = self._between(min(call.index for call in compared), stack.output.index)
+        return (
+            all(call is stack.output or self.users[call] <= members for call in members)
+            and members.isdisjoint(stack.masks[:1])
+            and all(call.is_pure or call in members for call in span)
+        )
+
+    def rewritten(self) -> list[Node]:
+        replaced: dict[Node, list[Node]] = {}
+        for stack in self.stacks:
+            members = self._members(stack)
+            replaced |= {member: [] for member in members}
+            replaced[stack.output] = [_fused_call(stack, members)]
+        return [new for call in self.calls for new in replaced.get(call, [call])]
+
+
+def _fused_call(stack: Stack, members: list[Node]) -> Node:
+    """Its fallback is the calls that it replaces. There, a factor that is no mask stays a product."""
+    inside = set(members)
+    inputs = list(dict.fromkeys(used for call in members for used in call.inputs if used not in inside))
+    calls = Fusion(members, stack.output, masks=False).rewritten() if stack.masks else members
+    fallback = as_function(inputs, calls, stack.output)
+
+    first = stack.layers[0]
+    convs = [conv for layer in stack.layers for conv in (*layer.dilated, layer.mix)]
+    convs = [conv for conv in (stack.project_in, *convs, stack.project_out) if conv is not None]
+    spec = Stage(
+        first.form,
+        [conv.dilation for layer in stack.layers for conv in layer.dilated],
+        (),
+        first.kernel_size,
+        first.causal,
+        first.replicate,
+        stack.softmax,
+        stack.project_in is not None,
+        stack.project_out is not None,
+    )
+    bare_input = stack.project_in is None
+    habits = execution.Habits(
+        in_place=any(call.name in ("iadd", "add_", "imul", "mul_") for call in members),
+        pads_a_copy=bare_input and all(conv.input is not stack.input for conv in first.dilated),
+        keeps_layout=bare_input
+        and stack.project_out is None
+        and all(
+            layer.input in (layer.output.inputs[0], *layer.output.inputs[0].args[:1])
+            for layer in stack.layers
+        ),
+        lacks_bias=any(conv.bias is None for conv in convs),
+    )
+    args = (
+        tuple(spec),
+        [layer.rate for layer in stack.layers],
+        stack.input,
+        [tensor for conv in convs for tensor in (conv.weight, conv.bias)],
+        stack.masks[0] if stack.masks else None,
+        habits,
+        fallback,
+        tuple(inputs),
+    )
+    return Node(stack.output.index, "stack of layers", execution.run_stack, args)
+
+
+def _joined(chain: Sequence[Stack]) -> Stack:
+    return Stack(
+        chain[0].input,
+        chain[-1].output,
+        [call for stack in chain for call in stack.calls],
+        [layer for stack in chain for layer in stack.layers],
+        [mask for stack in chain for mask in stack.masks],
+    )
+
+
+def _kind(stack: Stack) -> tuple[Any, ...]:
+    layer = stack.layers[-1]
+    return layer.form, layer.kernel_size, layer.causal, layer.replicate, bool(stack.masks)
+
+
+def _other_factor(product: Node, factor: Node) -> Node | None:
+    pair = product.arguments("input", "other") if product.name in _PRODUCTS else None
+    if pair is not None and product.name == "mul" and pair[1] is factor:
+        pair.reverse()
+    if pair is None or pair[0] is not factor or pair[1] is factor or not isinstance(pair[1], Node):
+        return None
+    return pair[1]
+
+
+def _same_value(a: Any, b: Any, compared: list[Node]) -> bool:
+    """Whether two expressions are alike. Their values are too, if nothing changes after `compared`."""
+    if a is b:
+        return True
+    if type(a) is not type(b):
+        return False
+    if isinstance(a, Node):
+        compared += (a, b)
+        if not a.is_pure or a.name == "dropout":
+            return False
+        alike = (a.name, a.function, list(a.kwargs)) == (b.name, b.function, list(b.kwargs))
+        return alike and _same_value((*a.args, *a.kwargs.values()), (*b.args, *b.kwargs.values()), compared)
+    if isinstance(a, tuple | list):
+        return len(a) == len(b) and all(_same_value(p, q, compared) for p, q in zip(a, b, strict=True))
+    return not any(nodes_in(a)) and bool(a == b)

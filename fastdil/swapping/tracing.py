@@ -1,0 +1,136 @@
+"""Runs a `forward` on stand-ins, to learn what it computes and what that depends on.
+
+The code can reach no real object, so a trace has no side effect, and the guards miss nothing that it read.
+"""
+
+from types import BuiltinFunctionType, FunctionType
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from fastdil.swapping.guards import Guards
+from fastdil.swapping.reading import TENSOR_TYPES, BoundMethod, Reader
+from fastdil.swapping.recording import Recorder, operand
+from fastdil.swapping.sandbox import sandboxed
+from fastdil.swapping.standins import Sealed, StandIn, Symbol, Untraceable, is_constant
+
+_PURE_LIBRARIES = ("math", "itertools")
+_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+# torch's modules that a stack can be made of. Its others are called, not traced.
+_PARTS = (
+    *(nn.Conv1d, nn.ReLU, nn.Dropout, nn.Identity, nn.Softmax, nn.Sequential),
+    *(nn.ConstantPad1d, nn.ZeroPad1d, nn.ReplicationPad1d),
+)
+
+
+class Tracer:
+    def __init__(self) -> None:
+        self.guards = Guards()
+        self.recorder = Recorder(self.guards)
+        self.reader = Reader(self, self.guards, self.recorder)
+
+    def trace(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], blind: bool) -> Any:
+        """The result of the class's `forward`. If `blind`, it must not use numbers or objects passed."""
+
+        def argument(source: str, value: Any) -> Any:
+            if blind and needs_reading(value):
+                self.guards.require(f"type({source}) is {self.guards.name(type(value))}")
+                return Sealed()
+            return self.reader.read(source, value)
+
+        self.guards.require(f"len(args) == {len(args)} and len(kwargs) == {len(kwargs)}")
+        positional = [argument(f"args[{place}]", value) for place, value in enumerate(args)]
+        named = {key: argument(f"kwargs[{key!r}]", value) for key, value in kwargs.items()}
+        self.recorder.owners.append(module)
+        forward = self.reader.member(self.reader.read("module", module), type(module), "forward")
+        result = operand(forward(*positional, **named), self.reader.copies)
+        self.reader.check_copies_unchanged()
+        return result
+
+    def store(self, holder: StandIn, name: str, value: Any) -> None:
+        """A `forward` may keep a tensor on a module, if nothing that it has read depends on that."""
+        kind = type(holder._swap_value)
+        if (
+            type(value) is not Symbol
+            or kind.__setattr__ is not nn.Module.__setattr__
+            or hasattr(kind, name)
+            or name in self.reader.names_read
+            or name in ("p", "training")
+        ):
+            raise Untraceable(f"sets .{name}")
+        self.recorder.record("setattr", setattr, (self.recorder.input(holder._swap_source), name, value))
+        self.reader.stored[name] = (holder, value)
+
+    def call(self, callee: StandIn, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        self.reader.check_still_known()
+        value = callee._swap_value
+        if isinstance(value, nn.Module):
+            return self._call_module(callee, args, kwargs)
+        if isinstance(value, BoundMethod):
+            return value(*args, **kwargs)
+        if _is_tensor_function(value):
+            return self.recorder.record(value.__name__, value, args, kwargs)
+        if isinstance(value, FunctionType):
+            return sandboxed(self.reader, callee, args)(*args, **kwargs)
+        if isinstance(value, BuiltinFunctionType | type) and value.__module__ in _PURE_LIBRARIES:
+            return value(*args, **kwargs)
+        if (value is nn.ReLU or value is nn.Softmax) and is_constant((*args, *kwargs.values())):
+            made = value(*args, **kwargs)
+            return self.reader.read(self.guards.name(made), made)
+        raise Untraceable(f"calls {getattr(value, '__name__', type(value).__name__)}")
+
+    def _call_module(self, callee: StandIn, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        module, source = callee._swap_value, callee._swap_source
+        kind = type(module)
+        if kind.__call__ is not nn.Module.__call__:
+            raise Untraceable(f"calls a {kind.__name__}, which has its own __call__")
+        hooks = " or ".join(f"{source}.{table}" for table in _HOOKS)
+        hooked = self.guards.observe(hooks, any(getattr(module, table) for table in _HOOKS))
+        from_torch = kind.__module__.startswith("torch.nn.modules.") and not module._modules
+        if hooked or nn.utils.parametrize.is_parametrized(module):
+            what = "hooks" if hooked else "a parametrisation such as weight norm"
+            self.reader.unknown_since = f"calls a {kind.__name__} that has {what}"
+            if not (from_torch or isinstance(module, nn.Conv1d)):  # it might return anything
+                self.reader.check_still_known()
+        elif kind in _PARTS or not from_torch or not _is_torchs(callee.forward):
+            return self._enter(callee, args, kwargs)
+        return self.recorder.record(kind.__name__, _call, (self.recorder.input(source), *args), kwargs)
+
+    def _enter(self, callee: StandIn, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        module, source, forward = callee._swap_value, callee._swap_source, callee.forward
+        if type(module) is nn.Dropout and _is_torchs(forward) and len(args) == 1:
+            # The rate is an input, so neither train() nor a schedule for it needs a new trace.
+            rate = self.recorder.input(self.guards.variable(f"{source}.p if {source}.training else 0.0"))
+            return self.recorder.record("dropout", F.dropout, (args[0], rate, True, callee.inplace))
+        self.recorder.owners.append(module)
+        result = forward(*args, **kwargs)
+        self.recorder.owners.pop()
+        return result
+
+
+def needs_reading(argument: Any) -> bool:
+    """Whether a trace that uses the argument holds for its present value only."""
+    return argument is not None and type(argument) not in (bool, *TENSOR_TYPES)
+
+
+def _is_tensor_function(value: Any) -> bool:
+    if isinstance(value, FunctionType):
+        homes = ("torch.nn.functional", "torch.functional", "torch._jit_internal")
+        return value.__globals__.get("__name__") in homes and value.__module__ in homes[:2]
+    tables = (torch._C._VariableFunctions, torch._C._nn)
+    return isinstance(value, BuiltinFunctionType) and any(
+        getattr(table, value.__name__, None) is value for table in tables
+    )
+
+
+def _is_torchs(method: Any) -> bool:
+    if type(method) is not StandIn or not isinstance(method._swap_value, BoundMethod):
+        return False
+    function: Any = method._swap_value.func
+    return function._swap_value.__globals__.get("__name__", "").startswith("torch.nn.")
+
+
+def _call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    return module(*args, **kwargs)
