@@ -16,6 +16,7 @@ app = typer.Typer(
 )
 app.command()(training.demo)
 app.command()(training.train)
+app.command()(training.refine)
 app.command()(results.predict)
 app.command("eval")(results.evaluate)
 app.command()(results.plot)

@@ -3,12 +3,12 @@
 from pathlib import Path
 from typing import Annotated, Any
 
-from typer import Context, Option
+from typer import Argument, Context, Option
 
 from fastdil.cli.options import ALL_SPLITS, Background, Data, Device, given_settings, split_option
 from fastdil.cli.output import show_scores
 from fastdil.workflow.reporting import log
-from fastdil.workflow.settings import DualForm, LossName, ModelName, Settings
+from fastdil.workflow.settings import DualForm, LossName, ModelName, RefinerSettings, Settings
 
 
 def _model(help_text: str, *names: str, **more: Any) -> Any:
@@ -77,9 +77,42 @@ def train(
     """Train a model, then print the last epoch's scores on the test videos."""
     from fastdil.workflow import training
 
-    options: dict[str, Any] = {"resume": resume, "background": background, "device": device}
-    arguments = options | given_settings(context, Settings)
+    options = given_settings(context, Settings) | {
+        "resume": resume,
+        "background": background,
+        "device": device,
+    }
+    _run(training.train, training.cross_validate, split, data, out, **options)
+
+
+def refine(
+    context: Context,
+    run: Annotated[Path, Argument(help="The finished run of the backbone, which stays as it is.")],
+    data: Data,
+    out: Out,
+    split: Annotated[str | None, split_option("The split, by default the run's; all refines each.")] = None,
+    resume: Resume = False,
+    background: Background = None,
+    device: Device = "auto",
+    width: Annotated[int, _model("Channels of the segment decoder.")] = RefinerSettings.width,
+    frame_width: Annotated[int, _model("Channels of the frame encoder.")] = RefinerSettings.frame_width,
+    folds: Annotated[int, _training("Extra backbones, each blind to some videos.")] = RefinerSettings.folds,
+    epochs: Epochs = RefinerSettings.epochs,
+    batch_size: BatchSize = RefinerSettings.batch_size,
+    learning_rate: LearningRate = RefinerSettings.learning_rate,
+    weight_decay: WeightDecay = RefinerSettings.weight_decay,
+    seed: Annotated[int | None, _training("As for train.", show_default="the run's")] = None,
+) -> None:
+    """Train a Temporal Segment Transformer that corrects a run's segments, then print its scores."""
+    from fastdil.workflow import refinement
+
+    options = given_settings(context, RefinerSettings)
+    options |= {"resume": resume, "background": background, "device": device}
+    _run(refinement.refine, refinement.refine_all_splits, split, run, data, out, **options)
+
+
+def _run(one_split: Any, all_splits: Any, split: str | None, *paths: Path, **options: Any) -> None:
     if split == ALL_SPLITS:
-        show_scores(training.cross_validate(data, out, **arguments))
+        show_scores(all_splits(*paths, **options))
     else:
-        show_scores({"test": training.train(data, out, split=int(split) if split else None, **arguments)})
+        show_scores({"test": one_split(*paths, split=int(split) if split else None, **options)})

@@ -10,14 +10,14 @@ import numpy as np
 from fastdil.intervals import runs_of
 from fastdil.workflow import runs
 from fastdil.workflow.alignment import Sampling, official_sample_rate
-from fastdil.workflow.checkpoints import build_backbone, load_weights, read_official
+from fastdil.workflow.checkpoints import read_official
 from fastdil.workflow.dataset import DataFolder, is_file_name
 from fastdil.workflow.features import map_array, orient
 from fastdil.workflow.files import PathLike, write_json
 from fastdil.workflow.labels import PREDICTION_HEADER, check_same_classes, read_mapping, write_prediction
 from fastdil.workflow.processes import choose_device
 from fastdil.workflow.reporting import InputError, log
-from fastdil.workflow.segmenter import Segmentation, Segmenter, load_run
+from fastdil.workflow.segmenter import Segmentation, Segmenter, load_backbone, load_run
 
 
 def predict(
@@ -97,9 +97,8 @@ def _load_official(path: Path, mappings: Sequence[Path]) -> Segmenter:
     classes = read_mapping(mappings[0])
     if len(classes) != num_classes:
         raise InputError(f"{path}: has {num_classes} classes, but {mappings[0]} lists {len(classes)}")
-    backbone = build_backbone(settings, feature_dim, num_classes)
-    load_weights(backbone, weights, path)
-    return Segmenter(runs.Run(settings, feature_dim, classes), backbone)
+    run = runs.Run(settings, feature_dim, classes)
+    return Segmenter(run, load_backbone(run, weights, path))
 
 
 def _feature_paths(sources: Sequence[Path], split: int) -> dict[str, Path]:

@@ -7,11 +7,12 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 
+from fastdil import TemporalSegmentTransformer
 from fastdil.workflow import runs
 from fastdil.workflow.alignment import Sampling
-from fastdil.workflow.checkpoints import build_backbone, load_weights, read_tensors
+from fastdil.workflow.checkpoints import Weights, build_backbone, load_weights, read_tensors
 from fastdil.workflow.features import FeatureFile
 from fastdil.workflow.files import PathLike
 from fastdil.workflow.labels import Labels
@@ -28,25 +29,40 @@ class Segmentation(NamedTuple):
 class Segmenter:
     run: runs.Run
     backbone: nn.Module
+    refiner: TemporalSegmentTransformer | None = None
 
     def segment(
         self, files: Sequence[FeatureFile], sampling: Sampling, device: torch.device
     ) -> Iterator[Segmentation]:
         """Each file's result, with every prediction repeated to the labels' frame rate."""
-        self.backbone.to(device).eval()
+        for model in filter(None, (self.backbone, self.refiner)):
+            model.to(device).eval()
         inputs = prefetched(FeatureLoader(device, sampling.feature_step), files, device)
         for file, x in zip(with_progress(files, "predicting"), inputs, strict=True):
-            with torch.inference_mode():
-                logits = self.backbone(x[None])[-1]
-                if not logits.isfinite().all():
-                    file.check_finite(sampling.feature_step)
-                    raise InputError(
-                        f"{file.path}: the model's output is non-finite; check the features' scale"
-                    )
-                confidence, labels = logits[0].softmax(0).max(0)
+            try:
+                labels, confidence = self._label(x[None])
+            except ValueError as error:
+                file.check_finite(sampling.feature_step)
+                raise InputError(f"{file.path}: {error}") from None
             frames = -(-file.frames * sampling.label_step // sampling.feature_step)
             source = np.arange(frames) // sampling.label_step
-            yield Segmentation(labels.cpu().numpy()[source], confidence.cpu().numpy()[source])
+            yield Segmentation(labels[0].cpu().numpy()[source], confidence[0].cpu().numpy()[source])
+
+    @torch.no_grad()
+    def _label(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        stages, features = self.backbone(x, return_features=True)
+        if not stages[-1].isfinite().all():
+            raise ValueError("the model's output is non-finite; check the scale of the features")
+        if self.refiner is not None:
+            return self.refiner.vote(features, stages)
+        confidence, labels = stages[-1].softmax(1).max(1)
+        return labels, confidence
+
+
+def load_backbone(run: runs.Run, weights: Weights, path: Path) -> nn.Module:
+    backbone = build_backbone(run.settings, run.feature_dim, len(run.classes)).eval()
+    load_weights(backbone, weights, path)
+    return backbone
 
 
 def load_run(folder: PathLike) -> Segmenter:
@@ -58,6 +74,15 @@ def load_run(folder: PathLike) -> Segmenter:
     state = read_tensors(path, "model", "history")
     if len(state["history"]) < (epochs := (run.refiner or run.settings).epochs):
         log.warning(f"{folder}: only {len(state['history'])} of {epochs} epochs have finished")
-    backbone = build_backbone(run.settings, run.feature_dim, len(run.classes)).eval()
-    load_weights(backbone, state["model"], path)
-    return Segmenter(run, backbone)
+    if not run.refiner:
+        return Segmenter(run, load_backbone(run, state["model"], path))
+    refiner = build_refiner(run).eval()
+    load_weights(refiner, state["model"], path)
+    frozen = folder / runs.BACKBONE
+    return Segmenter(run, load_backbone(run, read_tensors(frozen), frozen), refiner)
+
+
+def build_refiner(run: runs.Run) -> TemporalSegmentTransformer:
+    assert run.refiner is not None
+    sizes = run.settings.width, len(run.classes)
+    return TemporalSegmentTransformer(*sizes, width=run.refiner.width, frame_width=run.refiner.frame_width)

@@ -105,7 +105,12 @@ class RefinerSettings(Schedule):
     learning_rate: float = 1e-4
     weight_decay: float = 1e-4
     folds: int = 4
+    width: int = 256
+    frame_width: int = 64
 
     def __post_init__(self) -> None:
         super().__post_init__()
         self._check_counts(2, "folds")
+        self._check_counts(4, "width", "frame_width")
+        for field in ("width", "frame_width"):
+            self._check(field, getattr(self, field) % 4 == 0, "a multiple of 4")

@@ -37,6 +37,7 @@ class Job(NamedTuple):
     run: runs.Run
     videos: Split
     background: list[int]
+    backbone: nn.Module | None = None  # the frozen one, for a refined run
 
 
 def train(
@@ -69,35 +70,37 @@ def cross_validate(
     **options: Any,
 ) -> dict[str, Scores]:
     """Trains every split into `out/split_<n>`. Returns their scores, and last the "mean"."""
-    folder, out = DataFolder(data), Path(out)
-    first = split_folder(out, folder.splits()[0])
-    if resume and runs.is_run(first):  # splits that have not started follow those that have
-        options = vars(runs.continued(first, runs.read_run(first).settings, options))
-    prepare = partial(_prepare, folder, resume, background, options)
-    return run_all_splits(folder, out, device, prepare, _train)
+    prepare = partial(_prepare, DataFolder(data), resume, background)
+    return run_all_splits(DataFolder(data), Path(out), device, options, prepare, _train)
 
 
 def run_all_splits(
     data: DataFolder,
     out: Path,
     device: str,
-    prepare: Callable[[Path, int], Any],
-    execute: Callable[[Any, Team], Scores],
+    options: dict[str, Any],
+    prepare: Callable[[dict[str, Any], Path, int], Job],
+    execute: Callable[[Job, Team], Scores],
 ) -> dict[str, Scores]:
     """Checks every split before it trains any."""
     with joined_team(device) as team:
         with team.together():
+            folders = {split: split_folder(out, split) for split in data.splits()}
             if runs.is_run(out):
                 raise InputError(f"{out}: holds the run of a single split; choose another --out")
-            if not any(runs.is_run(split_folder(out, split)) for split in data.splits()):
-                runs.check_free(out, *(split_folder(out, split).name for split in data.splits()))
-            jobs = {split: prepare(split_folder(out, split), split) for split in data.splits()}
+            if not any(map(runs.is_run, folders.values())):
+                runs.check_free(out, *(folder.name for folder in folders.values()))
+            jobs: dict[int, Job] = {}
+            for split, folder in folders.items():
+                jobs[split] = prepare(options, folder, split)
+                # Splits that have not started follow the settings of those that have.
+                options = vars(jobs[split].run.refiner or jobs[split].run.settings)
         if team.leads:
             (out / runs.SCORES).unlink(missing_ok=True)
         scores = {}
         for split, job in jobs.items():
             log.info(f"split {split}")
-            scores[split_folder(out, split).name] = execute(job, team)
+            scores[job.folder.name] = execute(job, team)
         scores["mean"] = mean_scores(scores.values())
         if team.leads:
             write_json(out / runs.SCORES, scores)

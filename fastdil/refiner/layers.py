@@ -1,0 +1,94 @@
+"""The frame encoder, the segment encoder and a layer of the segment decoder."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from fastdil import functional
+from fastdil.modules.fusion import call_with_padding, describe, is_untouched
+from fastdil.modules.layers import DilatedResidualLayer
+from fastdil.reference import clear_padding
+from fastdil.refiner.attention import NeighbourAttention, SegmentAttention
+from fastdil.refiner.segments import Segments, accumulator, segment_means
+
+FRAME_LAYERS = 10
+DECODER_LAYERS = 2
+
+
+def sinusoids(values: Tensor, width: int, like: Tensor) -> Tensor:
+    """(N,) to (N,width), with wavelengths from 2 pi to 10,000 times that."""
+    steps = torch.arange(width // 2, device=like.device, dtype=accumulator(like))
+    angles = values[:, None] * (steps * (-math.log(10_000) / len(steps))).exp()
+    return torch.cat([angles.sin(), angles.cos()], 1).to(like.dtype)
+
+
+def feed_forward(inputs: int, hidden: int, outputs: int) -> nn.Sequential:
+    return nn.Sequential(nn.Linear(inputs, hidden), nn.ReLU(), nn.Linear(hidden, outputs))
+
+
+class FrameEncoder(nn.Module):
+    """(B,D,T) to the (B,C,T) outputs of residual layers 8 and 9, counted from 0."""
+
+    def __init__(self, feature_dim: int, width: int, dropout: float) -> None:
+        super().__init__()
+        self.conv_1x1 = nn.Conv1d(feature_dim, width, 1)
+        self.layers = nn.ModuleList(
+            DilatedResidualLayer(2**index, width, width, dropout=dropout) for index in range(FRAME_LAYERS)
+        )
+
+    def forward(self, x: Tensor, lengths: Tensor | None) -> list[Tensor]:
+        *first, last = self.layers
+        x = _run_stack(first, self.conv_1x1(clear_padding(x, lengths)), lengths)
+        return [x, call_with_padding(last, x, None, lengths)]
+
+
+def _run_stack(layers: Sequence[Any], x: Tensor, lengths: Tensor | None) -> Any:
+    """One fused call, unless a user has changed a layer."""
+    untouched = all(is_untouched(layer, DilatedResidualLayer) for layer in layers)
+    if untouched and (fused := describe([layer.parts() for layer in layers])):
+        return functional.stage(x, *fused, lengths=lengths).features
+    for layer in layers:
+        x = call_with_padding(layer, x, None, lengths)
+    return x
+
+
+class SegmentEncoder(nn.Module):
+    """A segment's mean feature, plus an MLP of its one-hot class, plus its position: (N,W)."""
+
+    def __init__(self, feature_dim: int, num_classes: int, width: int) -> None:
+        super().__init__()
+        self.num_classes = num_classes
+        self.features = nn.Linear(feature_dim, width)
+        self.category = feed_forward(num_classes, width, width)
+
+    def forward(self, features: Tensor, segments: Segments) -> Tensor:
+        one_hot = F.one_hot(segments.labels, self.num_classes).to(features.dtype)
+        x = self.features(segment_means(features, segments)) + self.category(one_hot)
+        return x + self.position(segments, x)
+
+    def position(self, segments: Segments, x: Tensor) -> Tensor:
+        half = x.shape[1] // 2
+        return torch.cat(
+            [sinusoids(segments.index, half, x), sinusoids(segments.ends - segments.starts, half, x)], 1
+        )
+
+
+class DecoderLayer(nn.Module):
+    """Attention to frames, attention among segments, then a feed-forward block; each normalised first."""
+
+    def __init__(self, width: int, frame_width: int, heads: int, dropout: float) -> None:
+        super().__init__()
+        self.to_frames = NeighbourAttention(width, frame_width, heads)
+        self.to_segments = SegmentAttention(width, heads)
+        self.feed_forward = feed_forward(width, 4 * width, width)
+        self.norms = nn.ModuleList(nn.LayerNorm(width) for _ in range(3))
+        self.dropout = nn.Dropout(dropout)
+
+    def forward(self, x: Tensor, frames: Tensor, positions: Tensor, segments: Segments) -> Tensor:
+        x = x + self.dropout(self.to_frames(self.norms[0](x), frames, positions, segments))
+        x = x + self.dropout(self.to_segments(self.norms[1](x), segments))
+        return x + self.dropout(self.feed_forward(self.norms[2](x)))

@@ -1,0 +1,207 @@
+"""Trains the Temporal Segment Transformer on top of a finished run."""
+
+import shutil
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from fastdil.intervals import Runs, runs_of
+from fastdil.refiner.matching import Targets, match, segment_loss
+from fastdil.refiner.segments import Segments, pack
+from fastdil.workflow import runs
+from fastdil.workflow.checkpoints import read_tensors, write_tensors
+from fastdil.workflow.dataset import DataFolder
+from fastdil.workflow.evaluation import background_indices
+from fastdil.workflow.files import PathLike
+from fastdil.workflow.fitting import Trainer, reseed
+from fastdil.workflow.loading import FeatureLoader, pad_batch
+from fastdil.workflow.metrics import Scores
+from fastdil.workflow.processes import Team, joined_team
+from fastdil.workflow.reporting import InputError
+from fastdil.workflow.segmenter import Segmenter, build_refiner, load_backbone
+from fastdil.workflow.settings import RefinerSettings
+from fastdil.workflow.training import (
+    Job,
+    VideoTask,
+    backbone_trainer,
+    run_all_splits,
+    score_run,
+    videos_of_run,
+)
+from fastdil.workflow.videos import Video
+
+SNAPSHOTS = 10  # of each fold's backbone, evenly spaced over its epochs
+
+
+def refine(
+    run: PathLike,
+    data: PathLike,
+    out: PathLike,
+    *,
+    split: int | None = None,
+    resume: bool = False,
+    background: Sequence[str] | None = None,
+    device: str = "auto",
+    **options: Any,
+) -> Scores:
+    """Trains a refiner over the backbone in `run`, and returns the last epoch's scores on the test videos.
+
+    `out` becomes a run that holds both models. `options` are fields of `RefinerSettings`.
+    """
+    with joined_team(device) as team:
+        with team.together():
+            job = _prepare(Path(run), DataFolder(data), resume, background, options, Path(out), split)
+        return _refine(job, team)
+
+
+def refine_all_splits(
+    run: PathLike,
+    data: PathLike,
+    out: PathLike,
+    *,
+    resume: bool = False,
+    background: Sequence[str] | None = None,
+    device: str = "auto",
+    **options: Any,
+) -> dict[str, Scores]:
+    """Refines every split of a cross-validation. Returns their scores, and last the "mean"."""
+    prepare = partial(_prepare, Path(run), DataFolder(data), resume, background)
+    return run_all_splits(DataFolder(data), Path(out), device, options, prepare, _refine)
+
+
+def _prepare(
+    source: Path,
+    data: DataFolder,
+    resume: bool,
+    background: Sequence[str] | None,
+    options: dict[str, Any],
+    out: Path,
+    split: int | None,
+) -> Job:
+    source = runs.find_run(source, split)
+    base = runs.read_run(source)
+    if base.refiner:
+        raise InputError(f"{source}: is already refined; pass the run of its backbone")
+    state = read_tensors(source / runs.CHECKPOINT, "model", "history")
+    if len(state["history"]) < base.settings.epochs:
+        raise InputError(f"{source}: has not finished; continue it with `fastdil train --resume`")
+    if len(base.train_videos) < 2:
+        raise InputError(f"{source}: has one training video, and the refiner needs some to hold out")
+    if earlier := runs.earlier_run(out, resume):
+        if not earlier.refiner or replace(earlier, refiner=None) != base or not _holds(out, state["model"]):
+            raise InputError(f"{out}: is not a refined run of {source}; choose another --out")
+        settings = runs.continued(out, earlier.refiner, options)
+    else:
+        settings = RefinerSettings(**{"seed": base.settings.seed, **options})
+    videos = videos_of_run(data, source, base, split)
+    backbone = load_backbone(base, state["model"], source / runs.CHECKPOINT)
+    return Job(out, replace(base, refiner=settings), videos, background_indices(data, background), backbone)
+
+
+def _holds(folder: Path, weights: dict[str, Tensor]) -> bool:
+    """Whether a refined run has no backbone yet, or this one."""
+    path = folder / runs.BACKBONE
+    stored = read_tensors(path, *weights) if path.exists() else weights
+    return all(torch.equal(stored[name], weight) for name, weight in weights.items())
+
+
+def _refine(job: Job, team: Team) -> Scores:
+    settings, backbone = job.run.refiner, job.backbone
+    assert settings is not None
+    assert backbone is not None
+    if team.leads:
+        runs.write_run(job.folder, job.run)
+        write_tensors(job.folder / runs.BACKBONE, backbone.state_dict())
+    loader = FeatureLoader(team.device, job.run.sampling.feature_step, reuse=True)
+    drafts = held_out_drafts(job, settings, loader, team)
+    task = RefinerTask(job.videos.train, loader, backbone.to(team.device), drafts)
+    reseed(settings.seed)
+    refiner = build_refiner(job.run)
+    Trainer(refiner, task, settings, job.folder, team).train_until(settings.epochs)
+    return score_run(job, Segmenter(job.run, backbone, refiner), team)
+
+
+def held_out_drafts(
+    job: Job, settings: RefinerSettings, loader: FeatureLoader, team: Team
+) -> list[list[Runs]]:
+    """For each training video, its segments according to backbones that never saw it, young and old.
+
+    Folds are consecutive videos, because neighbours in a bundle tend to share a subject.
+    """
+    videos, total = job.videos.train, job.run.settings.epochs
+    folds = np.array_split(np.arange(len(videos)), min(settings.folds, len(videos)))
+    stops = sorted({-(-total * step // SNAPSHOTS) for step in range(1, SNAPSHOTS + 1)})
+    drafts: list[list[Runs]] = [[] for _ in videos]
+    for number, held_out in enumerate(folds, 1):
+        scratch = job.folder / runs.FOLDS / f"fold_{number}"
+        paths = {epoch: scratch.with_name(f"{scratch.name}_epoch_{epoch}.pt") for epoch in stops}
+        missing = team.gather([epoch for epoch, path in paths.items() if not path.exists()])[0]
+        if missing:
+            run = replace(job.run, settings=replace(job.run.settings, seed=settings.seed + number))
+            rest = [*videos[: held_out[0]], *videos[held_out[-1] + 1 :]]
+            trainer = backbone_trainer(run, rest, loader, scratch, team)
+        for epoch in missing:
+            trainer.train_until(epoch, f"fold {number}/{len(folds)}, epoch")
+            with team.together():
+                if team.leads:
+                    _write_drafts(paths[epoch], trainer.model, [videos[i] for i in held_out], loader)
+        for path in paths.values():
+            stored = read_tensors(path, *(videos[index].name for index in held_out))
+            for index in held_out:
+                drafts[index].append(Runs(*stored[videos[index].name].numpy()))
+        if team.leads and scratch.exists():
+            shutil.rmtree(scratch)
+    return drafts
+
+
+@torch.no_grad()
+def _write_drafts(path: Path, model: nn.Module, videos: Sequence[Video], loader: FeatureLoader) -> None:
+    """Keeps only the runs of the logits' argmax: this model's features have a basis of their own."""
+    drafts = {}
+    for video in videos:
+        logits = model(loader(video.features)[None])[-1, 0]
+        if not logits.isfinite().all():
+            video.features.check_finite(loader.step)
+        drafts[video.name] = torch.from_numpy(np.stack(runs_of(logits.max(0).indices.cpu().numpy())))
+    write_tensors(path, drafts)
+
+
+class RefinerTask(VideoTask):
+    """Each epoch pairs every video's final features with one of its drafts."""
+
+    def __init__(
+        self,
+        videos: Sequence[Video],
+        loader: FeatureLoader,
+        backbone: nn.Module,
+        drafts: Sequence[list[Runs]],
+    ) -> None:
+        # A sample is a draft, so each video stands once for each of its own.
+        super().__init__([video for video, own in zip(videos, drafts, strict=True) for _ in own], loader)
+        self.backbone, self.drafts_per_video = backbone, len(drafts[0])
+        self.drafts = [draft for own in drafts for draft in own]
+
+    def epoch_samples(self, random: np.random.Generator) -> list[int]:
+        videos = random.permutation(len(self.drafts) // self.drafts_per_video)
+        return (
+            videos * self.drafts_per_video + random.integers(self.drafts_per_video, size=len(videos))
+        ).tolist()
+
+    def load(self, samples: Sequence[int]) -> tuple[Tensor, Segments, Targets]:
+        x = pad_batch([self.loader(self.videos[sample].features) for sample in samples])
+        segments = pack([self.drafts[sample] for sample in samples], x.shape[2], x.device)
+        return x, segments, match(segments, [runs_of(self.videos[sample].labels) for sample in samples])
+
+    def step(self, model: nn.Module, batch: tuple[Tensor, Segments, Targets]) -> tuple[Tensor, Tensor, int]:
+        x, segments, targets = batch
+        with torch.no_grad():
+            _, features = self.backbone(x, lengths=segments.lengths, return_features=True)
+        _, logits, offsets = model(features, segments)
+        correct = (logits.detach().argmax(1) == targets.classes).sum()
+        return segment_loss(logits, offsets, targets), correct, len(segments)
