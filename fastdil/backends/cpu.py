@@ -1,7 +1,187 @@
-"""The CPU back end."""
+"""The CPU back end: hands the addresses and strides of tensors to the C++ kernels in csrc/."""
+
+import ctypes
+import os
+from array import array
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import cache
+from importlib import import_module
+from importlib.util import find_spec
+from typing import Any
 
 import torch
+from torch import Tensor
+
+from fastdil.checks import check_choice
+from fastdil.spec import LossCall, StageCall, StageGradients, StageOutputs
+
+_EXTENSION = "fastdil.backends._cpu"
+_extension: Any = import_module(_EXTENSION) if find_spec(_EXTENSION) else None
+
+# As in csrc/api.h.
+_DTYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
+_FORMS = {"residual": 0, "official": 1, "paper": 2}
+_ROW_ALIGNMENT, _GATES_PER_WORD = 16, 64
+
+_chosen: str | None = None
+
+
+@cache
+def instruction_sets() -> tuple[str, ...]:
+    """Those that the kernels can use on this machine, best first. Empty without the extension."""
+    return _extension.instruction_sets() if _extension else ()
+
+
+def instruction_set() -> str:
+    """The one in use: the best, unless `use_instruction_set` or the variable FASTDIL_ISA names another."""
+    return _chosen or _default_instruction_set()
+
+
+@contextmanager
+def use_instruction_set(name: str) -> Iterator[None]:
+    """Runs the CPU kernels of every thread on one of `instruction_sets()`."""
+    global _chosen
+    check_choice("name", name, instruction_sets())
+    previous, _chosen = _chosen, name
+    try:
+        yield
+    finally:
+        _chosen = previous
+
+
+@cache
+def _default_instruction_set() -> str:
+    if not _extension:
+        raise RuntimeError("the C++ extension is not built")
+    name = os.environ.get("FASTDIL_ISA") or instruction_sets()[0]
+    check_choice("FASTDIL_ISA", name, instruction_sets())
+    return name
 
 
 def refusal(device: torch.device) -> str | None:
-    return "the C++ extension is not built"
+    if device.type != "cpu":
+        return f"its kernels take CPU tensors, not {device.type} ones"
+    return None if _extension else "the C++ extension is not built"
+
+
+def allocate_saved(call: StageCall) -> list[Tensor]:
+    rows, width = call.x.shape[0] * call.x.shape[2], call.width
+    columns = -(-width // _ROW_ALIGNMENT) * _ROW_ALIGNMENT
+    saved = [call.x.new_empty((_saved_activations(call)[1], rows, columns), dtype=torch.float32)]
+    if call.stage.form == "official":
+        words = -(-width // _GATES_PER_WORD)
+        saved.append(call.x.new_empty((call.stage.depth, rows, words), dtype=torch.int64))
+    return saved
+
+
+def _saved_activations(call: StageCall) -> tuple[int, int]:
+    """The first that is saved, and how many. Activation l is the input of layer l.
+
+    The first and the last are left out where the backward pass can get them for one small product.
+    """
+    stage = call.stage
+    first = 0 if stage.project_in and call.parameters[0].shape[1] > call.width else 1
+    last = stage.depth if stage.project_out and stage.form != "residual" else stage.depth - 1
+    return first, last - first + 1
+
+
+def stage_forward(call: StageCall, outputs: StageOutputs, saved: Sequence[Tensor]) -> None:
+    if saved:
+        _extension.prefer_huge_pages(saved[0].data_ptr(), saved[0].nbytes)
+    _run_stage(call, outputs, saved)
+
+
+def stage_backward(
+    call: StageCall, saved: Sequence[Tensor], incoming: StageOutputs, grads: StageGradients
+) -> None:
+    addresses = array("Q", bytes(8 * len(call.parameters)))
+    if grads.parameters is not None:
+        address = grads.parameters.data_ptr()
+        for index, (parameter, wanted) in enumerate(zip(call.parameters, grads.wanted, strict=True)):
+            addresses[index] = address * wanted
+            address += parameter.nbytes
+    # A saved-tensor hook may hand back other strides.
+    _run_stage(call, incoming, [tensor.contiguous() for tensor in saved], addresses.tobytes(), grads.x)
+
+
+def _run_stage(
+    call: StageCall,
+    ends: StageOutputs,
+    saved: Sequence[Tensor],
+    parameter_gradients: bytes | None = None,
+    x_gradient: Tensor | None = None,
+) -> None:
+    stage, x, parameters = call.stage, call.x, call.parameters
+    batch, inputs, frames = x.shape
+    _extension.stage(
+        _runtime(),
+        (_FORMS[stage.form], stage.depth, stage.kernel_size, stage.anchor),
+        (stage.causal, stage.replicate, stage.softmax, stage.project_in, stage.project_out),
+        (inputs, call.width, parameters[-1].shape[0]),
+        (
+            # From T on, every dilation reads the same padding.
+            array("q", [min(dilation, frames) for dilation in stage.dilations]).tobytes(),
+            array("d", stage.dropout).tobytes(),
+            0 if call.seed is None else call.seed.item(),
+        ),
+        (array("Q", map(Tensor.data_ptr, parameters)).tobytes(), _DTYPES[parameters[0].dtype]),
+        (batch, frames, _address(call.lengths), _address(call.mask)),
+        _strided(x),
+        _strided(ends.logits),
+        _strided(ends.features),
+        (saved[0].data_ptr(), *_saved_activations(call), _address(saved[1] if len(saved) > 1 else None))
+        if saved
+        else (0, 0, 0, 0),
+        parameter_gradients,
+        _strided(x_gradient),
+    )
+
+
+def loss_forward(call: LossCall, loss: Tensor, scales: Tensor) -> None:
+    _run_loss(call, scales, loss, None)
+
+
+def loss_backward(call: LossCall, scales: Tensor, incoming: Tensor, grad: Tensor) -> None:
+    _run_loss(call, scales.contiguous(), incoming.float(), grad)
+
+
+def _run_loss(call: LossCall, scales: Tensor, loss: Tensor, gradient: Tensor | None) -> None:
+    stages, batch, classes, frames = call.logits.shape
+    _extension.loss(
+        _runtime(),
+        call.loss,
+        (stages, classes),
+        (batch, frames, _address(call.lengths), _address(call.mask)),
+        _strided(call.logits),
+        _address(call.target),
+        _address(call.weight),
+        scales.data_ptr(),
+        loss.data_ptr(),
+        _strided(gradient),
+    )
+
+
+def _address(tensor: Tensor | None) -> int:
+    return 0 if tensor is None else tensor.data_ptr()
+
+
+def _strided(tensor: Tensor | None) -> tuple[int, int, tuple[int, ...]] | None:
+    if tensor is None:
+        return None
+    return tensor.data_ptr(), _DTYPES[tensor.dtype], (0, *tensor.stride())[-4:]
+
+
+def _runtime() -> tuple[Any, ...]:
+    rank = instruction_sets().index(instruction_set())
+    return rank, _parallel_for(), torch.get_num_threads(), _allocate
+
+
+def _allocate(size: int) -> Tensor:
+    return torch.empty(size, dtype=torch.uint8, device="cpu")
+
+
+@cache
+def _parallel_for() -> int | None:
+    """The address of torch's parallel loop. Its threads spare us a second OpenMP runtime."""
+    return ctypes.cast(ctypes.CDLL(torch._C.__file__).torch_parallel_for, ctypes.c_void_p).value

@@ -1,0 +1,81 @@
+// The calls that the Python module makes on the kernels. This is plain data, with no functions, because
+// it is the one header that code for different instruction sets has in common.
+#pragma once
+
+#include <stdint.h>
+
+namespace fastdil {
+
+enum class Dtype : int { float32, bfloat16, float16 };
+enum class Form : int { residual, official, paper };
+
+// A (B,C,T) or (S,B,C,T) tensor, with strides in elements. `data` is null for one that is absent.
+struct Tensor {
+  void* data;
+  Dtype dtype;
+  int64_t stage_stride, batch_stride, channel_stride, frame_stride;
+};
+
+struct Batch {
+  int64_t size, frames;
+  const int64_t* lengths;  // (B,) or null
+  const float* mask;       // (B,T) or null; never together with lengths
+};
+
+struct Threads {
+  // torch_parallel_for
+  int32_t (*parallel_for)(int64_t begin, int64_t end, int64_t grain, void (*body)(int64_t, int64_t, void*),
+                          void* context);
+  int64_t count;
+};
+
+// What a forward pass keeps for its backward pass. Activation l is the input of layer l.
+struct Saved {
+  float* activations;  // (count, B*T, width rounded up to 16)
+  int64_t first, count;
+  uint64_t* gates;  // (depth, B*T, one bit a channel): what the official form's ReLU let through, or null
+};
+
+// The fields of fastdil.spec.Stage and StageCall.
+struct StageCall {
+  Form form;
+  int64_t depth, kernel_size, anchor;
+  bool causal, replicate, softmax, project_in, project_out;
+  int64_t inputs, width, classes;
+  const int64_t* dilations;  // none above T
+  const double* dropout;
+  uint64_t seed;
+  void* const* parameters;
+  Dtype parameter_dtype;
+  Batch batch;
+  Tensor x;
+  Tensor logits, features;  // the results in a forward pass, their gradients in a backward pass
+  Saved saved;
+  void* const* parameter_gradients;  // null in a forward pass; an entry is null where none is wanted
+  Tensor x_gradient;
+  Threads threads;
+};
+
+// The fields of fastdil.spec.Loss and LossCall.
+struct LossCall {
+  double smoothing, tau;
+  bool kl, detach_previous;
+  int64_t ignore_index;
+  int64_t stages, classes;
+  Batch batch;
+  Tensor logits;
+  const int64_t* target;  // (B,T) or null
+  const float* weight;    // (K,) or null
+  float* scales;          // the factors on the cross-entropy's sum and on the smoothing term's
+  float* loss;            // the result in a forward pass, its gradient in a backward pass
+  Tensor gradient;        // absent in a forward pass
+  Threads threads;
+};
+
+// Each returns the bytes of workspace that the call needs, and does no more if `workspace` is null.
+struct Kernels {
+  int64_t (*stage)(const StageCall& call, void* workspace);
+  int64_t (*loss)(const LossCall& call, void* workspace);
+};
+
+}  // namespace fastdil

@@ -1,0 +1,85 @@
+#include "matmul.h"
+
+namespace fastdil::FASTDIL_ISA {
+namespace {
+
+// A panel this deep fills half of the smallest L1 cache, where it stays while the rows go by.
+constexpr int64_t kPanelDepth = 16384 / (kPanelColumns * sizeof(float));
+
+struct Panel {
+  Matrix out;
+  Left left;
+  Matrix right;
+  int64_t rows, depth;
+  bool accumulate;
+};
+
+template <int Rows, int Vectors, bool Transposed>
+FASTDIL_INLINE void multiply_tile(const Panel& panel, int64_t first_row) {
+  const int64_t row_step = Transposed ? 1 : panel.left.stride,
+                depth_step = Transposed ? panel.left.stride : 1;
+  const float* left = panel.left.data + first_row * row_step;
+  const float* right = panel.right.data;
+  Vec sums[Rows][Vectors] = {};
+#pragma GCC unroll 4
+  for (int64_t k = 0; k < panel.depth; ++k, left += depth_step, right += panel.right.stride) {
+    Vec factors[Vectors];
+    FASTDIL_UNROLL
+    for (int v = 0; v < Vectors; ++v) factors[v] = load(right + v * kLanes);
+    FASTDIL_UNROLL
+    for (int row = 0; row < Rows; ++row) {
+      const Vec element = splat(left[row * row_step]);
+      FASTDIL_UNROLL
+      for (int v = 0; v < Vectors; ++v) sums[row][v] += element * factors[v];
+    }
+  }
+  const Matrix out = panel.out.from(first_row);
+  if (panel.accumulate) {
+    FASTDIL_UNROLL
+    for (int row = 0; row < Rows; ++row) {
+      FASTDIL_UNROLL
+      for (int v = 0; v < Vectors; ++v) sums[row][v] += load(out[row] + v * kLanes);
+    }
+  }
+  FASTDIL_UNROLL
+  for (int row = 0; row < Rows; ++row) {
+    FASTDIL_UNROLL
+    for (int v = 0; v < Vectors; ++v) store(out[row] + v * kLanes, sums[row][v]);
+  }
+}
+
+template <int Vectors, bool Transposed>
+__attribute__((noinline)) void multiply_rows(const Panel& panel) {
+  int64_t row = 0;
+  for (; row + kTileRows <= panel.rows; row += kTileRows)
+    multiply_tile<kTileRows, Vectors, Transposed>(panel, row);
+  const int64_t rest = panel.rows - row;
+  if (rest & 4) multiply_tile<4, Vectors, Transposed>(panel, row);
+  if (rest & 2) multiply_tile<2, Vectors, Transposed>(panel, row);
+  if (rest & 1) multiply_tile<1, Vectors, Transposed>(panel, panel.rows - 1);
+}
+
+template <int Vectors = kTileVectors>
+void multiply_panel(const Panel& panel, int64_t columns) {
+  if constexpr (Vectors > 1) {
+    if (columns <= (Vectors - 1) * kLanes) return multiply_panel<Vectors - 1>(panel, columns);
+  }
+  panel.left.is_transposed ? multiply_rows<Vectors, true>(panel) : multiply_rows<Vectors, false>(panel);
+}
+
+}  // namespace
+
+void multiply(Matrix out, Left left, Right right, Shape shape, bool accumulate) {
+  for (int64_t k = 0; k < shape.depth; k += kPanelDepth) {
+    const int64_t depth = min(kPanelDepth, shape.depth - k);
+    Left part = left;
+    part.data += left.is_transposed ? k * left.stride : k;
+    for (int64_t column = 0; column < shape.columns; column += kPanelColumns) {
+      const Matrix panel{right.at(k, column), right.stride};
+      multiply_panel({out.from(0, column), part, panel, shape.rows, depth, accumulate || k > 0},
+                     shape.columns - column);
+    }
+  }
+}
+
+}  // namespace fastdil::FASTDIL_ISA

@@ -1,0 +1,72 @@
+// The matrix product that does all the multiplications of every pass.
+#pragma once
+
+#include "copy.h"
+#include "matrix.h"
+
+namespace fastdil::FASTDIL_ISA {
+
+// The register tile. Its 12 or 24 sums cover the latency of two FMA units, and leave registers for one
+// row of the right operand and a broadcast of the left.
+constexpr int kTileRows = 6, kTileVectors = kRegisters / 8;
+constexpr int kPanelColumns = kTileVectors * kLanes;
+
+// The left operand, (rows, depth). Its elements are broadcast, so either axis may be the adjacent one.
+struct Left {
+  const float* data;
+  int64_t stride;
+  bool is_transposed;
+
+  Left(Matrix matrix, bool is_transposed = false)
+      : data(matrix.data), stride(matrix.stride), is_transposed(is_transposed) {}
+};
+
+inline Left transposed(Matrix matrix) { return {matrix, true}; }
+
+// The right operand, (depth, columns), as panels of kPanelColumns.
+struct Right {
+  float* data;
+  int64_t stride, panel_spacing;
+
+  Right(float* data, int64_t stride, int64_t panel_spacing)
+      : data(data), stride(stride), panel_spacing(panel_spacing) {}
+  Right(Matrix matrix) : Right(matrix.data, matrix.stride, kPanelColumns) {}
+
+  float* at(uint64_t row, uint64_t column) const {
+    return data + column / kPanelColumns * panel_spacing + row * stride + column % kPanelColumns;
+  }
+  // `column` starts a panel.
+  Right from(int64_t row, int64_t column = 0) const { return {at(row, column), stride, panel_spacing}; }
+};
+
+// Right operands of one shape whose panels are contiguous, so that they stream from the cache in order.
+class Packed {
+ public:
+  Packed() = default;
+  Packed(Arena& arena, int64_t count, int64_t depth, int64_t columns)
+      : panel_spacing_(depth * kPanelColumns),
+        spacing_(panel_spacing_ * ceil_div(columns, kPanelColumns)),
+        data_(arena.floats(count * spacing_)) {}
+
+  Right operator[](int64_t index) const { return {data_ + index * spacing_, kPanelColumns, panel_spacing_}; }
+
+ private:
+  int64_t panel_spacing_, spacing_;
+  float* data_;
+};
+
+inline void pack(Right to, View from, int64_t depth, int64_t columns) {
+  for (int64_t column = 0; column < columns; column += kPanelColumns) {
+    const Matrix panel{to.at(0, column), to.stride};
+    copy(panel, from.from(0, column), depth, min(kPanelColumns, columns - column));
+  }
+}
+
+struct Shape {
+  int64_t rows, columns, depth;
+};
+
+// out = left right, or out += left right. Columns are rounded up to whole vectors.
+void multiply(Matrix out, Left left, Right right, Shape shape, bool accumulate = false);
+
+}  // namespace fastdil::FASTDIL_ISA

@@ -1,0 +1,103 @@
+// Float32 matrices in the workspace.
+//
+// Rows are padded to whole vectors. The padding may hold anything, since no sum ever runs across it.
+#pragma once
+
+#include "simd.h"
+
+namespace fastdil::FASTDIL_ISA {
+
+struct Matrix {
+  float* data;
+  int64_t stride;
+
+  float* operator[](int64_t row) const { return data + row * stride; }
+  Matrix from(int64_t row, int64_t column = 0) const { return {data + row * stride + column, stride}; }
+  explicit operator bool() const { return data != nullptr; }
+};
+
+// Matrices of one shape, evenly spaced.
+struct Matrices {
+  float* data;
+  int64_t stride, spacing;
+
+  Matrix operator[](int64_t index) const { return {data + index * spacing, stride}; }
+  Matrices from(int64_t index) const { return {data + index * spacing, stride, spacing}; }
+};
+
+// Hands out the workspace. With none it only counts, which is how a call learns the size that it needs.
+class Arena {
+ public:
+  explicit Arena(void* workspace) : base_(static_cast<float*>(workspace)) {}
+
+  float* floats(int64_t count) {
+    float* taken = base_ ? base_ + used_ : nullptr;
+    used_ += round_up(count, kLineFloats);
+    return taken;
+  }
+
+  // Rows and matrices are an odd number of cache lines apart where a power of two would crowd a few sets.
+  Matrices matrices(int64_t count, int64_t rows, int64_t columns) {
+    const int64_t lines = ceil_div(columns, kLineFloats), row_lines = lines < 8 ? lines : lines | 1;
+    const int64_t spacing = (rows * row_lines | 1) * kLineFloats;
+    return {floats(count * spacing), row_lines * kLineFloats, spacing};
+  }
+
+  Matrix matrix(int64_t rows, int64_t columns) {
+    const Matrices one = matrices(1, rows, columns);
+    return {one.data, one.stride};
+  }
+
+  int64_t bytes() const { return used_ * sizeof(float); }
+
+ private:
+  float* base_;
+  int64_t used_ = 0;
+};
+
+inline void fill_zero(Matrix to, int64_t rows, int64_t columns) {
+  for (int64_t row = 0; row < rows; ++row) {
+    for (int64_t column = 0; column < columns; column += kLanes) store(to[row] + column, Vec{});
+  }
+}
+
+inline void add_matrix(Matrix to, Matrix from, int64_t rows, int64_t columns) {
+  for (int64_t row = 0; row < rows; ++row) {
+    for (int64_t column = 0; column < columns; column += kLanes) {
+      add_to(to[row] + column, load(from[row] + column));
+    }
+  }
+}
+
+// Adds the sum of the rows of `from` to `total`.
+inline void add_rows(float* total, Matrix from, int64_t rows, int64_t columns) {
+  for (int64_t column = 0; column < columns; column += kLanes) {
+    Vec sums[4] = {};  // independent, to hide the latency of an addition
+    int64_t row = 0;
+    for (; row + 4 <= rows; row += 4) {
+      FASTDIL_UNROLL
+      for (int i = 0; i < 4; ++i) sums[i] += load(from[row + i] + column);
+    }
+    for (; row < rows; ++row) sums[0] += load(from[row] + column);
+    add_to(total + column, (sums[0] + sums[1]) + (sums[2] + sums[3]));
+  }
+}
+
+inline float dot(const float* a, const float* b, int64_t count) {
+  Vec sums{};
+  int64_t i = 0;
+  for (; i + kLanes <= count; i += kLanes) sums += load(a + i) * load(b + i);
+  float total = sum_lanes(sums);
+  for (; i < count; ++i) total += a[i] * b[i];
+  return total;
+}
+
+// Adds the slots' partial sums into the first slot's, in a fixed order.
+inline Matrix sum_slots(Matrix first, int64_t spacing, int64_t slots, int64_t rows, int64_t columns) {
+  for (int64_t slot = 1; slot < slots; ++slot) {
+    add_matrix(first, {first.data + slot * spacing, first.stride}, rows, columns);
+  }
+  return first;
+}
+
+}  // namespace fastdil::FASTDIL_ISA

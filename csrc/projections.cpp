@@ -1,0 +1,172 @@
+#include "projections.h"
+
+#include "softmax.h"
+
+namespace fastdil::FASTDIL_ISA {
+namespace {
+
+// A chunk of the outside tensor. Its rows are long enough to stream from memory, and it fits the L2 cache
+// beside its product and the chunk after it.
+constexpr int64_t kChunkFrames = 192, kChunkChannels = 64;
+
+}  // namespace
+
+Projections::Projections(const StageCall& call, Arena& arena)
+    : call_(call),
+      rows_(count_rows(call.batch)),
+      threads_{call.threads.parallel_for, min(call.threads.count, ceil_div(rows_, kTileRows))} {
+  const int64_t slots = threads_.count, backward = call.parameter_gradients != nullptr;
+  const int64_t channels = max(call.project_in * call.inputs, call.project_out * call.classes);
+  const int64_t frames = min(rows_, kChunkFrames), chunk = max(kChunkChannels, call.softmax * call.inputs);
+  packed_ = arena.floats(round_up(channels, kPanelColumns) * round_up(call.width, kPanelColumns));
+  bias_ = arena.floats(max(channels, call.width));
+  chunks_ = arena.matrices(slots, chunk, frames);
+  probabilities_ = arena.matrices(slots * backward * call.softmax, chunk, frames);
+  products_ = arena.matrices(slots, frames, max(chunk, call.width));
+  sums_ = arena.matrices(slots * backward, channels + 1, call.width);
+  outside_sums_ = arena.matrices(slots * backward, 1, channels);
+}
+
+// Calls body(span, slot, whether it is the slot's first) on blocks of rows. Returns the number of slots.
+template <class Body>
+int64_t Projections::for_blocks(int64_t work_per_row, const Body& body) {
+  const Split split(threads_, rows_, kTileRows, work_per_row);
+  parallel(threads_, split, [&](int64_t slot, Range rows) {
+    for_spans(call_.batch, rows, kChunkFrames,
+              [&](const Span& span) { body(span, slot, span.row == rows.begin); });
+  });
+  return split.slots;
+}
+
+int64_t Projections::chunk_of(const Outside& outside) const {
+  return outside.softmax_of ? outside.channels : kChunkChannels;
+}
+
+void Projections::apply_mask(Matrix chunk, int64_t channels, const Span& span) const {
+  if (!call_.batch.mask) return;
+  const float* __restrict mask = call_.batch.mask + span.row;
+  for (int64_t channel = 0; channel < channels; ++channel) {
+    for (int64_t frame = 0; frame < span.count; ++frame) chunk[channel][frame] *= mask[frame];
+  }
+}
+
+Matrix Projections::read_chunk(const Outside& outside, Range channels, const Span& span, int64_t slot) const {
+  const Matrix chunk = chunks_[slot];
+  read_span(chunk, outside.tensor, channels, span);
+  if (outside.softmax_of) softmax(chunk, {}, chunk, channels.size(), span.count);
+  if (outside.masked) apply_mask(chunk, channels.size(), span);
+  return chunk;
+}
+
+Right Projections::pack_weight(View weight, int64_t depth, int64_t columns) {
+  const Right packed(packed_, kPanelColumns, depth * kPanelColumns);
+  parallel(call_.threads, Split(call_.threads, depth, kLineFloats, columns * kWorkPerCopy),
+           [&](int64_t, Range rows) {
+             pack(packed.from(rows.begin), weight.from(rows.begin), rows.size(), columns);
+           });
+  return packed;
+}
+
+void Projections::inward(Matrix rows, const Outside& outside, View weight, View bias) {
+  const int64_t width = call_.width;
+  const Right packed = pack_weight(weight, outside.channels, width);
+  if (bias) copy(Matrix{bias_, 0}, bias, 1, width);
+  for_blocks(outside.channels * (width + kWorkPerCopy), [&](const Span& span, int64_t slot, bool) {
+    const Matrix out = rows.from(span.row);
+    for_pieces({0, outside.channels}, chunk_of(outside), [&](Range channels) {
+      const Matrix chunk = read_chunk(outside, channels, span, slot);
+      multiply(out, transposed(chunk), packed.from(channels.begin), {span.count, width, channels.size()},
+               channels.begin > 0);
+    });
+    if (bias) add_matrix(out, {bias_, 0}, span.count, width);
+  });
+}
+
+void Projections::outward(const Outside& outside, Matrix rows, View weight, View bias) {
+  const int64_t width = call_.width;
+  const Right packed = pack_weight(weight, width, outside.channels);
+  if (bias) copy(Matrix{bias_, 0}, bias, 1, outside.channels);
+  for_blocks(outside.channels * (width + kWorkPerCopy), [&](const Span& span, int64_t slot, bool) {
+    for_pieces({0, outside.channels}, chunk_of(outside), [&](Range channels) {
+      const int64_t count = channels.size();
+      const Matrix product = products_[slot], chunk = chunks_[slot];
+      multiply(product, rows.from(span.row), packed.from(0, channels.begin), {span.count, count, width});
+      if (bias) add_matrix(product, {bias_ + channels.begin, 0}, span.count, count);
+      copy(chunk, View(product).transposed(), count, span.count);
+      if (outside.masked) apply_mask(chunk, count, span);
+      if (outside.softmax_of) {
+        const Matrix probabilities = probabilities_[slot];
+        read_span(probabilities, *outside.softmax_of, channels, span);
+        softmax(probabilities, {}, probabilities, count, span.count);
+        softmax_backward(chunk, probabilities, count, span.count);
+      }
+      write_span(outside.tensor, chunk, channels, span);
+    });
+  });
+}
+
+void Projections::write_gradients(const Gradients& gradients, const Outside& outside, Matrix rows) {
+  const int64_t width = call_.width, total = outside.channels;
+  const bool reads_outside = gradients.weight || gradients.outside_bias;
+  if (!reads_outside && !gradients.inside_bias) return;
+  const int64_t slots =
+      for_blocks(total * (width + kWorkPerCopy), [&](const Span& span, int64_t slot, bool first) {
+        const Matrix sums = sums_[slot], outside_sums = outside_sums_[slot];
+        if (first) {
+          fill_zero(sums.from(total), 1, width);
+          fill_zero(outside_sums, 1, total);
+        }
+        if (gradients.inside_bias) add_rows(sums[total], rows.from(span.row), span.count, width);
+        for_pieces({0, reads_outside * total}, chunk_of(outside), [&](Range channels) {
+          const Matrix chunk = read_chunk(outside, channels, span, slot);
+          if (gradients.weight) {
+            multiply(sums.from(channels.begin), chunk, rows.from(span.row),
+                     {channels.size(), width, span.count}, !first);
+          }
+          if (gradients.outside_bias) {
+            copy(products_[slot], View(chunk).transposed(), span.count, channels.size());
+            add_rows(outside_sums[0] + channels.begin, products_[slot], span.count, channels.size());
+          }
+        });
+      });
+
+  if (gradients.inside_bias) {
+    copy(gradients.inside_bias, sum_slots(sums_[0].from(total), sums_.spacing, slots, 1, width), 1, width);
+  }
+  if (gradients.outside_bias) {
+    copy(gradients.outside_bias, sum_slots(outside_sums_[0], outside_sums_.spacing, slots, 1, total), 1,
+         total);
+  }
+  if (!gradients.weight) return;
+  const Split split(call_.threads, total, kLineFloats, slots * width * kWorkPerCopy);
+  parallel(call_.threads, split, [&](int64_t, Range range) {
+    for_pieces(range, kChunkChannels, [&](Range channels) {
+      const View sum = sum_slots(sums_[0].from(channels.begin), sums_.spacing, slots, channels.size(), width);
+      const View target = gradients.weight.from(channels.begin);
+      if (target.column_stride == 1) return copy(target, sum, channels.size(), width);
+      copy(target.transposed(), sum.transposed(), width, channels.size());
+    });
+  });
+}
+
+void Projections::read(Matrix rows, const Tensor& tensor, bool accumulate) {
+  for_blocks(call_.width * kWorkPerCopy, [&](const Span& span, int64_t slot, bool) {
+    const Matrix target = accumulate ? products_[slot] : rows.from(span.row);
+    span.for_runs([&](const Run& run) {
+      const View source = sequence_of(tensor, run.sequence).transposed().from(run.frame);
+      copy(target.from(run.offset), source, run.count, call_.width);
+    });
+    if (accumulate) add_matrix(rows.from(span.row), target, span.count, call_.width);
+  });
+}
+
+void Projections::write(const Tensor& tensor, Matrix rows) {
+  for_blocks(call_.width * kWorkPerCopy, [&](const Span& span, int64_t, bool) {
+    // A few channels at a time, so that the tensor is written in long runs.
+    for_pieces({0, call_.width}, kLineFloats, [&](Range channels) {
+      write_span(tensor, View(rows.from(span.row, channels.begin)).transposed(), channels, span);
+    });
+  });
+}
+
+}  // namespace fastdil::FASTDIL_ISA

@@ -1,0 +1,116 @@
+// Vectors of floats as wide as the instruction set that this translation unit is compiled for.
+//
+// Each instruction set has its own namespace, FASTDIL_ISA, and the kernels use no standard templates:
+// the linker keeps one copy of an inline function, and might keep the AVX-512 one.
+#pragma once
+
+#include <stdint.h>
+
+#if defined(__x86_64__)
+#include <immintrin.h>
+#endif
+
+#define FASTDIL_INLINE inline __attribute__((always_inline))
+#define FASTDIL_UNROLL _Pragma("GCC unroll 16")
+
+namespace fastdil::FASTDIL_ISA {
+
+#if defined(__AVX512F__) || defined(FASTDIL_EMULATE_AVX512)
+constexpr int kLanes = 16, kRegisters = 32;
+#elif defined(__AVX2__)
+constexpr int kLanes = 8, kRegisters = 16;
+#elif defined(__aarch64__)
+constexpr int kLanes = 4, kRegisters = 32;
+#else
+constexpr int kLanes = 4, kRegisters = 16;
+#endif
+
+constexpr int kLineFloats = 16;  // a cache line, and the widest vector
+
+typedef float Vec __attribute__((vector_size(4 * kLanes)));
+typedef int32_t Ints __attribute__((vector_size(4 * kLanes)));
+typedef float UnalignedVec __attribute__((vector_size(4 * kLanes), aligned(4)));
+
+constexpr int64_t min(int64_t a, int64_t b) { return a < b ? a : b; }
+constexpr int64_t max(int64_t a, int64_t b) { return a < b ? b : a; }
+constexpr int64_t clamp(int64_t value, int64_t low, int64_t high) { return max(low, min(value, high)); }
+constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
+constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
+
+FASTDIL_INLINE Vec load(const float* from) { return *reinterpret_cast<const UnalignedVec*>(from); }
+FASTDIL_INLINE void store(float* to, Vec value) { *reinterpret_cast<UnalignedVec*>(to) = value; }
+FASTDIL_INLINE void add_to(float* to, Vec value) { store(to, load(to) + value); }
+FASTDIL_INLINE Vec splat(float value) { return value - Vec{}; }
+
+FASTDIL_INLINE float sum_lanes(Vec x) {
+  float total = 0;
+  FASTDIL_UNROLL
+  for (int lane = 0; lane < kLanes; ++lane) total += x[lane];
+  return total;
+}
+
+// Like torch's, these let NaN through.
+FASTDIL_INLINE Vec relu(Vec x) { return x < 0 ? Vec{} : x; }
+FASTDIL_INLINE Vec relu_gradient(Vec x, Vec incoming) { return x <= 0 ? Vec{} : incoming; }
+
+FASTDIL_INLINE Ints lane_indices() {
+  Ints indices{};
+  FASTDIL_UNROLL
+  for (int lane = 0; lane < kLanes; ++lane) indices[lane] = lane;
+  return indices;
+}
+
+// Lane i of `value` where bit i is set, and zero elsewhere.
+FASTDIL_INLINE Vec where_bits(uint64_t bits, Vec value) {
+#if defined(__AVX512F__)
+  return _mm512_maskz_mov_ps(static_cast<__mmask16>(bits), value);
+#else
+  const Ints lane_bits = (Ints{} + 1) << lane_indices();
+  return (lane_bits & static_cast<int32_t>(bits)) == lane_bits ? value : Vec{};
+#endif
+}
+
+// Bit i is set where relu_gradient lets lane i through.
+FASTDIL_INLINE uint64_t relu_bits(Vec x) {
+#if defined(__AVX512F__)
+  return _mm512_cmp_ps_mask(x, Vec{}, _CMP_NLE_UQ);
+#elif defined(__AVX2__) && !defined(FASTDIL_EMULATE_AVX512)
+  return _mm256_movemask_ps(_mm256_cmp_ps(x, Vec{}, _CMP_NLE_UQ));
+#else
+  const Ints set = ~(x <= 0) & ((Ints{} + 1) << lane_indices());
+  int32_t bits = 0;
+  FASTDIL_UNROLL
+  for (int lane = 0; lane < kLanes; ++lane) bits |= set[lane];
+  return bits;
+#endif
+}
+
+constexpr float kLn2High = 0.693359375f, kLn2Low = -2.12194440e-4f;  // few bits, so multiples are exact
+
+// exp(x) for x <= 0 or NaN: a power of two times a Taylor series on [-ln(2)/2, ln(2)/2].
+FASTDIL_INLINE Vec exp_nonpositive(Vec x) {
+  constexpr float kRounder = 0x1.8p23f;  // adding it leaves the nearest integer in the low bits
+  const Vec shifted = x * 1.44269504f + kRounder, power = shifted - kRounder;
+  const Vec r = x - power * kLn2High - power * kLn2Low;
+  Vec series = r * (1.f / 5040) + 1.f / 720;
+  series = series * r + 1.f / 120;
+  series = series * r + 1.f / 24;
+  series = series * r + 1.f / 6;
+  series = series * r + 0.5f;
+  series = (series * r + 1) * r + 1;
+  const Vec scale = reinterpret_cast<Vec>(((reinterpret_cast<Ints>(shifted) + 127) & 0xff) << 23);
+  return x < -87 ? Vec{} : series * scale;
+}
+
+// log(x) for finite x >= 1 or NaN: an exponent plus the series of 2 atanh((m-1)/(m+1)), m near 1.
+FASTDIL_INLINE Vec log_at_least_one(Vec x) {
+  constexpr int32_t kHalfRootTwo = 0x3f3504f3;
+  const Ints offset = (reinterpret_cast<Ints>(x) & 0x7fffffff) - kHalfRootTwo;
+  const Vec power = __builtin_convertvector(offset >> 23, Vec);
+  const Vec m = reinterpret_cast<Vec>((offset & 0x7fffff) + kHalfRootTwo);
+  const Vec s = (m - 1) / (m + 1), square = s * s;
+  const Vec series = (((square * (2.f / 9) + 2.f / 7) * square + 2.f / 5) * square + 2.f / 3) * square + 2;
+  return x == x ? power * kLn2High + (s * series + power * kLn2Low) : x;
+}
+
+}  // namespace fastdil::FASTDIL_ISA

@@ -1,0 +1,143 @@
+// A whole stage, forward or backward. Activation l is the input of layer l, and activation `depth` the
+// features.
+#include "kernels.h"
+#include "layers.h"
+#include "projections.h"
+
+namespace fastdil::FASTDIL_ISA {
+namespace {
+
+class Stage {
+ public:
+  Stage(const StageCall& call, Arena& arena)
+      : call_(call),
+        parameters_(call, call.parameters),
+        stride_(round_up(call.width, kLineFloats)),
+        projections_(call, arena),
+        layers_(call, arena) {
+    const auto take = [&](bool needed) {
+      return Matrix{needed ? arena.floats(count_rows(call.batch) * stride_) : nullptr, stride_};
+    };
+    if (!call.parameter_gradients) {
+      spare_[0] = take(!is_saved(0) || !is_saved(call.depth));
+      spare_[1] = take(call.saved.count == 0);
+      return;
+    }
+    gradient_ = take(true);
+    hidden_gradient_[0] = take(true);
+    hidden_gradient_[1] = take(convs_per_layer(call) == 2 && !LayerPlan::folds(call));
+    spare_[0] = take(!is_saved(0) || rebuilds_features());
+    spare_[1] = take(!is_saved(0) && rebuilds_features() && call.depth == 1);
+  }
+
+  void forward() {
+    Matrix x = compute_first_activation();
+    for (int64_t layer = 0; layer < call_.depth; ++layer) {
+      const Matrix out = is_saved(layer + 1) ? saved(layer + 1) : spare_[x.data == spare_[0].data];
+      layers_.forward(layer, x, out);
+      x = out;
+    }
+    if (call_.features.data) projections_.write(call_.features, x);
+    if (call_.logits.data) {
+      const Conv1d projection = parameters_.output_projection();
+      projections_.outward(logits(), x, projection.weight.transposed(), projection.bias);
+    }
+  }
+
+  void backward() {
+    const Parameters wanted(call_, call_.parameter_gradients);
+    const auto wanted_before = [&](int64_t layer) {
+      return call_.x_gradient.data || wanted.any_before(layer);
+    };
+    const bool has_logits = call_.logits.data != nullptr;
+    if (has_logits) projections_.inward(gradient_, logits(), parameters_.output_projection().weight, kAbsent);
+    if (call_.features.data) projections_.read(gradient_, call_.features, has_logits);
+
+    for (int64_t layer = call_.depth - 1; layer >= 0; --layer) {
+      const bool last = layer == call_.depth - 1, rebuild = last && rebuilds_features();
+      const Matrix rebuilt = rebuild ? spare_[layer == 0 && !is_saved(0)] : Matrix{};
+      if (rebuild || wanted_before(layer + 1)) {
+        layers_.backward(layer, {.x = is_saved(layer) ? saved(layer) : compute_first_activation(),
+                                 .gradient = gradient_,
+                                 .hidden_gradient = {hidden_gradient_[0], hidden_gradient_[1]},
+                                 .out = rebuilt,
+                                 .propagate = wanted_before(layer)});
+      }
+      if (last && call_.project_out) {
+        write_output_gradients(wanted.output_projection(),
+                               is_saved(call_.depth) ? saved(call_.depth) : rebuilt);
+      }
+    }
+
+    if (call_.project_in) {
+      const Conv1d projection = wanted.input_projection();
+      projections_.write_gradients({projection.weight.transposed(), kAbsent, projection.bias}, input(call_.x),
+                                   gradient_);
+    }
+    if (!call_.x_gradient.data) return;
+    if (!call_.project_in) return projections_.write(call_.x_gradient, gradient_);
+    projections_.outward(input(call_.x_gradient), gradient_, parameters_.input_projection().weight, kAbsent);
+  }
+
+ private:
+  const View kAbsent{Matrix{}};
+
+  bool is_saved(int64_t activation) const {
+    return activation >= call_.saved.first && activation < call_.saved.first + call_.saved.count;
+  }
+
+  Matrix saved(int64_t activation) const {
+    const int64_t rows = call_.batch.size * call_.batch.frames;
+    return Matrix{call_.saved.activations, stride_}.from((activation - call_.saved.first) * rows);
+  }
+
+  bool rebuilds_features() const {
+    return call_.logits.data && !is_saved(call_.depth) &&
+           Parameters(call_, call_.parameter_gradients).output_projection().weight;
+  }
+
+  Outside input(const Tensor& tensor) const {
+    return {tensor, call_.inputs, call_.softmax, call_.softmax ? &call_.x : nullptr};
+  }
+  Outside logits() const { return {call_.logits, call_.classes, true, nullptr}; }
+
+  Matrix compute_first_activation() {
+    const Matrix x = is_saved(0) ? saved(0) : spare_[0];
+    if (call_.project_in) {
+      const Conv1d projection = parameters_.input_projection();
+      projections_.inward(x, input(call_.x), projection.weight.transposed(), projection.bias);
+    } else {
+      projections_.read(x, call_.x);
+    }
+    return x;
+  }
+
+  void write_output_gradients(const Conv1d& projection, Matrix features) {
+    if (call_.logits.data) {
+      return projections_.write_gradients({projection.weight, projection.bias, kAbsent}, logits(), features);
+    }
+    if (projection.weight) clear(projection.weight, call_.classes, call_.width);
+    if (projection.bias) clear(projection.bias, 1, call_.classes);
+  }
+
+  const StageCall& call_;
+  const Parameters parameters_;
+  const int64_t stride_;
+  Projections projections_;
+  Layers layers_;
+  Matrix spare_[2];  // for activations that are not saved
+  Matrix gradient_, hidden_gradient_[2];
+};
+
+}  // namespace
+
+int64_t run_stage(const StageCall& call, void* workspace) {
+  Arena arena(workspace);
+  Stage stage(call, arena);
+  if (workspace) call.parameter_gradients ? stage.backward() : stage.forward();
+  return arena.bytes();
+}
+
+const Kernels kKernels{run_stage, run_loss};
+
+}  // namespace fastdil::FASTDIL_ISA
