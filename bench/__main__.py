@@ -1,9 +1,6 @@
-"""Measures fastdil beside its peers: prints a table, and writes JSON and a chart."""
+"""`python -m bench`: runs the chosen cases, saving each result as it arrives."""
 
-import argparse
-import math
 import os
-import pickle
 import sys
 import time
 from collections.abc import Sequence
@@ -11,66 +8,13 @@ from pathlib import Path
 
 import torch
 
-from bench.case import DTYPES, MODES, PEERS, SUITES, Settings
 from bench.cases import select
 from bench.chart import draw_chart
 from bench.machine import describe_machine
+from bench.options import build_parser, settings_from
 from bench.results import Report
 from bench.table import print_report, summary
 from bench.workers import compile_all, measure_all
-
-
-def build_parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
-    add = parser.add_argument_group("what to run").add_argument
-    add("--suite", nargs="+", choices=SUITES, default=["default"])
-    add("--case", nargs="+", default=[], metavar="GLOB", help="names, or labels such as 'ms-tcn++/*/6000'")
-    add("--mode", nargs="+", choices=MODES, default=MODES)
-    add("--peer", nargs="*", choices=PEERS, default=PEERS, help="with no name, fastdil runs alone")
-    add(
-        "--checkpoint", nargs="+", type=Path, default=[], metavar="FILE", help="adds cases with these weights"
-    )
-    add("--list", action="store_true", help="prints the cases' labels and stops")
-    add = parser.add_argument_group("how to run it").add_argument
-    add("--device", choices=("cpu", "cuda"), help="default: cuda for the gpu suite, otherwise cpu")
-    add("--backend", choices=("cpu", "triton", "reference"), help="default: the device's kernels")
-    add("--dtype", choices=DTYPES, default="float32", help="the others run under autocast")
-    add("--threads", type=int, default=torch.get_num_threads())
-    add("--compile-mode", choices=("default", "max-autotune-no-cudagraphs"), default="default")
-    add("--time-wrong", action="store_true", help="for tuning: times wrong values too, but never ranks them")
-    add = parser.add_argument_group("time").add_argument
-    add("--budget", type=float, default=1.5, metavar="SECONDS", help="of timing for each case")
-    add("--limit", type=float, default=math.inf, metavar="SECONDS", help="no case starts after this")
-    add("--jobs", type=int, metavar="N", help="compiles ahead in N processes; default: 0 on the CPU")
-    add("--compile-only", action="store_true", help="fills the compilers' caches and times nothing")
-    add = parser.add_argument_group("results").add_argument
-    add(
-        "--out",
-        type=Path,
-        metavar="FILE",
-        help="the JSON, with the chart beside it; default: build/bench/SUITE.json",
-    )
-    add("--resume", action="store_true", help="keeps the cases that the JSON already holds")
-    add("--show", type=Path, metavar="FILE", help="prints an earlier run's JSON, and draws its chart again")
-    return parser
-
-
-def settings_from(arguments: argparse.Namespace) -> Settings:
-    device = arguments.device or ("cuda" if "gpu" in arguments.suite else "cpu")
-    return Settings(
-        suites=tuple(arguments.suite),
-        device=device,
-        backend=arguments.backend or ("triton" if device == "cuda" else "cpu"),
-        dtype=arguments.dtype,
-        threads=arguments.threads,
-        budget=arguments.budget,
-        patterns=tuple(arguments.case),
-        modes=tuple(arguments.mode),
-        peers=tuple(arguments.peer),
-        checkpoints=tuple(arguments.checkpoint),
-        compile_mode=arguments.compile_mode,
-        time_wrong=arguments.time_wrong,
-    )
 
 
 def present(report: Report, json_path: Path) -> int:
@@ -92,12 +36,16 @@ def main(argv: Sequence[str] | None = None) -> int:
     for path in filter(None, [arguments.show, *arguments.checkpoint]):
         if not path.is_file():
             parser.error(f"there is no file {path}")
+    if arguments.resume and not arguments.out:
+        parser.error("--resume needs --out, the JSON to go on with")
+    if arguments.out and arguments.out.suffix != ".json":
+        parser.error(f"--out must name a .json file, got {arguments.out}")
     if arguments.show:
         return present(Report.load(arguments.show), arguments.show)
     settings = settings_from(arguments)
     try:
         cases = select(settings)
-    except (ValueError, pickle.UnpicklingError) as error:
+    except ValueError as error:
         parser.error(str(error))
     if not cases:
         parser.error("no case matches: --list without --case shows a suite's cases")
@@ -107,7 +55,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     if settings.device == "cuda" and not torch.cuda.is_available():
         parser.error("torch finds no CUDA device")
 
-    out = arguments.out or Path("build", "bench", f"{'+'.join(settings.suites)}.json")
+    out = arguments.out or Path(
+        "results", f"{'+'.join(settings.suites)}-{time.strftime('%Y%m%d-%H%M%S')}.json"
+    )
     report = Report(describe_machine(settings))
     if arguments.resume and out.exists():
         earlier = Report.load(out)

@@ -11,6 +11,7 @@ MODES = ("inference", "training")
 DTYPES = ("float32", "bfloat16", "float16")
 PEERS = ("eager", "deterministic", "compile", "onnxruntime", "openvino")
 EAGER = ("eager",)
+UNCOMPILED = tuple(peer for peer in PEERS if peer != "compile")
 
 # Frames at 15 fps: a GTEA video, a 50Salads video, an hour, and six videos of 6,000 on average.
 SHORT, TYPICAL, HOUR = (1_000,), (6_000,), (54_000,)
@@ -29,7 +30,8 @@ class Settings:
     backend: str = "cpu"
     dtype: str = "float32"
     threads: int = 1
-    budget: float = 2.0  # seconds of timing for each case
+    budget: float = 1.5  # seconds of timing for each case
+    rounds: int = 3  # at least, whatever the budget
     patterns: tuple[str, ...] = ()
     modes: tuple[str, ...] = MODES
     peers: tuple[str, ...] = PEERS
@@ -57,6 +59,7 @@ class Case:
     threads: int | None = None
     environment: Mapping[str, str] = field(default_factory=dict)  # set before torch is imported
     checked_frames: int | None = None  # a shorter length to check, where float64 would not fit
+    per_frame: bool = False  # also report time and memory for each frame
     headline: bool = False  # runs first
 
     @property

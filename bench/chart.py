@@ -35,15 +35,20 @@ def draw_chart(report: Report, path: Path) -> None:
         for graphed in (False, True)
         if result.best_peer(graphed)
     ]
-    figure = Figure(figsize=(13, 1.9 + 0.26 * len(rows)), layout="constrained")
+    figure = Figure(figsize=(13, 2 + 0.26 * len(rows)), layout="constrained")
     speed, peak, saved, error = figure.subplots(1, 4, sharey=True, width_ratios=(3, 1.2, 1.2, 1.2))
     _panel(speed, rows, "Speed-up over the fastest peer", Result.speedup)
-    _panel(peak, rows, "Peak memory, of eager's", lambda r, e: r.share_of_eager(e, "peak_bytes"))
-    _panel(saved, rows, "Saved for backward, of eager's", lambda r, e: r.share_of_eager(e, "saved_bytes"))
-    _panel(error, rows, "Output error against float64", lambda _, e: e.output_error or None)
+    _panel(peak, rows, "Peak memory\nas a share of eager's", lambda r, e: r.share_of_eager(e, "peak_bytes"))
+    _panel(
+        saved,
+        rows,
+        "Saved for backward\nas a share of eager's",
+        lambda r, e: r.share_of_eager(e, "saved_bytes"),
+    )
+    _panel(error, rows, "Output error\nagainst float64", lambda _, e: e.output_error or None)
     _finish_speed_panel(speed, rows)
     for axes in (peak, saved):
-        axes.set_xlim(0, max(1.1, axes.get_xlim()[1]))
+        axes.set_xlim(-0.06, max(1.1, axes.get_xlim()[1]))
         axes.xaxis.set_major_formatter(PercentFormatter(1, decimals=0))
     error.set_xlim(1e-9, max(1e-5, 3 * error.dataLim.x1))
     error.set_xscale("log")

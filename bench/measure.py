@@ -74,7 +74,14 @@ def measure(case: Case | Probe, settings: Settings, excluded: Mapping[str, str] 
             with _failure_recorded(entry, trial.device):
                 if lane := referee.admit(contestant, entry):
                     turns.append(partial(take_turn, lane, entry, entry.failure))
-    interleave(turns, settings.budget)
+    interleave(turns, settings.budget, settings.rounds)
+    own = result.entries[0]
+    if case.per_frame and own.ranked and own.median_ms and own.peak_bytes:
+        frames = case.frames[0]
+        result.figures = {
+            "µs a frame": 1e3 * own.median_ms / frames,
+            "peak KB a frame": own.peak_bytes / 1e3 / frames,
+        }
     return result
 
 

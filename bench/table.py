@@ -13,7 +13,9 @@ FIGURES = ("ms", "±", "speed-up", "aim", "peak MB", "saved MB", "error", "gradi
 def print_report(report: Report) -> None:
     # Labels and failures hold file names and brackets, which must not be read as markup.
     console = Console(markup=False, emoji=False, highlight=False, width=160)
-    table = Table("case", "contestant", box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+    table = Table(
+        "case", "contestant", box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True
+    )
     for heading in FIGURES:
         table.add_column(heading, justify="right")
     notes = []
@@ -38,7 +40,7 @@ def summary(result: Result) -> str:
     """One line, for a case that has just ended."""
     if result.failure:
         return f"{result.label}: failed: {result.failure}"
-    parts = [f"{name} {value:.4g}" for name, value in result.figures.items()]
+    parts = [f"{name} {value:,.2f}" for name, value in result.figures.items()]
     parts += [f"{entry.contestant} {_time(entry)}" for entry in result.entries]
     return f"{result.label}: {', '.join(parts)}"
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 import torch
 
-MIN_ROUNDS, MAX_ROUNDS = 3, 15
+MAX_ROUNDS = 15
 TURN_SECONDS = 0.04  # a turn of short steps repeats them for this long
 
 
@@ -27,15 +27,16 @@ class Lane:
             wait_until_idle()
         with self.configured():
             if self.passes > 1:
-                self._time(1)  # refills the caches and wakes the threads
-            seconds = self._time(self.passes) / self.passes
+                self.run(1)  # refills the caches and wakes the threads
+            seconds = self.run(self.passes) / self.passes
         if not self.samples_ms and self.passes == 1 and seconds < TURN_SECONDS:
             self.passes = 1 + int(TURN_SECONDS / seconds)
             self.take_turn()
         else:
             self.samples_ms.append(1e3 * seconds / len(self.steps))
 
-    def _time(self, passes: int) -> float:
+    def run(self, passes: int) -> float:
+        """The seconds that this many passes over the lengths take."""
         synchronize(self.device)
         start = time.perf_counter()
         for _ in range(passes):
@@ -45,13 +46,13 @@ class Lane:
         return time.perf_counter() - start
 
 
-def interleave(turns: Sequence[Callable[[], None]], budget: float) -> None:
+def interleave(turns: Sequence[Callable[[], None]], budget: float, min_rounds: int) -> None:
     """Gives everyone a turn in each round, starting one further on each time, until `budget` is spent."""
     gc.collect()
     gc.freeze()  # or one contestant would pay for scanning the objects that torch.compile left
     start = time.perf_counter()
-    for done in range(MAX_ROUNDS):
-        if done >= MIN_ROUNDS and time.perf_counter() - start > budget:
+    for done in range(max(min_rounds, MAX_ROUNDS)):
+        if done >= min_rounds and time.perf_counter() - start > budget:
             break
         for place in range(len(turns)):
             turns[(done + place) % len(turns)]()

@@ -4,7 +4,9 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from bench.case import EAGER, MODES, PEERS, TYPICAL, Case, Settings
+import torch
+
+from bench.case import EAGER, MODES, TYPICAL, UNCOMPILED, Case, Settings
 from bench.workload import MS_TCN2
 
 # Frames, and changes to the workload. Big batches and widths get fewer frames, to keep eager's step short.
@@ -33,7 +35,7 @@ AVX2_ONLY = {
     "ATEN_CPU_CAPABILITY": "avx2",
     "ONEDNN_MAX_CPU_ISA": "AVX2",  # in torch and in OpenVINO
     "MKL_ENABLE_INSTRUCTIONS": "AVX2",
-    "FASTDIL_CPU_ISA": "avx2",
+    "FASTDIL_ISA": "avx2",
 }
 
 
@@ -49,16 +51,16 @@ def cases(suite: str, settings: Settings) -> Iterator[Case]:
     if suite != "grid":
         return
     targets, wide_targets = {"training": 3, "inference": 1.3}, {"training": 2, "inference": 1.2}
-    uncompiled = tuple(peer for peer in PEERS if peer != "compile")
     for mode, target in targets.items():
         for name in VARIANTS:
             wide = name in ("width-256", "width-512")
             yield variant_case(name, mode, target=wide_targets[mode] if wide else target)
-        yield from (variant_case(name, mode, peers=uncompiled, target=target) for name in UNTUNED)
+        yield from (variant_case(name, mode, peers=UNCOMPILED, target=target) for name in UNTUNED)
         yield from (MS_TCN2.case("tiny", mode, (frames,), peers=EAGER, target=1) for frames in (2, 16, 100))
     yield MS_TCN2.case("tiny", "inference", (1,), peers=EAGER, target=1)  # the official loss is NaN at T=1
     if settings.device == "cpu":
         yield from (MS_TCN2.case("one-thread", m, TYPICAL, target=t, threads=1) for m, t in targets.items())
+    if settings.device == "cpu" and torch.backends.cpu.get_cpu_capability() == "AVX512":
         yield from (
             MS_TCN2.case("avx2", m, TYPICAL, target=t, environment=AVX2_ONLY) for m, t in targets.items()
         )

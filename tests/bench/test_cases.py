@@ -1,0 +1,97 @@
+from dataclasses import replace
+
+import pytest
+import torch
+
+from bench import plain
+from bench.case import EAGER, SUITES
+from bench.cases import select
+from bench.cases.layers import layer_case
+from bench.cases.long import resident_memory
+from bench.cases.trained import trained_workload
+from bench.cases.variants import UNTUNED, VARIANTS
+from bench.contestants import contestants
+from bench.conversions import swapped
+from bench.measure import measure
+from tests.bench.support import SETTINGS, SMALL
+
+SMALL_MS_TCN = replace(SMALL, model="MultiStageModel", depths=(3, 2))
+RESHAPED = {name: changes for name, (_, changes) in (VARIANTS | UNTUNED).items() if "width" not in changes}
+
+
+def assert_all_ranked(case, names):
+    entries = measure(case, SETTINGS).entries
+    assert {entry.contestant: entry.failure for entry in entries} == dict.fromkeys(names)
+    assert all(entry.ranked for entry in entries)
+
+
+@pytest.mark.parametrize("name", RESHAPED)
+def test_both_sides_of_a_variant_compute_the_same(name):
+    case = replace(SMALL, **RESHAPED[name]).case(name, "training", (17,), peers=EAGER)
+    assert_all_ranked(case, ["fastdil", "eager"])
+
+
+@pytest.mark.parametrize("workload", [SMALL, SMALL_MS_TCN], ids=lambda workload: workload.model)
+def test_swapped_models_run_beside_the_classes_of_fastdil(workload):
+    case = workload.case("small", "training", (17,), swap=True, peers=())
+    assert_all_ranked(case, ["fastdil", "swapped", "swapped-plain-loss"])
+
+
+@pytest.mark.parametrize("name", ["residual-layer", "dual-layer"])
+def test_a_swapped_layer_runs_alone(name):
+    assert_all_ranked(layer_case(name, "training", (17,), swap=True, peers=()), ["fastdil", "swapped"])
+
+
+def test_a_partial_swap_is_refused():
+    with pytest.raises(RuntimeError, match="fused 1 of 2 layers"):
+        swapped(plain.DilatedResidualLayer(1, 4, 4), layers=2)
+
+
+@pytest.mark.parametrize("workload", [SMALL, SMALL_MS_TCN], ids=lambda workload: workload.model)
+def test_a_checkpoint_gives_its_sizes_and_weights(workload, tmp_path):
+    weights = workload.build(plain).state_dict()
+    torch.save(weights, tmp_path / "run.model")
+    trained = trained_workload(tmp_path / "run.model")
+    assert replace(trained, weights=None) == workload
+    case = trained.case("trained", "training", (17,), peers=())
+    torch.testing.assert_close(case.plain().model.state_dict(), weights)
+    assert_all_ranked(case, ["fastdil"])
+
+
+def test_a_long_case_is_checked_at_a_shorter_length_and_reported_by_frame():
+    result = measure(
+        SMALL.case("long", "inference", (50,), peers=(), checked_frames=9, per_frame=True), SETTINGS
+    )
+    own = result.entries[0]
+    assert result.figures == {
+        "µs a frame": pytest.approx(20 * own.median_ms),
+        "peak KB a frame": pytest.approx(own.peak_bytes / 50_000),
+    }
+
+
+@pytest.mark.skipif("sys.platform != 'linux'", reason="reads /proc")
+def test_resident_memory_is_reported_for_each_quarter_of_a_run():
+    figures = resident_memory(SETTINGS, steps=4)
+    assert len(figures) == 4
+    assert all(50 < megabytes < 50_000 for megabytes in figures.values())
+
+
+def test_filters_select_by_name_label_and_mode():
+    settings = replace(SETTINGS, suites=SUITES, patterns=("loss-11", "ms-tcn/*/1000"), modes=("training",))
+    assert list(select(settings)) == ["ms-tcn/training/1000", "loss-11/training/6000"]
+
+
+def test_the_quick_suite_has_eager_as_its_only_peer():
+    settings = replace(SETTINGS, suites=("quick",))
+    assert {one.name for case in select(settings).values() for one in contestants(case, settings)} == {
+        "fastdil",
+        "eager",
+    }
+
+
+def test_the_gpu_suite_compiles_only_its_first_four_cases_and_graphs_only_fixed_lengths():
+    settings = replace(SETTINGS, suites=("gpu",), device="cuda")
+    fields = [[one.name for one in contestants(case, settings)] for case in select(settings).values()]
+    ungraphed = ["fastdil", "eager", "deterministic", "compile"]
+    assert fields[:4] == [[*ungraphed, "fastdil+graph", "eager+graph", "compile+graph"], ungraphed] * 2
+    assert not any("compile" in field for field in fields[4:])
