@@ -1,5 +1,6 @@
 """The `fastdil` command. Each subcommand imports its libraries when it runs."""
 
+import io
 import sys
 
 import typer
@@ -24,6 +25,8 @@ app.command()(info.info)
 
 
 def main(arguments: list[str] | None = None) -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a narrow encoding must not lose the scores
     try:
         with report_to_terminal():
             app(arguments, prog_name="fastdil")

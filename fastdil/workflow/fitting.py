@@ -2,9 +2,10 @@
 
 import math
 import time
-from collections.abc import Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -14,34 +15,44 @@ from torch.nn.parallel import DistributedDataParallel
 from fastdil.workflow import runs
 from fastdil.workflow.checkpoints import load_weights, read_tensors, write_tensors
 from fastdil.workflow.files import write_text
-from fastdil.workflow.loading import prefetched
+from fastdil.workflow.loading import FeatureLoader
 from fastdil.workflow.processes import Team
 from fastdil.workflow.reporting import InputError, log, with_progress
 from fastdil.workflow.settings import Schedule
+from fastdil.workflow.videos import Video
 
 CHECK_EVERY = 64  # steps between reads of the losses, each of which waits for the GPU
 CHECKPOINT_SECONDS = 2.0  # epochs shorter than this share a checkpoint, which would outweigh them
 
 
-class Task(Protocol):
-    """What a model learns from: numbered samples, each from one video."""
-
-    def epoch_samples(self, random: np.random.Generator) -> list[int]:
-        """The samples of one epoch, in order."""
-
-    def load(self, samples: Sequence[int]) -> Any:
-        """A batch on the device. Runs in another thread."""
-
-    def step(self, model: nn.Module, batch: Any) -> tuple[Tensor, Tensor, int]:
-        """The loss, how many predictions were right, and out of how many."""
-
-    def blame(self, samples: Sequence[int]) -> str:
-        """The names of their videos. Raises if one has non-finite features."""
-
-
 class Step(NamedTuple):
     samples: list[int]
     weight: float  # 0 in a process that has run out of samples and only keeps the others company
+
+
+class Task(ABC):
+    """What a model learns from: numbered samples, each with a video."""
+
+    def __init__(self, videos: Sequence[Video], loader: FeatureLoader) -> None:
+        self.videos, self.loader = videos, loader
+
+    @abstractmethod
+    def step(self, model: nn.Module, samples: Sequence[int], x: Tensor) -> tuple[Tensor, Tensor, int]:
+        """Given the samples' features: the loss, how many predictions were right, and of how many."""
+
+    def epoch_samples(self, random: np.random.Generator) -> list[int]:
+        return random.permutation(len(self.videos)).tolist()
+
+    def features(self, steps: Sequence[Step]) -> Iterator[Tensor]:
+        return self.loader.batches(
+            [self.videos[sample].features for sample in step.samples] for step in steps
+        )
+
+    def blame(self, samples: Sequence[int]) -> str:
+        """The names of their videos. Raises if one has non-finite features."""
+        for sample in samples:
+            self.videos[sample].features.check_finite(self.loader.step)
+        return ", ".join(self.videos[sample].name for sample in samples)
 
 
 def reseed(*key: int) -> None:
@@ -100,10 +111,10 @@ class Trainer:
     def _run_epoch(self, epoch: int, title: str) -> tuple[float, float]:
         reseed(self.schedule.seed, epoch, self.team.rank)
         steps = self._plan(epoch)
-        batches = prefetched(self.task.load, [step.samples for step in steps], self.team.device)
+        batches = self.task.features(steps)
         unread, rows = [], []
-        for number, (step, batch) in enumerate(zip(with_progress(steps, title), batches, strict=True), 1):
-            loss, correct, count = self.task.step(self.parallel, batch)
+        for number, (step, x) in enumerate(zip(with_progress(steps, title), batches, strict=True), 1):
+            loss, correct, count = self.task.step(self.parallel, step.samples, x)
             (loss if step.weight == 1 else loss * step.weight).backward()
             self.optimizer.step()
             self.optimizer.zero_grad()
@@ -137,7 +148,9 @@ class Trainer:
         parallel = DistributedDataParallel(self.model.train())
         # It regroups the gradients after one backward pass, which changes how their sums round.
         # With that behind it, a resumed run rounds like an unbroken one.
-        self.task.step(parallel, self.task.load(self._plan(0)[0].samples))[0].backward()
+        first = self._plan(0)[0]
+        (x,) = self.task.features([first])
+        self.task.step(parallel, first.samples, x)[0].backward()
         self.optimizer.zero_grad()
         return parallel
 

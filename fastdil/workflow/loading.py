@@ -2,9 +2,8 @@
 
 import mmap
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import TypeVar
 
 import numpy as np
 import torch
@@ -12,15 +11,13 @@ from torch import Tensor
 
 from fastdil.workflow.features import FeatureFile
 
-Item = TypeVar("Item")
-Loaded = TypeVar("Loaded")
-
 _TORCH_FLOATS = (np.float16, np.float32, np.float64)
 _GPU_CACHE_SHARE = 0.25  # of the memory that is free at the start
+_GPU_THREADS = 4  # one thread copies a video more slowly than a GPU trains on it
 
 
 class FeatureLoader:
-    """Gives a file's every `step`th frame as (D,T) float32. With `reuse`, a GPU keeps what fits."""
+    """Gives every `step`th frame of feature files. With `reuse`, a GPU keeps the files that fit."""
 
     def __init__(self, device: torch.device, step: int, *, reuse: bool = False) -> None:
         self.device, self.step = device, step
@@ -28,31 +25,41 @@ class FeatureLoader:
         on_gpu = reuse and device.type == "cuda"
         self.room = int(_GPU_CACHE_SHARE * torch.cuda.mem_get_info(device)[0]) if on_gpu else 0
 
-    def __call__(self, file: FeatureFile) -> Tensor:
-        if file in self.kept:
-            return self.kept[file]
+    def batches(self, groups: Iterable[Sequence[FeatureFile]]) -> Iterator[Tensor]:
+        """Each group as padded (B,D,T) float32, while other threads read the next."""
+        ahead = _GPU_THREADS if self.device.type == "cuda" else 1
+        with ThreadPoolExecutor(ahead) as pool:
+            pending: deque[dict[FeatureFile, Tensor | Future[Tensor]]] = deque()
+            for group in groups:
+                pending.append(
+                    {f: self.kept[f] if f in self.kept else pool.submit(self._read, f) for f in group}
+                )
+                if len(pending) > ahead:
+                    yield self._assemble(pending.popleft())
+            while pending:
+                yield self._assemble(pending.popleft())
+
+    def _read(self, file: FeatureFile) -> Tensor:
         array = file.mapped(self.step)
         x = torch.from_numpy(array if array.dtype in _TORCH_FLOATS else array.astype(np.float32))
-        if self.device.type == "cpu" and x.dtype == torch.float32:
-            _read_pages(array)  # the kernels take the mapping itself, with any strides
-            return x
-        x = upload(x, self.device, torch.float32)
-        if x.nbytes <= self.room:
-            self.room -= x.nbytes
-            self.kept[file] = x
+        if self.device.type == "cuda":
+            return torch.empty_like(x, dtype=torch.float32, pin_memory=True).copy_(x)
+        # The kernels take the mapping itself, so its pages only have to be in memory. Converting is
+        # left to the main thread: a second team of OpenMP threads would slow the kernels down.
+        rows = array if array.strides[0] >= array.strides[1] else array.T
+        rows[:, :: max(mmap.PAGESIZE // rows.strides[1], 1)].max()
         return x
 
-
-def _read_pages(array: np.ndarray) -> None:
-    rows = array if array.strides[0] >= array.strides[1] else array.T
-    rows[:, :: max(mmap.PAGESIZE // rows.strides[1], 1)].max()
-
-
-def upload(x: Tensor, device: torch.device, dtype: torch.dtype) -> Tensor:
-    """Converts and moves a host tensor without waiting for the GPU."""
-    if device.type != "cuda":
-        return x.to(dtype).to(device)
-    return torch.empty_like(x, dtype=dtype, pin_memory=True).copy_(x).to(device, non_blocking=True)
+    def _assemble(self, group: dict[FeatureFile, Tensor | Future[Tensor]]) -> Tensor:
+        videos = []
+        for file, x in group.items():
+            if isinstance(x, Future):
+                x = x.result().float().to(self.device, non_blocking=self.device.type == "cuda")
+                if x.nbytes <= self.room:
+                    self.room -= x.nbytes
+                    self.kept[file] = x
+            videos.append(x)
+        return pad_batch(videos)
 
 
 def pad_batch(sequences: Sequence[Tensor], value: int = 0) -> Tensor:
@@ -65,18 +72,3 @@ def pad_batch(sequences: Sequence[Tensor], value: int = 0) -> Tensor:
         row[..., : one.shape[-1]] = one
         row[..., one.shape[-1] :] = value
     return batch
-
-
-def prefetched(
-    load: Callable[[Item], Loaded], items: Iterable[Item], device: torch.device
-) -> Iterator[Loaded]:
-    """`map`, with a few threads running ahead. Kernels on the CPU need the cores themselves."""
-    ahead = 1 if device.type == "cpu" else 4
-    with ThreadPoolExecutor(ahead) as pool:
-        pending: deque[Future[Loaded]] = deque()
-        for item in items:
-            pending.append(pool.submit(load, item))
-            if len(pending) > ahead:
-                yield pending.popleft().result()
-        while pending:
-            yield pending.popleft().result()

@@ -19,6 +19,8 @@ from fastdil.workflow.processes import choose_device
 from fastdil.workflow.reporting import InputError, log
 from fastdil.workflow.segmenter import Segmentation, Segmenter, load_backbone, load_run
 
+_SEGMENTS_HEADER = '[\n {\n  "start": 0,'
+
 
 def predict(
     model: PathLike,
@@ -66,7 +68,9 @@ def predict(
     paths = _feature_paths(sources, next(n for n in (split, run.split, 1) if n is not None))
     files = orient(list(paths.values()), [map_array(path).shape for path in paths.values()], run.feature_dim)
     for video in paths:
-        _check_replaceable(out / video)
+        _check_replaceable(out / video, PREDICTION_HEADER)
+        if segments:
+            _check_replaceable(out / f"{video}.json", _SEGMENTS_HEADER)
     if seen := sorted(set(paths) & set(run.train_videos)):
         log.warning(f"{model} was trained on {len(seen)} of these videos, such as {seen[0]}")
     for video, result in zip(paths, segmenter.segment(files, sampling, choose_device(device)), strict=True):
@@ -117,8 +121,8 @@ def _feature_paths(sources: Sequence[Path], split: int) -> dict[str, Path]:
     return paths
 
 
-def _check_replaceable(path: Path) -> None:
+def _check_replaceable(path: Path, header: str) -> None:
     if path.exists():
         with path.open(encoding="utf-8-sig", errors="replace") as file:
-            if file.read(len(PREDICTION_HEADER)) != PREDICTION_HEADER:
+            if file.read(len(header)) != header:
                 raise InputError(f"{path}: exists and is not a prediction; choose another --out")

@@ -12,15 +12,15 @@ import torch
 from torch import Tensor, nn
 
 from fastdil.intervals import Runs, runs_of
-from fastdil.refiner.matching import Targets, match, segment_loss
-from fastdil.refiner.segments import Segments, pack
+from fastdil.refiner.matching import match, segment_loss
+from fastdil.refiner.segments import pack
 from fastdil.workflow import runs
 from fastdil.workflow.checkpoints import read_tensors, write_tensors
 from fastdil.workflow.dataset import DataFolder
 from fastdil.workflow.evaluation import background_indices
 from fastdil.workflow.files import PathLike
-from fastdil.workflow.fitting import Trainer, reseed
-from fastdil.workflow.loading import FeatureLoader, pad_batch
+from fastdil.workflow.fitting import Task, Trainer, reseed
+from fastdil.workflow.loading import FeatureLoader
 from fastdil.workflow.metrics import Scores
 from fastdil.workflow.processes import Team, joined_team
 from fastdil.workflow.reporting import InputError
@@ -28,7 +28,6 @@ from fastdil.workflow.segmenter import Segmenter, build_refiner, load_backbone
 from fastdil.workflow.settings import RefinerSettings
 from fastdil.workflow.training import (
     Job,
-    VideoTask,
     backbone_trainer,
     run_all_splits,
     score_run,
@@ -164,15 +163,15 @@ def held_out_drafts(
 def _write_drafts(path: Path, model: nn.Module, videos: Sequence[Video], loader: FeatureLoader) -> None:
     """Keeps only the runs of the logits' argmax: this model's features have a basis of their own."""
     drafts = {}
-    for video in videos:
-        logits = model(loader(video.features)[None])[-1, 0]
+    for video, x in zip(videos, loader.batches([video.features] for video in videos), strict=True):
+        logits = model(x)[-1, 0]
         if not logits.isfinite().all():
             video.features.check_finite(loader.step)
         drafts[video.name] = torch.from_numpy(np.stack(runs_of(logits.max(0).indices.cpu().numpy())))
     write_tensors(path, drafts)
 
 
-class RefinerTask(VideoTask):
+class RefinerTask(Task):
     """Each epoch pairs every video's final features with one of its drafts."""
 
     def __init__(
@@ -193,13 +192,9 @@ class RefinerTask(VideoTask):
             videos * self.drafts_per_video + random.integers(self.drafts_per_video, size=len(videos))
         ).tolist()
 
-    def load(self, samples: Sequence[int]) -> tuple[Tensor, Segments, Targets]:
-        x = pad_batch([self.loader(self.videos[sample].features) for sample in samples])
+    def step(self, model: nn.Module, samples: Sequence[int], x: Tensor) -> tuple[Tensor, Tensor, int]:
         segments = pack([self.drafts[sample] for sample in samples], x.shape[2], x.device)
-        return x, segments, match(segments, [runs_of(self.videos[sample].labels) for sample in samples])
-
-    def step(self, model: nn.Module, batch: tuple[Tensor, Segments, Targets]) -> tuple[Tensor, Tensor, int]:
-        x, segments, targets = batch
+        targets = match(segments, [runs_of(self.videos[sample].labels) for sample in samples])
         with torch.no_grad():
             _, features = self.backbone(x, lengths=segments.lengths, return_features=True)
         _, logits, offsets = model(features, segments)

@@ -16,7 +16,7 @@ from fastdil.workflow.checkpoints import Weights, build_backbone, load_weights, 
 from fastdil.workflow.features import FeatureFile
 from fastdil.workflow.files import PathLike
 from fastdil.workflow.labels import Labels
-from fastdil.workflow.loading import FeatureLoader, prefetched
+from fastdil.workflow.loading import FeatureLoader
 from fastdil.workflow.reporting import InputError, log, with_progress
 
 
@@ -37,10 +37,10 @@ class Segmenter:
         """Each file's result, with every prediction repeated to the labels' frame rate."""
         for model in filter(None, (self.backbone, self.refiner)):
             model.to(device).eval()
-        inputs = prefetched(FeatureLoader(device, sampling.feature_step), files, device)
+        inputs = FeatureLoader(device, sampling.feature_step).batches([file] for file in files)
         for file, x in zip(with_progress(files, "predicting"), inputs, strict=True):
             try:
-                labels, confidence = self._label(x[None])
+                labels, confidence = self._label(x)
             except ValueError as error:
                 file.check_finite(sampling.feature_step)
                 raise InputError(f"{file.path}: {error}") from None

@@ -6,7 +6,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -17,9 +16,9 @@ from fastdil.workflow.checkpoints import build_backbone
 from fastdil.workflow.dataset import DataFolder, split_folder
 from fastdil.workflow.evaluation import background_indices
 from fastdil.workflow.files import PathLike, write_json
-from fastdil.workflow.fitting import Trainer, reseed
+from fastdil.workflow.fitting import Task, Trainer, reseed
 from fastdil.workflow.labels import check_same_classes, write_prediction
-from fastdil.workflow.loading import FeatureLoader, pad_batch, upload
+from fastdil.workflow.loading import FeatureLoader, pad_batch
 from fastdil.workflow.metrics import Scores, mean_scores, scores_of, tally
 from fastdil.workflow.processes import Team, joined_team
 from fastdil.workflow.reporting import InputError, log
@@ -146,27 +145,10 @@ def videos_of_run(data: DataFolder, folder: Path, run: runs.Run, split: int | No
     return videos
 
 
-class VideoTask:
-    """Samples that are whole videos, shuffled in each epoch."""
-
-    def __init__(self, videos: Sequence[Video], loader: FeatureLoader) -> None:
-        self.videos, self.loader = videos, loader
-
-    def epoch_samples(self, random: np.random.Generator) -> list[int]:
-        return random.permutation(len(self.videos)).tolist()
-
-    def blame(self, samples: Sequence[int]) -> str:
-        for sample in samples:
-            self.videos[sample].features.check_finite(self.loader.step)
-        return ", ".join(self.videos[sample].name for sample in samples)
-
-
-class BackboneTask(VideoTask):
+class BackboneTask(Task):
     def __init__(self, videos: Sequence[Video], loader: FeatureLoader, settings: Settings) -> None:
         super().__init__(videos, loader)
-        self.targets = [
-            upload(torch.from_numpy(video.labels), loader.device, torch.int64) for video in videos
-        ]
+        self.targets = [torch.from_numpy(video.labels).to(loader.device, torch.int64) for video in videos]
         self.loss = SegmentationLoss(
             0.0 if settings.loss == "ce" else settings.smoothing,
             settings.tau,
@@ -174,13 +156,9 @@ class BackboneTask(VideoTask):
             smoothing_term="kl" if settings.loss == "kl" else "truncated_mse",
         )
 
-    def load(self, samples: Sequence[int]) -> tuple[Tensor, Tensor, list[int]]:
-        x = pad_batch([self.loader(self.videos[sample].features) for sample in samples])
-        targets = [self.targets[sample] for sample in samples]
-        return x, pad_batch(targets, PADDING_LABEL), [len(target) for target in targets]
-
-    def step(self, model: nn.Module, batch: tuple[Tensor, Tensor, list[int]]) -> tuple[Tensor, Tensor, int]:
-        x, target, counts = batch
+    def step(self, model: nn.Module, samples: Sequence[int], x: Tensor) -> tuple[Tensor, Tensor, int]:
+        target = pad_batch([self.targets[sample] for sample in samples], PADDING_LABEL)
+        counts = [len(self.videos[sample].labels) for sample in samples]
         lengths = counts if len(counts) > 1 else None  # one video has no padding
         logits = model(x, lengths=lengths)
         correct = (logits.detach()[-1].max(1).indices == target).sum()

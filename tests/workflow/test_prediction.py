@@ -93,7 +93,8 @@ def test_each_prediction_is_repeated_at_the_sample_rate(
 
 
 def test_segments_cover_the_video_with_their_confidence(data, out, model, official):
-    predict(official, data, out, segments=True, device="cpu")
+    for _ in range(2):  # its own files may be replaced
+        predict(official, data, out, segments=True, device="cpu")
     segments = json.loads((out / "y.take.2.json").read_text(encoding="utf-8"))
     runs = [(name, len(list(run))) for name, run in groupby(predicted_names(out / "y.take.2"))]
     assert [(one["label"], one["end"] - one["start"]) for one in segments] == runs

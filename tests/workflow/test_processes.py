@@ -42,9 +42,9 @@ def test_two_processes_train_like_one_with_twice_the_batch(data, out, tmp_path):
     assert result.stdout.count("F1@50") == 1
     assert f"{evaluate(data, out)['Acc']:.2f}" in result.stdout
     train(data, tmp_path / "single", batch_size=2, dropout=0.0, **TINY)
-    torch.testing.assert_close(
-        checkpoint(out)["model"], checkpoint(tmp_path / "single")["model"], rtol=0, atol=1e-5
-    )
+    # Adam's moments show a wrongly scaled gradient, which the weights would hide.
+    ours, theirs = (checkpoint(run)["optimizer"]["state"] for run in (out, tmp_path / "single"))
+    torch.testing.assert_close(ours, theirs, rtol=1e-4, atol=1e-7)
 
 
 def test_non_finite_features_stop_every_process_with_one_message(data, out):
