@@ -7,7 +7,7 @@ from typing import Any
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter, PercentFormatter
+from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormatter
 
 from bench.machine import in_one_line
 from bench.results import Entry, Report, Result
@@ -24,6 +24,7 @@ MARKS = {
     "openvino": ("#CC79A7", "X"),
 }
 OTHER_MARK = ("#56B4E9", "*")
+MOST_SHARE = 2.0  # a few frames need next to no memory in eager, and would squash every other row
 
 Row = tuple[Result, bool]  # a case, and whether these are its graphed contestants
 
@@ -38,18 +39,19 @@ def draw_chart(report: Report, path: Path) -> None:
     figure = Figure(figsize=(13, 2 + 0.26 * len(rows)), layout="constrained")
     speed, peak, saved, error = figure.subplots(1, 4, sharey=True, width_ratios=(3, 1.2, 1.2, 1.2))
     _panel(speed, rows, "Speed-up over the fastest peer", Result.speedup)
-    _panel(peak, rows, "Peak memory\nas a share of eager's", lambda r, e: r.share_of_eager(e, "peak_bytes"))
+    _panel(peak, rows, "Peak memory\nas a share of eager's", lambda r, e: _share(r, e, "peak_bytes"))
     _panel(
         saved,
         rows,
         "Saved for backward\nas a share of eager's",
-        lambda r, e: r.share_of_eager(e, "saved_bytes"),
+        lambda r, e: _share(r, e, "saved_bytes"),
     )
     _panel(error, rows, "Output error\nagainst float64", lambda _, e: e.output_error or None)
     _finish_speed_panel(speed, rows)
     for axes in (peak, saved):
+        axes.xaxis.set_major_locator(MaxNLocator(3, steps=[1, 5, 10]))
         axes.set_xlim(-0.06, max(1.1, axes.get_xlim()[1]))
-        axes.xaxis.set_major_formatter(PercentFormatter(1, decimals=0))
+        axes.xaxis.set_major_formatter(FuncFormatter(lambda x, _: f"{'≥' if x >= MOST_SHARE else ''}{x:.0%}"))
     error.set_xlim(1e-9, max(1e-5, 3 * error.dataLim.x1))
     error.set_xscale("log")
 
@@ -61,6 +63,11 @@ def draw_chart(report: Report, path: Path) -> None:
     figure.legend(legend.values(), legend, loc="outside upper center", ncols=8, frameon=False)
     figure.supxlabel(fill(in_one_line(report.machine), 170), fontsize=8, color="#555555", parse_math=False)
     figure.savefig(path, dpi=120)
+
+
+def _share(result: Result, entry: Entry, figure: str) -> float | None:
+    share = result.share_of_eager(entry, figure)
+    return None if share is None else min(share, MOST_SHARE)
 
 
 def _panel(axes: Axes, rows: list[Row], title: str, value: Callable[[Result, Entry], float | None]) -> None:

@@ -44,6 +44,7 @@ class Result:
     entries: list[Entry] = field(default_factory=list)
     frames: list[int] = field(default_factory=list)
     target: float | None = None
+    absent_peers: list[str] = field(default_factory=list)  # left out on request, or failed
     figures: dict[str, float] = field(default_factory=dict)  # a probe's, or those for each frame
     failure: str | None = None  # of the case as a whole
     seconds: float = 0.0  # that the case took, set-up included

@@ -49,7 +49,8 @@ def _cells(result: Result, entry: Entry) -> list[str]:
     speedup = None if entry.peer else result.speedup(entry)
     aim = ""
     if speedup and result.target and entry.contestant.startswith("fastdil"):
-        aim = f"{result.target:g}x {'met' if speedup >= result.target else 'missed'}"
+        verdict = "missed" if speedup < result.target else "open" if result.absent_peers else "met"
+        aim = f"{result.target:g}x {verdict}"
     return [
         _time(entry),
         _text(entry.spread, "{:.0%}"),
@@ -74,7 +75,7 @@ def _memory(result: Result, entry: Entry, figure: str) -> str:
     if size is None:
         return ""
     share = None if entry.peer else result.share_of_eager(entry, figure)
-    return _text(share, "({:.0%}) ") + f"{size / 1e6:,.1f}"
+    return _text(share, "({:.0%}) " if (share or 0) < 10 else "({:.0f}x) ") + f"{size / 1e6:,.1f}"
 
 
 def _text(value: float | None, template: str) -> str:
