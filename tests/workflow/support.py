@@ -1,18 +1,30 @@
 """A tiny data folder, and ways to run commands on it."""
 
+import os
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
 import torch
+
+from fastdil.workflow import fitting
 
 CLASSES = ["background", "cut", "mélanger", "pour"]
 FEATURE_DIM = 6
 FRAMES = {"a": 60, "b.v1.2": 75, "c": 90, "d": 64, "e": 81, "x": 70, "y.take.2": 95}
 TRAIN, TEST = list(FRAMES)[:5], list(FRAMES)[5:]
 TINY = {"layers": 3, "later_layers": 2, "stages": 2, "width": 8, "epochs": 2, "device": "cpu"}
-TINY_FLAGS = [word for name, value in TINY.items() for word in (f"--{name.replace('_', '-')}", str(value))]
+TINY_REFINER = {"width": 8, "frame_width": 4, "folds": 2, "epochs": 2, "device": "cpu"}
 STORED = Path(__file__).parent / "stored"
+
+
+def as_flags(options):
+    return [word for name, value in options.items() for word in (f"--{name.replace('_', '-')}", str(value))]
+
+
+TINY_FLAGS = as_flags(TINY)
 
 
 def write_lines(path, lines):
@@ -71,3 +83,25 @@ def predicted_names(path):
     header, names = path.read_text(encoding="utf-8").split("\n")
     assert header == "### Frame level recognition: ###"
     return names.split(" ")
+
+
+def interrupt_write(monkeypatch, number):
+    """Stops the program just before its `number`th finished file would take its place."""
+    replace, calls = Path.replace, []
+
+    def interrupted(source, destination):
+        calls.append(destination)
+        if len(calls) == number:
+            raise KeyboardInterrupt
+        return replace(source, destination)
+
+    monkeypatch.setattr(Path, "replace", interrupted)
+    monkeypatch.setattr(fitting, "CHECKPOINT_SECONDS", 0)
+
+
+def torchrun(*arguments):
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--local-addr=127.0.0.1"]
+    rendezvous = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
+    loopback = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
+    command = [*launcher, *rendezvous, "-m", "fastdil", *map(str, arguments)]
+    return subprocess.run(command, env=os.environ | loopback, capture_output=True, text=True, timeout=300)

@@ -22,7 +22,7 @@ def test_info_names_versions_and_the_instruction_set(command):
     assert f"instruction set  {cpu.instruction_set()} " in text
 
 
-@pytest.mark.parametrize("name", ["demo", "train", "predict", "eval", "plot", "info"])
+@pytest.mark.parametrize("name", ["demo", "train", "refine", "predict", "eval", "plot", "info"])
 def test_every_command_has_help(command, name):
     outcome = command(name, "--help")
     assert outcome.status == 0

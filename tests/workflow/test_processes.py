@@ -1,9 +1,5 @@
 """Training under torchrun, with gloo on the loopback interface."""
 
-import os
-import subprocess
-import sys
-
 import pytest
 import torch
 
@@ -11,15 +7,7 @@ from fastdil.workflow.evaluation import evaluate
 from fastdil.workflow.fitting import plan_steps
 from fastdil.workflow.processes import Team
 from fastdil.workflow.training import train
-from tests.workflow.support import TINY, TINY_FLAGS, checkpoint, edit_features, edit_text, poison
-
-
-def torchrun(*arguments):
-    launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--local-addr=127.0.0.1"]
-    rendezvous = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
-    loopback = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
-    command = [*launcher, *rendezvous, "-m", "fastdil", *map(str, arguments)]
-    return subprocess.run(command, env=os.environ | loopback, capture_output=True, text=True, timeout=300)
+from tests.workflow.support import TINY, TINY_FLAGS, checkpoint, edit_features, edit_text, poison, torchrun
 
 
 @pytest.mark.parametrize(("samples", "batch_size", "size"), [(5, 1, 2), (7, 2, 3), (1, 4, 3), (8, 2, 2)])

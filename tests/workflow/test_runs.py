@@ -4,11 +4,9 @@ import json
 import subprocess
 import sys
 import time
-from pathlib import Path
 
 import pytest
 
-from fastdil.workflow import fitting
 from fastdil.workflow.training import cross_validate, train
 from tests.workflow.support import (
     TINY,
@@ -18,22 +16,9 @@ from tests.workflow.support import (
     contents,
     copy_folder,
     edit_text,
+    interrupt_write,
     write_lines,
 )
-
-
-def interrupt_write(monkeypatch, number):
-    """Stops the program just before its `number`th finished file would take its place."""
-    replace, calls = Path.replace, []
-
-    def interrupted(source, destination):
-        calls.append(destination)
-        if len(calls) == number:
-            raise KeyboardInterrupt
-        return replace(source, destination)
-
-    monkeypatch.setattr(Path, "replace", interrupted)
-    monkeypatch.setattr(fitting, "CHECKPOINT_SECONDS", 0)
 
 
 @pytest.mark.parametrize("write", range(1, 9))
