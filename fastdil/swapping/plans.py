@@ -63,7 +63,8 @@ class Planner:
 
     def __call__(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         run, inputs = None, None
-        if torch.compiler.is_exporting() or torch.jit.is_tracing() or has_global_hooks():
+        # Under torch.compile, torch 2.10 answers is_exporting() with True.
+        if torch.compiler._is_exporting_flag or torch.jit.is_tracing() or has_global_hooks():
             pass
         elif torch.compiler.is_compiling():
             sketches = tuple(_sketch(value) for value in (*args, *kwargs.values()))
@@ -112,7 +113,6 @@ def _sketch(value: Any) -> tuple[str, Any]:
     return "constant", 0 if isinstance(value, int) else 0.0
 
 
-@torch.compiler.assume_constant_result
 def _plan_for_compiler(key: str, sketches: tuple[tuple[str, Any], ...], keywords: tuple[str, ...]) -> str:
     """Runs outside the compiler, which then traces the plan's guards and program like any code."""
     planner = _planners[key]
@@ -122,3 +122,7 @@ def _plan_for_compiler(key: str, sketches: tuple[tuple[str, Any], ...], keywords
     name = f"plan_{len(vars(planner.compiled))}"
     setattr(planner.compiled, name, tuple(analyse(planner.module, tuple(values[:count]), kwargs).plan))
     return name
+
+
+# `torch.compiler.assume_constant_result` would import Dynamo, which takes longer than a swap.
+_plan_for_compiler._dynamo_marked_constant = True  # type: ignore[attr-defined]

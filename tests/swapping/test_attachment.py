@@ -7,10 +7,11 @@ import pickle
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch import nn
 
 import fastdil
-from tests.swapping.support import WIDTH, Layer, Net, Twins, frame_mask, frames, fused_calls, written
+from tests.swapping.support import WIDTH, Layer, Net, Twins, frame_mask, frames, fused_calls
 
 
 def test_class_parameters_and_keys_stay_the_same():
@@ -96,9 +97,17 @@ def test_a_second_swap_changes_nothing():
     assert twins.compare(frames()) == [3]
 
 
-def test_symbolic_and_script_tracing_see_the_written_code():
-    twins, x = Twins(written(Net, lambda s, x: Net.forward(s, x))), frames()
-    assert torch.equal(torch.fx.symbolic_trace(twins.swapped)(x), twins.plain(x))
+class Scriptable(Layer):
+    def forward(self, x):
+        return x + self.mix(F.relu(self.wide(x)))
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize("convert", [torch.fx.symbolic_trace, torch.jit.script])
+def test_torchs_other_tracers_see_the_written_code(convert):
+    twins, x = Twins(nn.Sequential(Scriptable(), Scriptable())), frames(WIDTH)
+    assert torch.equal(convert(twins.swapped)(x), twins.plain(x))
+    assert twins.compare(x) == [2]
 
 
 def test_a_compiled_model_stays_fused_and_follows_edits(native):

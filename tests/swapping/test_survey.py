@@ -1,5 +1,9 @@
 """The report says what was fused, and why the rest was not."""
 
+import subprocess
+import sys
+from pathlib import Path
+
 import pytest
 from torch import nn
 
@@ -50,6 +54,15 @@ def test_fastdils_own_modules_are_left_as_they_are():
     assert twins.report.fused_layers == 1
     assert "fused already" in dict(twins.report.untraced)["0"]
     assert twins.compare(frames()) == [2, 1]
+
+
+def test_swapping_does_not_wait_for_the_compiler_to_load():
+    script = (
+        "import sys, fastdil; from bench import plain;"
+        "assert fastdil.swap(plain.DilatedResidualLayer(1, 4, 4)).fused_layers == 1;"
+        "assert 'torch._dynamo' not in sys.modules"
+    )
+    subprocess.run([sys.executable, "-c", script], check=True, cwd=Path(plain.__file__).parents[1])
 
 
 def test_only_a_module_can_be_swapped():
