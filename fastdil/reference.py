@@ -31,7 +31,7 @@ def stage(
             update = F.conv1d(hidden, *next(convs)).relu()
         else:
             update = F.conv1d(hidden.relu(), *next(convs))
-        x = apply_padding(x + F.dropout(update, rate, training=rate > 0), mask, lengths)
+        x = apply_padding(x + F.dropout(update, rate), mask, lengths)
     if not spec.project_out:
         return StageOutputs(None, x)
     logits = apply_padding(F.conv1d(x, *next(convs)), mask, lengths)

@@ -12,6 +12,8 @@ import fastdil
 from fastdil import backends
 from fastdil.backends import cpu
 
+pytest.register_assert_rewrite("tests.support")
+
 TRITON_DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 if TRITON_DEVICE == "cpu":
     os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is imported

@@ -26,6 +26,11 @@ def assert_agree(actual, expected, bound=FLOAT32_BOUND):
     assert not {name: error for name, error in errors.items() if not error <= bound}
 
 
+def assert_within_twice_eagers_error(fused, eager, exact):
+    errors = {name: [relative_error(run[name], exact[name]) for run in (fused, eager)] for name in exact}
+    assert not {name: pair for name, pair in errors.items() if not pair[0] <= max(2 * pair[1], 1e-6)}
+
+
 def assert_identical(actual, expected):
     assert actual.keys() == expected.keys()
     assert not [name for name in expected if not torch.equal(actual[name], expected[name])]
@@ -95,21 +100,45 @@ class StageCase:
     layout: str = "contiguous"
 
     @classmethod
-    def draw(cls, spec, batch, frames, width, inputs=7, classes=5, padding=None, layout="contiguous"):
+    def random(cls, spec, batch, frames, width, inputs=7, classes=5, padding=None, layout="contiguous"):
         inputs = inputs if spec.project_in else width
-        # Rounding may flip a ReLU whose input is all but zero, which says nothing about a kernel.
+        parameters = [
+            torch.randn(shape) / (math.sqrt(math.prod(shape[1:])) if len(shape) > 1 else 3)
+            for shape in spec.parameter_shapes(inputs, width, classes)
+        ]
+        mask, lengths = draw_padding(padding, batch, frames)
+        x = fill_padding(torch.randn(batch, inputs, frames), lengths)
+        return cls(spec, x, parameters, mask, lengths, layout)
+
+    @classmethod
+    def draw(cls, spec, *args, **kwargs):
+        """A random case that float32 can get right."""
         for _ in range(200):
-            parameters = [
-                torch.randn(shape) / (math.sqrt(math.prod(shape[1:])) if len(shape) > 1 else 3)
-                for shape in spec.parameter_shapes(inputs, width, classes)
-            ]
-            mask, lengths = draw_padding(padding, batch, frames)
-            x = fill_padding(torch.randn(batch, inputs, frames), lengths)
-            with ReluMargin() as probe:
-                reference.stage(spec, x, parameters, mask, lengths)
-            if probe.margin > 1e-5:
-                return cls(spec, x, parameters, mask, lengths, layout)
+            case = cls.random(spec, *args, **kwargs)
+            if replace(case, spec=spec._replace(dropout=[0.0] * spec.depth)).is_well_conditioned():
+                return case
         raise AssertionError("this case is too large to keep every ReLU away from zero")
+
+    @classmethod
+    def steady(cls, spec, *args, **kwargs):
+        """A case with each ReLU held on or off: in low precision, chance flips swamp all other error."""
+        case, per_layer = cls.random(spec, *args, **kwargs), 2 * spec.convs_per_layer + 2
+        biases_before_relu = [per_layer - 1] if spec.form == "official" else range(1, per_layer - 2, 2)
+        for layer in range(spec.depth):
+            for place in biases_before_relu:
+                index = 2 * spec.project_in + layer * per_layer + place
+                case.parameters[index].sign_()
+                case.parameters[index - 1].div_(20)
+        return case
+
+    def is_well_conditioned(self):
+        """A ReLU at all but zero, or a sum that cancels, would defeat any float32 code."""
+        with ReluMargin() as probe:
+            reference.stage(self.spec, self.x, self.parameters, self.mask, self.lengths)
+        if probe.margin < 1e-5:
+            return False
+        eager, exact = self.plain(dtype=torch.float32), self.plain()
+        return all(relative_error(eager[name], exact[name]) < FLOAT32_BOUND / 5 for name in exact)
 
     def rounded_to(self, dtype):
         parameters = [parameter.to(dtype).float() for parameter in self.parameters]

@@ -87,7 +87,8 @@ def select(x: Tensor, *constants: Tensor | None) -> str:
 def _common_refusal(x: Tensor, constants: Sequence[Tensor | None]) -> str | None:
     if x.dtype not in KERNEL_DTYPES:
         return f"its kernels take float32, bfloat16 and float16, not {x.dtype}"
-    if torch.compiler.is_exporting() or torch.jit.is_tracing():
+    # Before 2.13, Dynamo may take `is_exporting()` for True under plain torch.compile.
+    if torch.compiler._is_exporting_flag or torch.jit.is_tracing():
         return "an exported graph holds standard operators only"
     if x.numel() == 0:
         return "the batch is empty"
@@ -99,6 +100,9 @@ def _common_refusal(x: Tensor, constants: Sequence[Tensor | None]) -> str | None
     return None
 
 
-@torch.compiler.assume_constant_result
 def _device_refusal(name: str, device: torch.device) -> str | None:
     return load(name).refusal(device)
+
+
+# What `torch.compiler.assume_constant_result` does, less its import of Dynamo and Triton.
+_device_refusal._dynamo_marked_constant = True  # type: ignore[attr-defined]

@@ -37,7 +37,7 @@ def test_backward_uses_the_masks_of_forward(target, form, width, padding):
     masks = iter(drawn_masks(case, target.device, seed=3))
     torch.manual_seed(3)
     fused = case.fused(target.device)
-    with mock.patch("torch.nn.functional.dropout", lambda x, rate, training: x * next(masks) / (1 - rate)):
+    with mock.patch("torch.nn.functional.dropout", lambda x, rate: x * next(masks) / (1 - rate)):
         assert_agree(fused, case.plain())
 
 

@@ -2,7 +2,6 @@
 
 import math
 import random
-from dataclasses import replace
 
 import pytest
 import torch
@@ -13,7 +12,7 @@ from tests.support import (
     StageCase,
     assert_agree,
     assert_identical,
-    relative_error,
+    assert_within_twice_eagers_error,
     stack,
     whole_stage,
 )
@@ -109,29 +108,11 @@ def test_either_output_may_go_unused(target, used):
 @pytest.mark.parametrize("form", FORMS)
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 def test_half_precision_is_within_twice_eagers_error(target, form, dtype):
-    case = StageCase.draw(whole_stage(form, [1, 2, 4, 8], softmax=True), 2, 60, 64, 19, 19, "lengths")
-    case = away_from_relu_flips(case).rounded_to(dtype)
+    case = StageCase.steady(whole_stage(form, [1, 2, 4, 8], softmax=True), 2, 60, 64, 19, 19, "lengths")
+    case = case.rounded_to(dtype)
     fused = case.fused(target.device, dtype)
     assert {result.dtype for result in fused.values()} == {dtype}
     assert_within_twice_eagers_error(fused, case.plain(target.device, dtype), case.plain())
-
-
-def away_from_relu_flips(case):
-    """Holds each ReLU on or off: in low precision, chance flips would swamp what is compared."""
-    per_layer = 2 * case.spec.convs_per_layer + 2
-    before_relu = [per_layer - 1] if case.spec.form == "official" else range(1, per_layer - 2, 2)
-    parameters = list(case.parameters)
-    for layer in range(case.spec.depth):
-        for place in before_relu:
-            index = 2 + layer * per_layer + place
-            parameters[index] = parameters[index].sign()
-            parameters[index - 1] = parameters[index - 1] / 12
-    return replace(case, parameters=parameters)
-
-
-def assert_within_twice_eagers_error(fused, eager, exact):
-    errors = {name: [relative_error(run[name], exact[name]) for run in (fused, eager)] for name in exact}
-    assert not {name: pair for name, pair in errors.items() if not pair[0] <= max(2 * pair[1], 1e-6)}
 
 
 @pytest.mark.parametrize("form", FORMS)

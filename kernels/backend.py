@@ -1,0 +1,64 @@
+"""The Triton back end, as `fastdil.backends.Backend`. Triton is imported when a kernel first runs."""
+
+from collections.abc import Sequence
+from functools import cache
+from importlib import import_module
+from importlib.util import find_spec
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fastdil.kernels import plan
+from fastdil.spec import LossCall, StageCall, StageGradients, StageOutputs
+
+
+@cache
+def _module(name: str) -> Any:
+    return import_module(f"fastdil.kernels.{name}")
+
+
+@cache
+def refusal(device: torch.device) -> str | None:
+    if find_spec("triton") is None:
+        return 'Triton is not installed: pip install "fastdil[triton]"'
+    if device.type == "cpu":
+        return (
+            None if _module("launch").interpreting() else "it takes CPU tensors only with TRITON_INTERPRET=1"
+        )
+    if device.type != "cuda" or torch.version.hip is not None:
+        return f"it needs tensors on an NVIDIA GPU, not on {device}"
+    if torch.cuda.get_device_capability(device) < (8, 0):
+        return "it needs a GPU of compute capability 8.0 (Ampere) or later"
+    return None
+
+
+def _device_of(tensor: Tensor) -> Any:
+    return torch.cuda.device(tensor.get_device())  # -1, for the CPU, changes nothing
+
+
+def allocate_saved(call: StageCall) -> list[Tensor]:
+    return list(plan.allocate(call, save=True))
+
+
+def stage_forward(call: StageCall, outputs: StageOutputs, saved: Sequence[Tensor]) -> None:
+    with _device_of(call.x):
+        buffers = plan.Buffers(*saved) if saved else plan.allocate(call, save=False)
+        _module("stage").Forward(call, buffers).run(outputs, save=bool(saved))
+
+
+def stage_backward(
+    call: StageCall, saved: Sequence[Tensor], incoming: StageOutputs, grads: StageGradients
+) -> None:
+    with _device_of(call.x):
+        _module("stage").Backward(call, plan.Buffers(*saved), grads).run(incoming)
+
+
+def loss_forward(call: LossCall, loss: Tensor, scales: Tensor) -> None:
+    with _device_of(loss):
+        _module("loss").forward(call, loss, scales)
+
+
+def loss_backward(call: LossCall, scales: Tensor, incoming: Tensor, grad: Tensor) -> None:
+    with _device_of(grad):
+        _module("loss").backward(call, scales, incoming, grad)

@@ -1,0 +1,28 @@
+"""What the launchers need to know of the GPU and of torch's settings."""
+
+from functools import cache
+from typing import NamedTuple
+
+import torch
+
+
+class Chip(NamedTuple):
+    multiprocessors: int
+    shared_memory: int  # bytes that one program may use
+
+
+H100 = Chip(132, 232448)
+
+
+@cache
+def chip(device: torch.device) -> Chip:
+    if device.type != "cuda":
+        return H100  # the interpreter stands in for one
+    properties = torch.cuda.get_device_properties(device)
+    return Chip(properties.multi_processor_count, properties.shared_memory_per_block_optin)
+
+
+def convolutions_use_tf32() -> bool:
+    """Without cuDNN, torch's convolutions are matrix products and follow their setting."""
+    setting = ("cuda", "conv" if torch._C._get_cudnn_enabled() else "matmul")
+    return torch._C._get_fp32_precision_getter(*setting) == "tf32"

@@ -1,0 +1,160 @@
+"""Addressing frames. A tile is a run of rows of the batch laid end to end, so it may span sequences."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from fastdil.kernels.launch import Wide
+from fastdil.kernels.plan import Axis, axis
+
+MAX_ROWS = 2**31 - 2**16  # row numbers are 32 bits wide, and a tile may overhang; offsets have 64
+
+
+class Batch(NamedTuple):
+    frames: Any  # T
+    rows: Any  # B*T
+    lengths: Any
+    mask: Any
+
+
+class Rows(NamedTuple):
+    """One entry for each row of a tile."""
+
+    index: Any
+    sequence: Any
+    frame: Any
+    length: Any  # of the row's sequence; 0 past the end of the batch
+    valid: Any
+
+
+@dataclass(frozen=True, eq=False)
+class Layout:
+    frames_contiguous: bool  # or else the channels are
+
+
+_FRAMES_CONTIGUOUS, _CHANNELS_CONTIGUOUS = Layout(True), Layout(False)
+
+
+class View(NamedTuple):
+    """A caller's tensor of shape (...,B,C,T)."""
+
+    ptr: Any
+    batch_stride: Any
+    pitch: Any  # the stride of the axis that is not contiguous
+    channels: Any
+    layout: Any
+
+
+ABSENT = View(None, None, None, None, None)
+
+
+def view_of(tensor: Tensor | None) -> View:
+    if tensor is None:
+        return ABSENT
+    *_, batch_stride, channel_stride, frame_stride = tensor.stride()
+    channels: Axis = axis(tensor.shape[-2])
+    if frame_stride == 1 or tensor.shape[-1] == 1:
+        return View(tensor, Wide(batch_stride), Wide(channel_stride), channels, _FRAMES_CONTIGUOUS)
+    if channel_stride == 1:
+        return View(tensor, Wide(batch_stride), Wide(frame_stride), channels, _CHANNELS_CONTIGUOUS)
+    return view_of(tensor.contiguous())
+
+
+def batch_of(x: Tensor, lengths: Tensor | None, mask: Tensor | None, reach: int = 1) -> Batch:
+    """`reach` is how many sequence lengths a kernel may add to a row number."""
+    sequences, frames = x.shape[-3], x.shape[-1]
+    if (sequences + reach) * frames > MAX_ROWS:
+        raise ValueError(
+            f"the Triton back end takes (B + kernel_size) * T up to {MAX_ROWS}, got B={sequences}, T={frames}"
+        )
+    return Batch(frames, sequences * frames, lengths, mask)
+
+
+@triton.jit
+def tile_rows(batch: Batch, tile: tl.tensor, ROWS: tl.constexpr) -> Rows:
+    index = tile * ROWS + tl.arange(0, ROWS)
+    sequence = index // batch.frames
+    frame = index - sequence * batch.frames
+    if batch.lengths is None:
+        length = tl.where(index < batch.rows, batch.frames, 0)
+    else:
+        # The bound keeps every access inside the batch even if a length is wrong.
+        given = tl.load(batch.lengths + sequence, index < batch.rows, 0)
+        length = tl.minimum(tl.maximum(given, 0), batch.frames).to(tl.int32)
+    return Rows(index, sequence, frame, length, frame < length)
+
+
+@triton.jit
+def shifted(rows: Rows, shift: tl.tensor, REPLICATE: tl.constexpr) -> Rows:
+    frame = rows.frame + shift
+    if REPLICATE:
+        frame = tl.maximum(tl.minimum(frame, rows.length - 1), 0)
+    valid = rows.valid & (frame >= 0) & (frame < rows.length)
+    return Rows(rows.index + (frame - rows.frame), rows.sequence, frame, rows.length, valid)
+
+
+@triton.jit
+def assert_lengths(batch: Batch, rows: Rows) -> None:
+    if batch.lengths is not None:
+        given = tl.load(batch.lengths + rows.sequence, rows.index < batch.rows, 1)
+        tl.device_assert((given >= 1) & (given <= batch.frames), "lengths must be between 1 and T")
+
+
+@triton.jit
+def has_work(batch: Batch, rows: Rows) -> tl.tensor:
+    return True if batch.lengths is None else tl.max(rows.valid.to(tl.int32)) > 0
+
+
+@triton.jit
+def masked(values: tl.tensor, batch: Batch, rows: Rows) -> tl.tensor:
+    if batch.mask is not None:
+        values *= tl.load(batch.mask + rows.index, rows.valid, 0.0)[:, None]
+    return values
+
+
+@triton.jit
+def slot(ptr: tl.tensor, index: tl.tensor, batch: Batch, PITCH: tl.constexpr) -> tl.tensor:
+    return ptr + batch.rows.to(tl.int64) * index * PITCH
+
+
+@triton.jit
+def load_slot(ptr: tl.tensor, rows: Rows, columns: tl.tensor, PITCH: tl.constexpr) -> tl.tensor:
+    """Padded frames read as zero: their rows of a slot are never written."""
+    return tl.load(ptr + rows.index.to(tl.int64)[:, None] * PITCH + columns[None, :], rows.valid[:, None], 0)
+
+
+@triton.jit
+def store_slot(
+    ptr: tl.tensor, rows: Rows, columns: tl.tensor, values: tl.tensor, PITCH: tl.constexpr
+) -> None:
+    tl.store(ptr + rows.index.to(tl.int64)[:, None] * PITCH + columns[None, :], values, rows.valid[:, None])
+
+
+@triton.jit
+def _view_pointers(view: View, rows: Rows, columns: tl.tensor) -> tl.tensor:
+    """(columns, rows): Triton coalesces along the last axis unless it can see a contiguous one."""
+    start = view.ptr + rows.sequence.to(tl.int64) * view.batch_stride
+    if view.layout.frames_contiguous:
+        pointers = (start + rows.frame)[None, :] + (columns.to(tl.int64) * view.pitch)[:, None]
+    else:
+        pointers = (start + rows.frame.to(tl.int64) * view.pitch)[None, :] + columns[:, None]
+    return pointers
+
+
+@triton.jit
+def load_view(view: View, rows: Rows, columns: tl.tensor) -> tl.tensor:
+    """(rows, columns) in float32, zero at padded frames and past the last channel."""
+    inside = rows.valid[None, :] & (columns < view.channels.size)[:, None]
+    return tl.trans(tl.load(_view_pointers(view, rows, columns), inside, 0.0)).to(tl.float32)
+
+
+@triton.jit
+def store_view(view: View, batch: Batch, rows: Rows, columns: tl.tensor, values: tl.tensor) -> None:
+    """Padded frames get zero."""
+    inside = (rows.index < batch.rows)[None, :] & (columns < view.channels.size)[:, None]
+    tl.store(
+        _view_pointers(view, rows, columns), tl.trans(tl.where(rows.valid[:, None], values, 0.0)), inside
+    )

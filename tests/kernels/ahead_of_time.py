@@ -1,0 +1,93 @@
+"""Compiles what the launchers choose for a GPU that need not be here, and prints each kernel's resources.
+
+Usage: python -m tests.kernels.ahead_of_time ARCHITECTURE SCENARIO..., without TRITON_INTERPRET.
+"""
+
+import json
+import re
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from unittest import mock
+
+import torch
+from triton.backends.compiler import GPUTarget
+from triton.backends.nvidia.compiler import get_ptxas
+
+import fastdil
+from fastdil import functional
+from fastdil.kernels import device, launch
+from tests.kernels.recording import recorded_launches
+from tests.support import stack
+
+CHIPS = {80: device.Chip(108, 166912), 86: device.Chip(84, 101376), 90: device.H100}
+
+
+def train_step(model, inputs, autocast=None, **padding):
+    with torch.autocast("cpu", autocast, enabled=autocast is not None):
+        logits = model(torch.empty(2, inputs, 100), **padding)
+        loss = fastdil.SegmentationLoss()(logits, torch.zeros(2, 100, dtype=torch.int64), **padding)
+    loss.backward()
+
+
+def ms_tcn2(width=64, classes=19, **options):
+    return fastdil.MS_TCN2(11, 10, 1, width, 2048, classes, **options)
+
+
+def lone_layers():
+    """Without projections: transposed input, replicate padding, a wider causal kernel, and inference."""
+    spec = stack("residual", [1, 2], kernel_size=5, causal=True, replicate=True)
+    parameters = [torch.empty(shape, requires_grad=True) for shape in spec.parameter_shapes(64, 64, 64)]
+    x = torch.empty(2, 100, 64, requires_grad=True).transpose(1, 2)
+    features = functional.stage(x, spec, parameters).features
+    functional.truncated_mse_loss(features, detach_previous=False).backward()
+    with torch.no_grad():
+        functional.stage(x, spec, parameters)
+
+
+SCENARIOS = {
+    "tf32": lambda: train_step(ms_tcn2(), 2048),
+    "float32": lambda: train_step(ms_tcn2(), 2048, lengths=[100, 50]),
+    "bf16": lambda: train_step(ms_tcn2(), 2048, torch.bfloat16, mask=torch.ones(2, 100)),
+    "fp16-paper": lambda: train_step(ms_tcn2(dual_form="paper"), 2048, torch.float16, lengths=[100, 50]),
+    "lone-layers": lone_layers,
+    "narrow": lambda: train_step(ms_tcn2(1, 1), 2048),
+    "wide": lambda: train_step(ms_tcn2(512, 512), 2048),
+}
+
+
+def resources(recorded, architecture):
+    compiled = launch.compile_kernel(
+        recorded.kernel, recorded.options, recorded.args, GPUTarget("cuda", architecture, 32)
+    )
+    ptx = compiled.asm["ptx"]
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "kernel.ptx").write_text(ptx)
+        name = re.search(r"\.target (\w+)", ptx)[1]
+        command = [get_ptxas(architecture).path, "-v", f"--gpu-name={name}", "kernel.ptx"]
+        log = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=True).stderr
+    return {
+        "name": recorded.name,
+        "shared": compiled.metadata.shared,
+        "registers": int(re.search(r"Used (\d+) registers", log)[1]),
+        "spilled": sum(map(int, re.findall(r"(\d+) bytes spill stores", log))),
+        "tensor_cores": "mma.sync" in ptx or "wgmma.mma_async" in ptx,
+        "atomics": bool(re.search(r"\b(atom|red)\.", ptx)),
+    }
+
+
+def main(architecture, scenarios):
+    for scenario in scenarios:
+        with (
+            recorded_launches() as launches,
+            mock.patch.object(device, "chip", lambda _: CHIPS[architecture]),
+            torch.backends.cudnn.flags(enabled=True, allow_tf32=scenario != "float32"),
+        ):
+            SCENARIOS[scenario]()
+        for recorded in {recorded.key: recorded for recorded in launches}.values():
+            print(json.dumps({"scenario": scenario, **resources(recorded, architecture)}), flush=True)
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]), sys.argv[2:] or list(SCENARIOS))

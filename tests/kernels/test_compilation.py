@@ -1,0 +1,41 @@
+"""Every kernel compiles for each supported chip, in the configurations that the launchers choose."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+pytest.importorskip("triton")
+
+from tests.kernels.ahead_of_time import CHIPS, SCENARIOS
+
+WITHOUT_PRODUCTS = (
+    "pack_kernel",
+    "edge_sums_kernel",
+    "loss_fwd_kernel",
+    "loss_total_kernel",
+    "loss_bwd_kernel",
+)
+
+
+@pytest.mark.parametrize("scenario", SCENARIOS)
+@pytest.mark.parametrize("architecture", CHIPS)
+def test_kernels_fit_the_chip(architecture, scenario):
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    command = [sys.executable, "-m", "tests.kernels.ahead_of_time", str(architecture), scenario]
+    run = subprocess.run(
+        command, env=environment, cwd=Path(__file__).parents[2], capture_output=True, text=True
+    )
+    assert run.returncode == 0, run.stderr
+    kernels = [json.loads(line) for line in run.stdout.splitlines()]
+    assert {"layer_fwd_kernel", "layer_bwd_kernel"} <= {kernel["name"] for kernel in kernels}
+    assert not [kernel for kernel in kernels if kernel["shared"] > CHIPS[architecture].shared_memory]
+    assert not [kernel for kernel in kernels if kernel["atomics"]]
+    if scenario not in ("narrow", "wide"):
+        assert not [kernel for kernel in kernels if kernel["spilled"]]
+        only_copies = ("enter_kernel", "leave_kernel") if scenario == "lone-layers" else ()
+        multiplying = [kernel for kernel in kernels if kernel["name"] not in WITHOUT_PRODUCTS + only_copies]
+        assert not [kernel for kernel in multiplying if not kernel["tensor_cores"]]

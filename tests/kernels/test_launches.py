@@ -1,0 +1,82 @@
+"""What the launchers ask of the GPU, checked without one."""
+
+import pytest
+import torch
+
+import fastdil
+
+pytest.importorskip("triton")
+
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from fastdil.kernels import backend, frames
+from tests.kernels.recording import recorded_launches
+
+
+def step(model, batch, length, with_lengths=False):
+    lengths = [length] * batch if with_lengths else None
+    model.zero_grad()
+    logits = model(torch.empty(batch, 2048, length), lengths=lengths)
+    fastdil.SegmentationLoss()(
+        logits, torch.zeros(batch, length, dtype=torch.int64), lengths=lengths
+    ).backward()
+
+
+class TorchLaunches(TorchDispatchMode):
+    """Counts torch's own operators that write memory, inside fastdil's operators too."""
+
+    count = 0
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if op.namespace == "fastdil":
+            with self:
+                return op._op_dk(torch._C.DispatchKey.CompositeExplicitAutograd, *args)
+        free = op.is_view or any(word in op.name() for word in ("empty", "_local_scalar", "aminmax"))
+        self.count += not free
+        return op(*args, **(kwargs or {}))
+
+
+def test_a_step_of_ms_tcn2_takes_at_most_150_launches():
+    model = fastdil.MS_TCN2(11, 10, 3, 64, 2048, 19)
+    with recorded_launches() as launches, TorchLaunches() as others:
+        step(model, 1, 600)
+    assert len(launches) > 82, "each of 41 layers runs forward and backward"
+    assert others.count > 8, "each stage draws a seed and adds its partial gradients"
+    assert len(launches) + others.count <= 150
+
+
+@pytest.mark.parametrize("with_lengths", [False, True])
+def test_no_length_batch_size_or_seed_compiles_anything_new(with_lengths):
+    model = fastdil.MS_TCN2(11, 10, 3, 64, 2048, 19)
+    compiled = []
+    for batch, length in [(1, 600), (1, 1), (1, 16), (3, 1), (16, 17), (2, 1025)]:
+        with recorded_launches() as launches:
+            step(model, batch, length, with_lengths)
+        compiled.append({launch.key for launch in launches})
+    assert all(keys == compiled[0] for keys in compiled)
+
+
+@pytest.mark.parametrize(("allowed", "precision"), [(True, "tf32"), (False, "tf32x3")])
+def test_precision_follows_torchs_convolutions(allowed, precision):
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=allowed), recorded_launches() as launches:
+        fastdil.DilatedResidualLayer(1, 64, 64)(torch.empty(1, 64, 9))
+    assert {launch.args[-1].precision for launch in launches} == {precision}
+
+
+def test_frozen_layers_get_no_backward_launches():
+    stage = fastdil.SingleStageModel(10, 64, 8, 5).requires_grad_(False)
+    stage.layers[8].requires_grad_(True)
+    with recorded_launches() as launches:
+        stage(torch.empty(1, 8, 9)).sum().backward()
+    names = [launch.name for launch in launches]
+    assert (names.count("layer_bwd_kernel"), names.count("layer_weight_grad_kernel")) == (2, 1)
+    assert "projection_weight_grad_kernel" not in names
+
+
+def test_too_many_frames_are_refused():
+    with pytest.raises(ValueError, match=r"got B=2, T=1073741824"):
+        frames.batch_of(torch.empty(2, 1, 2**30, device="meta"), None, None)
+
+
+def test_other_devices_are_refused_with_the_reason():
+    assert "NVIDIA GPU, not on meta" in backend.refusal(torch.device("meta"))
