@@ -10,7 +10,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from fastdil.workflow.reporting import console, log, printable
+from fastdil.workflow.reporting import bars, console, log, printable
 
 
 def is_first_process() -> bool:
@@ -41,6 +41,8 @@ def report_to_terminal() -> Iterator[None]:
     try:
         yield
     finally:
+        if bars.tasks:  # an error left them behind
+            bars.stop()
         log.removeHandler(handler)
         log.setLevel(level)
 

@@ -5,12 +5,13 @@ from collections.abc import Iterator, Sequence
 from typing import TypeVar
 
 from rich.console import Console
-from rich.progress import track
+from rich.progress import Progress
 
 Item = TypeVar("Item")
 
 log = logging.getLogger("fastdil")
 console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
+bars = Progress(console=console, transient=True, refresh_per_second=4, redirect_stdout=False)
 
 
 class InputError(ValueError):
@@ -28,7 +29,16 @@ def printable(text: object) -> str:
 
 def with_progress(items: Sequence[Item], title: str) -> Iterator[Item]:
     """Shows a bar on a terminal, whenever the `fastdil` logger reports progress."""
-    if console.is_terminal and log.isEnabledFor(logging.INFO):
-        yield from track(items, title, console=console, transient=True, refresh_per_second=4)
-    else:
+    if not (console.is_terminal and log.isEnabledFor(logging.INFO)):
         yield from items
+        return
+    bar = bars.add_task(title, total=len(items))
+    bars.start()
+    try:
+        for item in items:
+            yield item
+            bars.advance(bar)
+    finally:
+        bars.remove_task(bar)
+        if not bars.tasks:
+            bars.stop()
