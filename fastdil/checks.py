@@ -20,7 +20,7 @@ def check_choice(name: str, value: str, choices: Sequence[str]) -> None:
 
 
 def check_count(name: str, value: int, least: int = 1) -> None:
-    if not isinstance(value, int | Integral) or value < least:
+    if not isinstance(value, (int, Integral)) or value < least:
         raise ValueError(f"{name} must be an integer of at least {least}, got {value!r}")
 
 

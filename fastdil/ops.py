@@ -19,6 +19,7 @@ _LOSS_CALL = (
     "Tensor logits, Tensor? target, Tensor? weight, Tensor? mask, Tensor? lengths, "
     "float smoothing, float tau, bool kl, bool detach_previous, int ignore_index"
 )
+_PLAIN_TYPES = frozenset((Tensor, torch.nn.Parameter))
 _library = torch.library.Library("fastdil", "DEF")
 
 
@@ -102,13 +103,29 @@ def _define(body: Any, arguments: str, results: str) -> Any:
     _library.define(f"{name}(str backend, {arguments}) -> {results}", tags=[torch.Tag.needs_exact_strides])
     _library.impl(name, lambda *args: body(True, *args), "CompositeExplicitAutograd")
     torch.library.register_fake(f"fastdil::{name}", lambda *args: body(False, *args), lib=_library)
-    return getattr(torch.ops.fastdil, name).default
+    operator = getattr(torch.ops.fastdil, name).default
+
+    def call(tensors: Sequence[Tensor | None], parameters: Sequence[Tensor], *args: Any) -> Any:
+        return body(True, *args) if _are_plain(tensors, parameters) else operator(*args)
+
+    return call
+
+
+def _are_plain(tensors: Sequence[Tensor | None], parameters: Sequence[Tensor]) -> bool:
+    """Whether the dispatcher has nothing to add to a call. It would cost more than a layer's launch."""
+    if torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack():
+        return False
+    for tensor in tensors:
+        if tensor is not None and (type(tensor) is not Tensor or tensor.is_neg() or tensor._is_zerotensor()):
+            return False
+    return _PLAIN_TYPES.issuperset(map(type, parameters))
 
 
 stage_forward = _define(_stage_forward, f"bool save, {_STAGE_CALL}", "(Tensor[], Tensor[])")
 stage_backward = _define(
     _stage_backward,
-    f"Tensor[] saved, Tensor? grad_logits, Tensor? grad_features, bool x_wanted, bool[] wanted, {_STAGE_CALL}",
+    "Tensor[] saved, Tensor? grad_logits, Tensor? grad_features, bool x_wanted, bool[] wanted, "
+    + _STAGE_CALL,
     "(Tensor, Tensor)",
 )
 loss_forward = _define(_loss_forward, _LOSS_CALL, "(Tensor, Tensor)")
@@ -137,7 +154,7 @@ class _FusedStage(torch.autograd.Function):
         *parameters: Tensor,
     ) -> tuple[Tensor, ...]:
         call = StageCall(stage, x, parameters, mask, lengths, seed, dtype)
-        outputs, saved = stage_forward(backend, True, *_fields(call))
+        outputs, saved = stage_forward((x, mask, lengths), parameters, backend, True, *_fields(call))
         ctx.backend, ctx.stage, ctx.dtype, ctx.count = backend, stage, dtype, len(parameters)
         ctx.save_for_backward(mask, lengths, seed, x, *parameters, *saved)
         ctx.set_materialize_grads(False)
@@ -153,7 +170,14 @@ class _FusedStage(torch.autograd.Function):
         x_wanted, *wanted = ctx.needs_input_grad[6:]
         call = StageCall(ctx.stage, x, parameters, mask, lengths, seed, ctx.dtype)
         grad_x, flat = stage_backward(
-            ctx.backend, saved, *_named_outputs(ctx.stage, incoming), x_wanted, wanted, *_fields(call)
+            (x, *incoming),
+            parameters,
+            ctx.backend,
+            saved,
+            *_named_outputs(ctx.stage, incoming),
+            x_wanted,
+            wanted,
+            *_fields(call),
         )
         grads: list[Tensor | None] = [None] * ctx.count
         if any(wanted):
@@ -167,7 +191,7 @@ class _FusedStage(torch.autograd.Function):
 class _FusedLoss(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, backend: str, spec: Loss, *tensors: Tensor | None) -> Tensor:
-        loss, scales = loss_forward(backend, *tensors, *spec)
+        loss, scales = loss_forward(tensors, (), backend, *tensors, *spec)
         ctx.backend, ctx.spec = backend, spec
         ctx.save_for_backward(scales, *tensors)
         return loss
@@ -176,7 +200,7 @@ class _FusedLoss(torch.autograd.Function):
     def backward(ctx: Any, incoming: Tensor) -> tuple[Tensor | None, ...]:
         _refuse_second_order()
         scales, *tensors = ctx.saved_tensors
-        grad = loss_backward(ctx.backend, scales, incoming, *tensors, *ctx.spec)
+        grad = loss_backward((incoming, *tensors), (), ctx.backend, scales, incoming, *tensors, *ctx.spec)
         return None, None, grad, None, None, None, None
 
 
@@ -185,7 +209,7 @@ def stage(backend: str, call: StageCall) -> StageOutputs:
     if torch.is_grad_enabled() and (x.requires_grad or any(p.requires_grad for p in parameters)):
         outputs = _FusedStage.apply(backend, spec, dtype, mask, lengths, seed, x, *parameters)
     else:
-        outputs, _ = stage_forward(backend, False, *_fields(call))
+        outputs, _ = stage_forward((x, mask, lengths), parameters, backend, False, *_fields(call))
     return _named_outputs(spec, outputs)
 
 

@@ -23,19 +23,9 @@ def pick(values: tl.tuple, index: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def operand(x: tl.tensor, DTYPE: tl.constexpr, TILES: tl.constexpr) -> tl.tensor:
-    """Rounds to what tensor cores read. They would truncate to TF32, which doubles cuDNN's error."""
-    x = x.to(DTYPE)
-    if DTYPE == tl.float32 and TILES.precision == "tf32":
-        rounded = ((x.to(tl.int32, bitcast=True) + 0x1000) & -0x2000).to(tl.float32, bitcast=True)
-        x = tl.where(x == x, rounded, x)  # the carry would turn some NaNs into zero
-    return x
-
-
-@triton.jit
-def product(x: tl.tensor, weights: tl.tensor, total: tl.tensor, TILES: tl.constexpr) -> tl.tensor:
-    """`total + x @ weights`, for weights that are operands already."""
-    return tl.dot(operand(x, weights.dtype, TILES), weights, total, input_precision=TILES.precision)
+def product(left: tl.tensor, right: tl.tensor, total: tl.tensor, TILES: tl.constexpr) -> tl.tensor:
+    """`total + left @ right`, for two operands in the sense of slots.py."""
+    return tl.dot(left, right, total, input_precision=TILES.precision)
 
 
 @triton.jit

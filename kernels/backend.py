@@ -33,32 +33,23 @@ def refusal(device: torch.device) -> str | None:
     return None
 
 
-def _device_of(tensor: Tensor) -> Any:
-    return torch.cuda.device(tensor.get_device())  # -1, for the CPU, changes nothing
-
-
 def allocate_saved(call: StageCall) -> list[Tensor]:
-    return list(plan.allocate(call, save=True))
+    return list(plan.allocate(plan.plan_of(call), call.x, save=True))
 
 
 def stage_forward(call: StageCall, outputs: StageOutputs, saved: Sequence[Tensor]) -> None:
-    with _device_of(call.x):
-        buffers = plan.Buffers(*saved) if saved else plan.allocate(call, save=False)
-        _module("stage").Forward(call, buffers).run(outputs, save=bool(saved))
+    _module("stage").forward(call, outputs, saved)
 
 
 def stage_backward(
     call: StageCall, saved: Sequence[Tensor], incoming: StageOutputs, grads: StageGradients
 ) -> None:
-    with _device_of(call.x):
-        _module("stage").Backward(call, plan.Buffers(*saved), grads).run(incoming)
+    _module("stage").backward(call, saved, incoming, grads)
 
 
 def loss_forward(call: LossCall, loss: Tensor, scales: Tensor) -> None:
-    with _device_of(loss):
-        _module("loss").forward(call, loss, scales)
+    _module("loss").forward(call, loss, scales)
 
 
 def loss_backward(call: LossCall, scales: Tensor, incoming: Tensor, grad: Tensor) -> None:
-    with _device_of(grad):
-        _module("loss").backward(call, scales, incoming, grad)
+    _module("loss").backward(call, scales, incoming, grad)

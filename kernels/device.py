@@ -22,7 +22,7 @@ def chip(device: torch.device) -> Chip:
     return Chip(properties.multi_processor_count, properties.shared_memory_per_block_optin)
 
 
-def convolutions_use_tf32() -> bool:
+def convolutions_use_tf32(device: torch.device) -> bool:
     """Without cuDNN, torch's convolutions are matrix products and follow their setting."""
-    setting = ("cuda", "conv" if torch._C._get_cudnn_enabled() else "matmul")
-    return torch._C._get_fp32_precision_getter(*setting) == "tf32"
+    operation = "conv" if torch._C._get_cudnn_enabled() else "matmul"
+    return device.type == "cuda" and torch._C._get_fp32_precision_getter("cuda", operation) == "tf32"

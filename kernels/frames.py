@@ -116,45 +116,28 @@ def masked(values: tl.tensor, batch: Batch, rows: Rows) -> tl.tensor:
 
 
 @triton.jit
-def slot(ptr: tl.tensor, index: tl.tensor, batch: Batch, PITCH: tl.constexpr) -> tl.tensor:
-    return ptr + batch.rows.to(tl.int64) * index * PITCH
-
-
-@triton.jit
-def load_slot(ptr: tl.tensor, rows: Rows, columns: tl.tensor, PITCH: tl.constexpr) -> tl.tensor:
-    """Padded frames read as zero: their rows of a slot are never written."""
-    return tl.load(ptr + rows.index.to(tl.int64)[:, None] * PITCH + columns[None, :], rows.valid[:, None], 0)
-
-
-@triton.jit
-def store_slot(
-    ptr: tl.tensor, rows: Rows, columns: tl.tensor, values: tl.tensor, PITCH: tl.constexpr
-) -> None:
-    tl.store(ptr + rows.index.to(tl.int64)[:, None] * PITCH + columns[None, :], values, rows.valid[:, None])
-
-
-@triton.jit
 def _view_pointers(view: View, rows: Rows, columns: tl.tensor) -> tl.tensor:
-    """(columns, rows): Triton coalesces along the last axis unless it can see a contiguous one."""
-    start = view.ptr + rows.sequence.to(tl.int64) * view.batch_stride
+    start = rows.sequence.to(tl.int64) * view.batch_stride
     if view.layout.frames_contiguous:
-        pointers = (start + rows.frame)[None, :] + (columns.to(tl.int64) * view.pitch)[:, None]
+        # True within a sequence. It steers coalescing only: an unaligned pointer is never vectorised.
+        along = tl.max_contiguous(start + rows.frame, rows.frame.shape[0])
+        pointers = (view.ptr + along)[:, None] + (columns.to(tl.int64) * view.pitch)[None, :]
     else:
-        pointers = (start + rows.frame.to(tl.int64) * view.pitch)[None, :] + columns[:, None]
+        pointers = (view.ptr + start + rows.frame.to(tl.int64) * view.pitch)[:, None] + columns[None, :]
     return pointers
 
 
 @triton.jit
 def load_view(view: View, rows: Rows, columns: tl.tensor) -> tl.tensor:
     """(rows, columns) in float32, zero at padded frames and past the last channel."""
-    inside = rows.valid[None, :] & (columns < view.channels.size)[:, None]
-    return tl.trans(tl.load(_view_pointers(view, rows, columns), inside, 0.0)).to(tl.float32)
+    inside = rows.valid[:, None]
+    if view.channels.size != view.channels.padded:
+        inside &= (columns < view.channels.size)[None, :]
+    return tl.load(_view_pointers(view, rows, columns), inside, 0.0).to(tl.float32)
 
 
 @triton.jit
 def store_view(view: View, batch: Batch, rows: Rows, columns: tl.tensor, values: tl.tensor) -> None:
     """Padded frames get zero."""
-    inside = (rows.index < batch.rows)[None, :] & (columns < view.channels.size)[:, None]
-    tl.store(
-        _view_pointers(view, rows, columns), tl.trans(tl.where(rows.valid[:, None], values, 0.0)), inside
-    )
+    inside = (rows.index < batch.rows)[:, None] & (columns < view.channels.size)[None, :]
+    tl.store(_view_pointers(view, rows, columns), tl.where(rows.valid[:, None], values, 0.0), inside)

@@ -1,5 +1,7 @@
 """Compiles and launches kernels at a fraction of the host time of `kernel[grid](...)`.
 
+A pass is written down once as a `Program`, with placeholders for what changes between calls.
+
 Triton specialises on the value of each integer and the alignment of each pointer, which costs time
 on every launch and recompiles as lengths change. Here a kernel depends on types and constants alone:
 
@@ -9,8 +11,9 @@ on every launch and recompiles as lengths change. Here a kernel depends on types
 - anything else (None, a bool, a frozen dataclass) is a compile-time constant.
 """
 
-from collections.abc import Callable
-from dataclasses import is_dataclass, replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, is_dataclass, replace
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import torch
@@ -20,18 +23,29 @@ from torch import Tensor
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-Grid = tuple[int, int, int]
-Launch = Callable[..., None]
-
 
 class Wide(int):
     """An integer that travels in 64 bits."""
+
+
+class Tensors(tuple[Tensor, ...]):
+    """One or more tensors of one dtype, which are quicker to pass than any other tuple."""
 
 
 class Options(NamedTuple):
     num_warps: int = 4
     num_stages: int = 1
     debug: bool = False  # keeps `tl.device_assert`
+
+
+@dataclass(frozen=True)
+class Placeholder:
+    index: int
+
+
+def placeholders(inputs: Any) -> Any:
+    """An instance of the NamedTuple class `inputs` in which each field stands for itself."""
+    return inputs._make(map(Placeholder, range(len(inputs._fields))))
 
 
 _TYPE_NAMES = {
@@ -45,28 +59,29 @@ _TYPE_NAMES = {
     float: "fp32",
 }
 _NUMBERS = frozenset((int, Wide, float))
-_loaded: dict[tuple[Any, ...], Any] = {}
+compiled_kernels: dict[tuple[Any, ...], Any] = {}
 
 
 def interpreting() -> bool:
     return bool(triton.knobs.runtime.interpret)
 
 
-def lower(args: tuple[Any, ...], kinds: list[Any]) -> tuple[Any, ...]:
+def _lowered(args: Sequence[Any], kinds: list[Any]) -> tuple[Any, ...]:
     """Replaces tensors by addresses, and appends to `kinds` all that compilation depends on."""
     values = []
     for arg in args:
         kind = type(arg)
         if kind in _NUMBERS:
-            kinds.append(kind)
+            pass
+        elif kind is Tensors:
+            kind, arg = (len(arg), arg[0].dtype), tuple(map(Tensor.data_ptr, arg))
         elif issubclass(kind, tuple):
-            kinds.append(len(arg))
-            arg = lower(arg, kinds)
+            kind, arg = len(arg), _lowered(arg, kinds)
         elif issubclass(kind, Tensor):
-            kinds.append(arg.dtype)
-            arg = arg.data_ptr()
+            kind, arg = arg.dtype, arg.data_ptr()
         else:
-            kinds.append(arg)
+            kind = arg
+        kinds.append(kind)
         values.append(arg)
     return tuple(values)
 
@@ -79,50 +94,96 @@ def _with_constexpr_fields(constant: Any) -> Any:
     return replace(constant, **fields)
 
 
-def compile_kernel(kernel: Any, options: Options, args: tuple[Any, ...], target: GPUTarget | None) -> Any:
-    """Compiles for `target`, or for the current device if that is None."""
-    constants = {}
+class Launch(NamedTuple):
+    kernel: Any
+    options: Options
+    grid: tuple[Any, ...]
+    args: tuple[Any, ...]
 
-    def type_name(arg: Any, path: tuple[int, ...]) -> Any:
-        if isinstance(arg, tuple):
-            names = [type_name(item, (*path, index)) for index, item in enumerate(arg)]
-            return getattr(arg, "_make", tuple)(names)
-        if isinstance(arg, Tensor) or type(arg) in _NUMBERS:
-            return _TYPE_NAMES[arg.dtype if isinstance(arg, Tensor) else type(arg)]
-        constants[path] = _with_constexpr_fields(arg)
-        return "constexpr"
+    def given(self, inputs: Sequence[Any]) -> "Launch":
+        grid, args = (
+            tuple(inputs[item.index] if isinstance(item, Placeholder) else item for item in items)
+            for items in (self.grid, self.args)
+        )
+        return self._replace(grid=grid, args=args)
 
-    signature = dict(zip(kernel.arg_names, type_name(args, ()), strict=True))
-    aligned = {(i,): [["tt.divisibility", 16]] for i, arg in enumerate(args) if isinstance(arg, Tensor)}
-    source = ASTSource(kernel, signature, constants, aligned)
-    return triton.compile(source, target, {**options._asdict(), "sanitize_overflow": False})
+    def key(self) -> tuple[Any, ...]:
+        """Launches with equal keys run the same compiled kernel."""
+        kinds = [self.kernel.fn, self.options]
+        _lowered(self.args, kinds)
+        return tuple(kinds)
+
+    def compile(self, target: GPUTarget | None = None) -> Any:
+        """Compiles for `target`, by default the current device."""
+        constants = {}
+
+        def type_name(arg: Any, path: tuple[int, ...]) -> Any:
+            if isinstance(arg, tuple):
+                names = [type_name(item, (*path, index)) for index, item in enumerate(arg)]
+                return getattr(arg, "_make", tuple)(names)
+            if isinstance(arg, Tensor) or type(arg) in _NUMBERS:
+                return _TYPE_NAMES[arg.dtype if isinstance(arg, Tensor) else type(arg)]
+            constants[path] = _with_constexpr_fields(arg)
+            return "constexpr"
+
+        signature = dict(zip(self.kernel.arg_names, type_name(self.args, ()), strict=True))
+        buffers = [index for index, arg in enumerate(self.args) if isinstance(arg, Tensor)]
+        aligned = {(index,): [["tt.divisibility", 16]] for index in buffers}
+        source = ASTSource(self.kernel, signature, constants, aligned)
+        return triton.compile(source, target, {**self.options._asdict(), "sanitize_overflow": False})
 
 
-class Queue:
-    """Launches on one device's current stream. That device must be the current one."""
+class _Linked(NamedTuple):
+    """Each launch picks its arguments out of one table: the inputs, the stream, then `constants`."""
 
-    def __init__(self, device: torch.device) -> None:
-        self.index = device.index
-        self.stream = None if interpreting() else torch._C._cuda_getCurrentRawStream(device.index)
+    constants: list[Any]
+    launches: list[tuple[Callable[..., None], Callable[..., tuple[Any, ...]]]]
 
-    def bind(self, kernel: Any, options: Options, grid: Grid, *fixed: Any) -> Launch:
-        """A launch of `kernel` whose last arguments are `fixed`. Only numbers may come before them."""
-        if self.stream is None:
-            return lambda *leading: kernel[grid](*leading, *fixed)
-        kinds = [kernel.fn, options, self.index]
-        values = lower(fixed, kinds)
+
+class Program:
+    def __init__(self) -> None:
+        self.launches: list[Launch] = []
+        self._linked: dict[tuple[Any, ...], _Linked] = {}
+
+    def add(self, kernel: Any, options: Options, grid: tuple[Any, Any, Any], *args: Any) -> None:
+        """A placeholder may stand for a size of the grid or a whole argument, but not for part of one."""
+        self.launches.append(Launch(kernel, options, grid, args))
+
+    def run(self, device: torch.device, inputs: Sequence[Any]) -> None:
+        """Launches everything on the current stream of `device`."""
+        if device.type != "cuda":
+            for launch in self.launches:
+                kernel, _, grid, args = launch.given(inputs)
+                kernel[grid](*args)
+            return
+        kinds = [device.index]
+        values = _lowered(inputs, kinds)
         key = tuple(kinds)
+        with torch.cuda._DeviceGuard(device.index):
+            linked = self._linked.get(key)
+            if linked is None:
+                linked = self._linked[key] = self._link(device, inputs)
+            table = (*values, torch._C._cuda_getCurrentRawStream(device.index), *linked.constants)
+            for run, arguments in linked.launches:
+                run(*arguments(table))
 
-        def launch(*leading: Any) -> None:
-            loaded = _loaded.get(key)
-            if loaded is None:
-                # Naming `fixed` here also keeps its tensors alive while their addresses are in use.
-                compiled = compile_kernel(kernel, options, (*leading, *fixed), None)
-                loaded = _loaded[key] = (compiled.run, compiled.function, compiled.packed_metadata, compiled)
-            run, function, metadata, _ = loaded
-            run(*grid, self.stream, function, metadata, None, None, None, *leading, *values)
+    def _link(self, device: torch.device, inputs: Sequence[Any]) -> _Linked:
+        linked, stream = _Linked([], []), Placeholder(len(inputs))
 
-        return launch
+        def position(item: Any) -> int:
+            if isinstance(item, Placeholder):
+                return item.index
+            linked.constants.append(item)
+            return len(inputs) + len(linked.constants)
 
-    def launch(self, kernel: Any, options: Options, grid: Grid, *args: Any) -> None:
-        self.bind(kernel, options, grid, *args)()
+        for launch in self.launches:
+            example = launch.given(inputs)
+            key = (device.index, example.key())
+            if key not in compiled_kernels:
+                compiled_kernels.setdefault(key, example.compile())
+            compiled = compiled_kernels[key]
+            run = compiled.run  # loads the kernel, which sets `function`
+            hooks = (None, None, None)
+            items = (*launch.grid, stream, compiled.function, compiled.packed_metadata, *hooks, *launch.args)
+            linked.launches.append((run, itemgetter(*map(position, items))))
+        return linked

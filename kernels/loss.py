@@ -23,7 +23,7 @@ from fastdil.kernels.frames import (
     tile_rows,
     view_of,
 )
-from fastdil.kernels.launch import Grid, Options, Queue, Wide
+from fastdil.kernels.launch import Options, Program, Wide, placeholders
 from fastdil.kernels.plan import ceil_div
 from fastdil.spec import LossCall
 
@@ -149,6 +149,7 @@ def loss_total_kernel(
     smoothing: tl.tensor,
 ) -> None:
     """One program adds the tiles' sums in a fixed order. `smoothing` multiplies the mean over pairs."""
+    tiles *= stages
     totals = tl.zeros((512, 2, 2), tl.float64)
     for block in range(tl.cdiv(tiles, 512)):
         index = block_range(block, 512).to(tl.int64)[:, None, None]
@@ -203,28 +204,55 @@ def loss_bwd_kernel(
                 store_view(grad, batch, rows, classes, slope)
 
 
-def _prepare(call: LossCall) -> tuple[Grid, View, Inputs, Batch, Terms]:
+class _Call(NamedTuple):
+    tiles: int
+    stages: int
+    logits: View
+    inputs: Inputs
+    batch: Batch
+    terms: Terms
+    results: Any  # forward: the loss; backward: a View of the gradient
+    scales: Any  # backward: with the incoming gradient
+    sums: Any = None
+    smoothing: Any = None
+
+
+_at = placeholders(_Call)
+_FORWARD, _BACKWARD = Program(), Program()
+_grid, _shared = (_at.tiles, _at.stages, 1), (_at.logits, _at.inputs, _at.batch, _at.terms)
+_FORWARD.add(loss_fwd_kernel, Options(debug=True), _grid, _at.sums, *_shared)
+_FORWARD.add(
+    loss_total_kernel,
+    Options(),
+    (1, 1, 1),
+    _at.results,
+    _at.scales,
+    _at.sums,
+    _at.tiles,
+    _at.stages,
+    _at.smoothing,
+)
+_BACKWARD.add(loss_bwd_kernel, Options(), _grid, _at.results, _at.scales, *_shared)
+
+
+def _prepare(call: LossCall, results: Any, scales: Any) -> _Call:
     spec, logits = call.loss, view_of(call.logits.flatten(0, 1))
     smooths = spec.smoothing != 0
-    # 1,024 elements a tile keep three frames' worth of values in registers.
-    terms = _terms(
-        smooths, spec.kl, smooths and not spec.detach_previous, max(32, 1024 // logits.channels.block)
-    )
+    # A warp takes 32 frames, so that its loads are whole lines; the four warps share the classes.
+    terms = _terms(smooths, spec.kl, smooths and not spec.detach_previous, 32)
     batch = batch_of(call.logits, call.lengths, call.mask)
     inputs = Inputs(call.target, call.weight, Wide(spec.ignore_index), float(spec.tau) ** 2)
-    return (ceil_div(batch.rows, terms.rows), call.logits.shape[0], 1), logits, inputs, batch, terms
+    return _Call(
+        ceil_div(batch.rows, terms.rows), call.logits.shape[0], logits, inputs, batch, terms, results, scales
+    )
 
 
 def forward(call: LossCall, loss: Tensor, scales: Tensor) -> None:
-    grid, logits, inputs, batch, terms = _prepare(call)
-    queue, tiles = Queue(loss.device), grid[0] * grid[1]
-    sums = loss.new_empty((tiles, 4), dtype=torch.float32)
-    queue.launch(loss_fwd_kernel, Options(debug=True), grid, sums, logits, inputs, batch, terms)
-    smoothing = float(call.loss.smoothing) / (1 if terms.kl else call.logits.shape[2])
-    queue.launch(loss_total_kernel, Options(), (1, 1, 1), loss, scales, sums, tiles, grid[1], smoothing)
+    prepared = _prepare(call, loss, scales)
+    sums = loss.new_empty((prepared.stages, prepared.tiles, 4), dtype=torch.float32)
+    smoothing = float(call.loss.smoothing) / (1 if call.loss.kl else call.logits.shape[2])
+    _FORWARD.run(loss.device, prepared._replace(sums=sums, smoothing=smoothing))
 
 
 def backward(call: LossCall, scales: Tensor, incoming: Tensor, grad: Tensor) -> None:
-    grid, *rest = _prepare(call)
-    arguments = (view_of(grad.flatten(0, 1)), (scales, incoming), *rest)
-    Queue(grad.device).launch(loss_bwd_kernel, Options(), grid, *arguments)
+    _BACKWARD.run(grad.device, _prepare(call, view_of(grad.flatten(0, 1)), (scales, incoming)))

@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from fastdil.kernels.arithmetic import block_range, operand, pick
+from fastdil.kernels.arithmetic import block_range, pick
 from fastdil.kernels.layers import tap_place
+from fastdil.kernels.slots import operand
 
 
 class Matrix(NamedTuple):
@@ -112,8 +113,8 @@ def _pack_projection(
 def _pack_layer(
     packed_ptr: tl.tensor,
     biases_ptr: tl.tensor,
-    weights: tl.tuple,
-    biases: tl.tuple,
+    parameters: tl.tuple,
+    FIRST: tl.constexpr,
     job: tl.tensor,
     LAYERS: tl.constexpr,
     TILES: tl.constexpr,
@@ -123,17 +124,21 @@ def _pack_layer(
     layer, index = number // LAYERS.matrices, number % LAYERS.matrices
     rows = block_range(job // WIDTH.blocks % WIDTH.blocks, WIDTH.block)
     columns = block_range(job % WIDTH.blocks, WIDTH.block)
-    first = layer * (LAYERS.convs + 1)
-    mix_ptr = pick(weights, first + LAYERS.convs)
+    first = FIRST + layer * (2 * LAYERS.convs + 2)
+    mix_ptr = pick(parameters, first + 2 * LAYERS.convs)
     conv, place = tap_place(index, LAYERS)
     if LAYERS.folded:
         block = tl.zeros((WIDTH.block, WIDTH.block), tl.float32)
         for side in range(conv, tl.where(place == LAYERS.anchor, 2, conv + 1)):
-            tap = _tap(pick(weights, first + side), place, LAYERS, WIDTH)
+            tap = _tap(pick(parameters, first + 2 * side), place, LAYERS, WIDTH)
             block = _multiply(_mix(mix_ptr, side, LAYERS, WIDTH), tap, rows, columns, block, WIDTH)
     elif index < LAYERS.taps:
         block = _load(
-            _tap(pick(weights, first + conv), place, LAYERS, WIDTH), rows, columns, WIDTH.size, WIDTH.size
+            _tap(pick(parameters, first + 2 * conv), place, LAYERS, WIDTH),
+            rows,
+            columns,
+            WIDTH.size,
+            WIDTH.size,
         )
     else:
         block = _load(
@@ -144,9 +149,9 @@ def _pack_layer(
 
     if (index == 0) & (job % WIDTH.blocks == 0):
         bias_ptr = biases_ptr + layer * (3 * WIDTH.padded) + rows
-        mix_bias = _load_vector(pick(biases, first + LAYERS.convs), rows, WIDTH.size)
+        mix_bias = _load_vector(pick(parameters, first + 2 * LAYERS.convs + 1), rows, WIDTH.size)
         for own in tl.static_range(LAYERS.convs):
-            own_ptr = pick(biases, first + own)
+            own_ptr = pick(parameters, first + 2 * own + 1)
             if LAYERS.folded:
                 mix_bias += _apply(_mix(mix_ptr, own, LAYERS, WIDTH), own_ptr, rows, WIDTH)
             else:
@@ -158,41 +163,47 @@ def _pack_layer(
 def pack_kernel(
     packed_ptr: tl.tensor,
     biases_ptr: tl.tensor,
-    weights: tl.tuple,
-    biases: tl.tuple,
-    projections: tl.tuple,
+    parameters: tl.tuple,
     INPUTS: tl.constexpr,
+    INPUT_TILES: tl.constexpr,
     CLASSES: tl.constexpr,
+    CLASS_TILES: tl.constexpr,
     LAYERS: tl.constexpr,
     TILES: tl.constexpr,
 ) -> None:
-    """`weights` and `biases` are the layers'. Grid: a program for each block of each packed matrix."""
+    """Grid: a program for each block of each packed matrix."""
     WIDTH: tl.constexpr = TILES.width
     job = tl.program_id(0)
     if INPUTS is not None:
-        _pack_projection(packed_ptr, projections[0], job, WIDTH, INPUTS, TILES)
+        _pack_projection(packed_ptr, parameters[0], job, WIDTH, INPUTS, INPUT_TILES)
         job -= WIDTH.blocks * INPUTS.blocks
         packed_ptr += 2 * WIDTH.padded * INPUTS.padded
     if CLASSES is not None:
-        _pack_projection(packed_ptr, projections[1], job, CLASSES, WIDTH, TILES)
+        _pack_projection(packed_ptr, parameters[len(parameters) - 2], job, CLASSES, WIDTH, CLASS_TILES)
         job -= WIDTH.blocks * CLASSES.blocks
         packed_ptr += 2 * WIDTH.padded * CLASSES.padded
     if job >= 0:
-        _pack_layer(packed_ptr, biases_ptr, weights, biases, job, LAYERS, TILES)
+        _pack_layer(packed_ptr, biases_ptr, parameters, 0 if INPUTS is None else 2, job, LAYERS, TILES)
+
+
+@triton.jit
+def _folded_tap(conv_ptr: tl.tensor, place: tl.tensor, WIDTH: tl.constexpr) -> Matrix:
+    return Matrix(conv_ptr + place * (WIDTH.size * WIDTH.size), WIDTH.size, 1)
 
 
 @triton.jit
 def unfold_kernel(
-    grads_ptr: tl.tensor,
-    folded_ptr: tl.tensor,
+    flat_ptr: tl.tensor,
     start: tl.tensor,
-    weights: tl.tuple,
-    biases: tl.tuple,
+    folded_ptr: tl.tensor,
+    parameters: tl.tuple,
+    first: tl.tensor,
     LAYERS: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> None:
     """The chain rule through folded tap = mix @ tap and folded bias = mix @ bias + the mix's bias.
 
+    The layers begin at element `start` of the flat gradient, and at parameter `first`.
     Grid: (blocks of a matrix, 2 convolutions * (taps + their half of the mix), layers).
     """
     job, layer = tl.program_id(0), tl.program_id(2)
@@ -202,28 +213,29 @@ def unfold_kernel(
         block_range(job % WIDTH.blocks, WIDTH.block),
     )
     inside = (rows < WIDTH.size)[:, None] & (columns < WIDTH.size)[None, :]
-    start += layer.to(tl.int64) * LAYERS.span
-    conv_start = start + side * LAYERS.conv_span
-    grad_bias_ptr = folded_ptr + start + (LAYERS.span - WIDTH.size)
+    first += 6 * layer
+    flat_ptr += start + layer.to(tl.int64) * LAYERS.span
+    folded_ptr += layer.to(tl.int64) * LAYERS.span
+    conv_start, grad_bias_ptr = side * LAYERS.conv_span, folded_ptr + (LAYERS.span - WIDTH.size)
     total = tl.zeros((WIDTH.block, WIDTH.block), tl.float32)
     if place < LAYERS.size:
-        mix = _transposed(_mix(pick(weights, 3 * layer + 2), side, LAYERS, WIDTH))
+        mix = _transposed(_mix(pick(parameters, first + 4), side, LAYERS, WIDTH))
         total = _multiply(
-            mix, _tap(folded_ptr + conv_start, place, LAYERS, WIDTH), rows, columns, total, WIDTH
+            mix, _folded_tap(folded_ptr + conv_start, place, WIDTH), rows, columns, total, WIDTH
         )
         offsets = (rows[:, None] * WIDTH.size + columns[None, :]) * LAYERS.size + place
-        tl.store(grads_ptr + conv_start + offsets, total, inside)
+        tl.store(flat_ptr + conv_start + offsets, total, inside)
         if (place == 0) & (job % WIDTH.blocks == 0):
-            bias_ptr = grads_ptr + conv_start + (LAYERS.conv_span - WIDTH.size)
+            bias_ptr = flat_ptr + conv_start + (LAYERS.conv_span - WIDTH.size)
             tl.store(bias_ptr + rows, _apply(mix, grad_bias_ptr, rows, WIDTH), rows < WIDTH.size)
     else:
-        conv_ptr = pick(weights, 3 * layer + side)
+        conv_ptr = pick(parameters, first + 2 * side)
         for tap in range(LAYERS.size):
-            grad = _tap(folded_ptr + conv_start, tap, LAYERS, WIDTH)
+            grad = _folded_tap(folded_ptr + conv_start, tap, WIDTH)
             total = _multiply(
                 grad, _transposed(_tap(conv_ptr, tap, LAYERS, WIDTH)), rows, columns, total, WIDTH
             )
-        bias = _load_vector(pick(biases, 3 * layer + side), columns, WIDTH.size)
+        bias = _load_vector(pick(parameters, first + 2 * side + 1), columns, WIDTH.size)
         total += _load_vector(grad_bias_ptr, rows, WIDTH.size)[:, None] * bias[None, :]
-        mix_ptr = grads_ptr + start + 2 * LAYERS.conv_span + side * WIDTH.size
+        mix_ptr = flat_ptr + 2 * LAYERS.conv_span + side * WIDTH.size
         tl.store(mix_ptr + rows[:, None] * (2 * WIDTH.size) + columns[None, :], total, inside)

@@ -1,7 +1,5 @@
 """Into and out of a stage's slots. Backward, each kernel serves the other's projection."""
 
-from typing import Any, NamedTuple
-
 import triton
 import triton.language as tl
 
@@ -12,25 +10,18 @@ from fastdil.kernels.frames import (
     View,
     assert_lengths,
     has_work,
-    load_slot,
     load_view,
     masked,
-    slot,
-    store_slot,
     store_view,
     tile_rows,
 )
-
-
-class Projection(NamedTuple):
-    first_row: Any  # of its matrix in the packed weights, in rows of the padded width
-    bias: Any  # the caller's parameter, or None
+from fastdil.kernels.slots import load_operand, load_slot, operand, slot, store_slot
 
 
 @triton.jit
-def _biased(total: tl.tensor, projection: Projection, columns: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
-    if projection.bias is not None:
-        total += tl.load(projection.bias + columns, columns < SIZE, 0.0).to(tl.float32)[None, :]
+def _biased(total: tl.tensor, bias: tl.tuple, columns: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
+    if bias[0] is not None:
+        total += tl.load(bias[0] + columns, columns < SIZE, 0.0).to(tl.float32)[None, :]
     return total
 
 
@@ -38,9 +29,10 @@ def _biased(total: tl.tensor, projection: Projection, columns: tl.tensor, SIZE: 
 def enter_kernel(
     projected: View,
     direct: View,
-    result_ptr: tl.tensor,
+    slots_ptr: tl.tensor,
     weights_ptr: tl.tensor,
-    projection: Projection,
+    start: tl.tensor,
+    bias: tl.tuple,
     batch: Batch,
     SOFTMAX: tl.constexpr,
     TILES: tl.constexpr,
@@ -55,22 +47,22 @@ def enter_kernel(
     if has_work(batch, rows):
         total = tl.zeros((TILES.rows, WIDTH.block), tl.float32)
         if projected.ptr is not None:
-            matrix_ptr = weights_ptr + projection.first_row.to(tl.int64) * WIDTH.padded
+            STEP: tl.constexpr = min(projected.channels.block, TILES.step)
+            matrix_ptr = weights_ptr + start.to(tl.int64) * WIDTH.padded
             if SOFTMAX:
                 softmax = softmax_of(projected, rows)
-            for step in range(projected.channels.padded // min(projected.channels.block, TILES.step)):
-                inputs = block_range(step, min(projected.channels.block, TILES.step))
+            for step in range(projected.channels.padded // STEP):
+                inputs = block_range(step, STEP)
                 if SOFTMAX:
                     x = load_probabilities(projected, rows, inputs, softmax)
                 else:
                     x = load_view(projected, rows, inputs)
-                total = product(
-                    x, load_weights(matrix_ptr, inputs, columns, projected.channels.padded), total, TILES
-                )
-            total = _biased(masked(total, batch, rows), projection, columns, WIDTH.size)
+                weights = load_weights(matrix_ptr, inputs, columns, projected.channels.padded)
+                total = product(operand(x, weights.dtype, TILES), weights, total, TILES)
+            total = _biased(masked(total, batch, rows), bias, columns, WIDTH.size)
         if direct.ptr is not None:
             total += load_view(direct, rows, columns)
-        store_slot(result_ptr, rows, columns, total, WIDTH.padded)
+        store_slot(slots_ptr, rows, columns, total, TILES)
 
 
 @triton.jit
@@ -87,7 +79,7 @@ def _projected_tile(
     if has_work(batch, rows):
         for step in range(PADDED // TILES.step):
             inputs = block_range(step, TILES.step)
-            x = load_slot(source_ptr, rows, inputs, PADDED)
+            x = load_operand(source_ptr, rows, inputs, TILES)
             total = product(x, load_weights(matrix_ptr, inputs, columns, PADDED), total, TILES)
     return total
 
@@ -100,14 +92,15 @@ def leave_kernel(
     slots_ptr: tl.tensor,
     source: tl.tensor,
     weights_ptr: tl.tensor,
-    projection: Projection,
+    start: tl.tensor,
+    bias: tl.tuple,
     batch: Batch,
     TILES: tl.constexpr,
 ) -> None:
     """projected = mask * (slot @ weights + bias) and direct = slot, where either may be absent.
 
     With `logits`, `projected` is a gradient that goes on through their softmax.
-    Grid: (row tiles, any number of programs that share the blocks of channels).
+    Grid: (row tiles, blocks of channels), but a softmax needs all its blocks in one program.
     """
     WIDTH: tl.constexpr = TILES.width
     rows = tile_rows(batch, tl.program_id(0), TILES.rows)
@@ -115,21 +108,23 @@ def leave_kernel(
     if direct.ptr is not None:
         for block in range(tl.program_id(1), WIDTH.blocks, tl.num_programs(1)):
             columns = block_range(block, WIDTH.block)
-            store_view(direct, batch, rows, columns, load_slot(source_ptr, rows, columns, WIDTH.padded))
+            store_view(direct, batch, rows, columns, load_slot(source_ptr, rows, columns, TILES))
     if projected.ptr is not None:
         CHANNELS: tl.constexpr = projected.channels
-        matrix_ptr = weights_ptr + projection.first_row.to(tl.int64) * WIDTH.padded
+        matrix_ptr = weights_ptr + start.to(tl.int64) * WIDTH.padded
         if logits.ptr is not None:
             softmax = softmax_of(logits, rows)
             mean = tl.zeros((TILES.rows,), tl.float32)
-            for block in range(CHANNELS.blocks):
-                outputs = block_range(block, CHANNELS.block)
-                grad = _projected_tile(source_ptr, matrix_ptr, batch, rows, outputs, TILES)
-                mean += tl.sum(grad * load_probabilities(logits, rows, outputs, softmax), 1)
-        for block in tl.range(tl.program_id(1), CHANNELS.blocks, tl.num_programs(1), num_stages=1):
-            outputs = block_range(block, CHANNELS.block)
+            if CHANNELS.blocks > 1:
+                for block in range(CHANNELS.blocks):
+                    outputs = block_range(block, CHANNELS.block)
+                    grad = _projected_tile(source_ptr, matrix_ptr, batch, rows, outputs, TILES)
+                    mean += tl.sum(grad * load_probabilities(logits, rows, outputs, softmax), 1)
+        for block in range(1 if logits.ptr is None else CHANNELS.blocks):
+            outputs = block_range(tl.program_id(1) + block, CHANNELS.block)
             total = _projected_tile(source_ptr, matrix_ptr, batch, rows, outputs, TILES)
             if logits.ptr is not None:
-                total = (total - mean[:, None]) * load_probabilities(logits, rows, outputs, softmax)
-            total = masked(_biased(total, projection, outputs, CHANNELS.size), batch, rows)
+                p = load_probabilities(logits, rows, outputs, softmax)
+                total = (total - (mean if CHANNELS.blocks > 1 else tl.sum(total * p, 1))[:, None]) * p
+            total = masked(_biased(total, bias, outputs, CHANNELS.size), batch, rows)
             store_view(projected, batch, rows, outputs, total)

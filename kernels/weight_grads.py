@@ -1,8 +1,9 @@
 """Gradients of weights and biases, without atomics.
 
-Each of a fixed number of splits sums its share of the row tiles into its own copy of the flat
-gradient, and the copies are added afterwards. A folded layer's taps land in the places of its
-dilated convolutions, and its bias in the mix's, until `unfold_kernel` has run.
+Each of a number of splits sums its share of the row tiles into its own copy of a region of the flat
+gradient, and `add_splits_kernel` adds the copies in a fixed order. In a copy, a convolution's weight
+is (tap,out,in), so that stores coalesce. A folded layer's taps take the places of its dilated
+convolutions, and its bias that of the mix's, until `unfold_kernel` has run.
 """
 
 from typing import Any, NamedTuple
@@ -10,115 +11,123 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from fastdil.kernels.arithmetic import block_range, load_probabilities, operand, pick, product, softmax_of
-from fastdil.kernels.frames import Batch, View, load_slot, load_view, masked, shifted, slot, tile_rows
-from fastdil.kernels.layers import Layer, hidden_tile, tap_place, tap_shift
+from fastdil.kernels.arithmetic import block_range, load_probabilities, pick, product, softmax_of
+from fastdil.kernels.frames import Batch, Rows, View, load_view, masked, shifted, tile_rows
+from fastdil.kernels.layers import tap_place, tap_shift
+from fastdil.kernels.slots import activation_slot, load_operand, load_slot, operand, slot
 
 
-class Place(NamedTuple):
-    """Where a launch's first parameter starts in the flat gradient, and that gradient's length."""
+class Region(NamedTuple):
+    """The layers' parameters, or a projection's. Its copies lie end to end in the partial sums."""
 
-    start: Any
-    total: Any
+    start: Any  # in the flat gradient
+    size: Any
+    copies: Any  # where the first begins
+    splits: Any  # 0 if its gradient is zero or unwanted
 
 
 class Group(NamedTuple):
-    """Consecutive layers whose hidden gradients are at hand, in consecutive slots."""
+    """Consecutive layers from `first`, with a tuple of their values in each other field of a `Layer`."""
 
-    first: Layer
-    first_slot: Any
-    dilations_1: Any
-    dilations_2: Any
-
-
-@triton.jit
-def _tile_count(batch: Batch, ROWS: tl.constexpr) -> tl.tensor:
-    return tl.cdiv(batch.rows, ROWS)
+    first: Any
+    dilation_1: Any
+    dilation_2: Any
+    source: Any
+    hidden: Any
+    grads: Any
 
 
 @triton.jit
-def _outer(
-    left: tl.tensor, right: tl.tensor, total: tl.tensor, DTYPE: tl.constexpr, TILES: tl.constexpr
-) -> tl.tensor:
-    return product(tl.trans(left), operand(right, DTYPE, TILES), total, TILES)
+def _own_copy(partials_ptr: tl.tensor, region: Region) -> tl.tensor:
+    return partials_ptr + region.copies + tl.program_id(2).to(tl.int64) * region.size
+
+
+@triton.jit
+def _column_sums(ptr: tl.tensor, batch: Batch, columns: tl.tensor, TILES: tl.constexpr) -> tl.tensor:
+    total = tl.zeros((TILES.rows, columns.shape[0]), tl.float32)
+    for tile in range(tl.program_id(2), tl.cdiv(batch.rows, TILES.rows), tl.num_programs(2)):
+        total += load_slot(ptr, tile_rows(batch, tile, TILES.rows), columns, TILES)
+    return tl.sum(total, 0)
 
 
 @triton.jit
 def layer_weight_grad_kernel(
     group: Group,
-    place: Place,
+    region: Region,
     partials_ptr: tl.tensor,
-    grads_ptr: tl.tensor,
     activations_ptr: tl.tensor,
     hidden_ptr: tl.tensor,
-    weights_ptr: tl.tensor,
-    biases_ptr: tl.tensor,
+    scratch_ptr: tl.tensor,
     batch: Batch,
     LAYERS: tl.constexpr,
     TILES: tl.constexpr,
 ) -> None:
-    """Grid: (splits, layers of the group, matrices * output blocks * input tiles)."""
+    """Grid: (the tiles of a layer's matrices and then of its biases, layers of the group, splits)."""
     WIDTH: tl.constexpr = TILES.width.size
     PADDED: tl.constexpr = TILES.width.padded
-    DTYPE: tl.constexpr = activations_ptr.dtype.element_ty
+    DOWN: tl.constexpr = PADDED // TILES.step
     ACROSS: tl.constexpr = PADDED // TILES.columns
-    split, member, job = tl.program_id(0), tl.program_id(1), tl.program_id(2)
-    # The mixes take longest, so they start first.
-    index = LAYERS.matrices - 1 - job // (TILES.width.blocks * ACROSS)
-    outputs = block_range(job // ACROSS % TILES.width.blocks, TILES.width.block)
-    inputs = block_range(job % ACROSS, TILES.columns)
-    layer = Layer(
-        group.first.index + member,
-        group.first.first_matrix + member * (2 * LAYERS.matrices * PADDED),
-        pick(group.dilations_1, member),
-        pick(group.dilations_2, member),
-    )
-    x_ptr = slot(activations_ptr, layer.index, batch, PADDED)
-    first_slot = group.first_slot + member * LAYERS.grad_slots
-    layer_ptr = (
-        partials_ptr + split.to(tl.int64) * place.total + place.start + member.to(tl.int64) * LAYERS.span
-    )
-    inside = (outputs < WIDTH)[:, None] & (inputs < WIDTH)[None, :]
-    writes_bias = (outputs < WIDTH) & (job % ACROSS == 0)
-    total = tl.zeros((TILES.width.block, TILES.columns), tl.float32)
-    bias = tl.zeros((TILES.rows, TILES.width.block), tl.float32)
+    job, member = tl.program_id(0), tl.program_id(1)
+    index, outputs = job // (DOWN * ACROSS), block_range(job % DOWN, TILES.step)
+    layer_ptr = _own_copy(partials_ptr, region) + (group.first + member).to(tl.int64) * LAYERS.span
+    grads = pick(group.grads, member)
 
-    if index < LAYERS.taps:
+    if index < LAYERS.matrices:
+        inputs, is_tap, side = (
+            block_range(job // DOWN % ACROSS, TILES.columns),
+            index < LAYERS.taps,
+            index - LAYERS.taps,
+        )
         conv, tap = tap_place(index, LAYERS)
-        shift = tap_shift(index, layer, LAYERS)
-        grad_ptr = slot(grads_ptr, first_slot + conv % LAYERS.sides, batch, PADDED)
-        for tile in range(split, _tile_count(batch, TILES.rows), tl.num_programs(0)):
+        shift = tap_shift(
+            index, pick(group.dilation_1, member), pick(group.dilation_2, member), batch, LAYERS
+        )
+        shift = tl.where(is_tap, shift, 0)
+        grad_ptr = slot(
+            scratch_ptr, grads + tl.where(is_tap, conv % LAYERS.sides, LAYERS.sides), batch, PADDED
+        )
+        x_ptr = activation_slot(activations_ptr, scratch_ptr, pick(group.source, member), batch, PADDED)
+        if not LAYERS.folded:
+            hidden = slot(
+                hidden_ptr if LAYERS.saves_hidden else scratch_ptr,
+                pick(group.hidden, member) + side,
+                batch,
+                PADDED,
+            )
+            x_ptr = tl.where(is_tap, x_ptr, hidden)
+        total = tl.zeros((TILES.step, TILES.columns), tl.float32)
+        for tile in range(tl.program_id(2), tl.cdiv(batch.rows, TILES.rows), tl.num_programs(2)):
             rows = tile_rows(batch, tile, TILES.rows)
-            grad = load_slot(grad_ptr, rows, outputs, PADDED)
-            x = load_slot(x_ptr, shifted(rows, shift, LAYERS.replicate), inputs, PADDED)
-            total = _outer(grad, x, total, DTYPE, TILES)
-            bias += grad
-        conv_ptr = layer_ptr + conv * LAYERS.conv_span
-        offsets = (outputs[:, None] * WIDTH + inputs[None, :]) * LAYERS.size + tap
-        tl.store(conv_ptr + offsets, total, inside)
+            grad = load_operand(grad_ptr, rows, outputs, TILES)
+            x = load_operand(x_ptr, shifted(rows, shift, LAYERS.replicate), inputs, TILES)
+            total = product(tl.trans(grad), x, total, TILES)
+
+        tap_start, mix_start = (
+            conv * LAYERS.conv_span + tap * (WIDTH * WIDTH),
+            LAYERS.convs * LAYERS.conv_span + side * WIDTH,
+        )
+        start, pitch = tl.where(is_tap, tap_start, mix_start), tl.where(is_tap, WIDTH, LAYERS.convs * WIDTH)
+        pointers = layer_ptr + start + outputs[:, None] * pitch + inputs[None, :]
+        inside = (outputs < WIDTH)[:, None] & (inputs < WIDTH)[None, :]
+        tl.store(pointers, total, inside)
         if LAYERS.folded:
-            tl.store(conv_ptr + LAYERS.conv_span + offsets, total, inside & (tap == LAYERS.anchor))
-            bias_ptr = layer_ptr + (LAYERS.span - WIDTH)
-        else:
-            bias_ptr = conv_ptr + (LAYERS.conv_span - WIDTH)
-        tl.store(bias_ptr + outputs, tl.sum(bias, 0), writes_bias & (tap == LAYERS.anchor))
-    elif not LAYERS.folded:
-        side = index - LAYERS.taps
-        grad_ptr = slot(grads_ptr, first_slot + LAYERS.sides, batch, PADDED)
-        for tile in range(split, _tile_count(batch, TILES.rows), tl.num_programs(0)):
-            rows = tile_rows(batch, tile, TILES.rows)
-            grad = load_slot(grad_ptr, rows, outputs, PADDED)
-            if LAYERS.chained:
-                hidden = hidden_tile(x_ptr, weights_ptr, biases_ptr, layer, 0, rows, inputs, LAYERS, TILES)
-            else:
-                hidden = load_slot(
-                    slot(hidden_ptr, layer.index * LAYERS.sides + side, batch, PADDED), rows, inputs, PADDED
-                )
-            total = _outer(grad, hidden, total, DTYPE, TILES)
-            bias += grad
-        mix_ptr = layer_ptr + LAYERS.convs * LAYERS.conv_span + side * WIDTH
-        tl.store(mix_ptr + outputs[:, None] * (LAYERS.convs * WIDTH) + inputs[None, :], total, inside)
-        tl.store(layer_ptr + (LAYERS.span - WIDTH) + outputs, tl.sum(bias, 0), writes_bias & (side == 0))
+            tl.store(pointers + LAYERS.conv_span, total, inside & (tap == LAYERS.anchor))
+    else:
+        which = job // DOWN - LAYERS.matrices * ACROSS
+        sums = _column_sums(slot(scratch_ptr, grads + which, batch, PADDED), batch, outputs, TILES)
+        end = tl.where((which == LAYERS.sides) | LAYERS.folded, LAYERS.span, (which + 1) * LAYERS.conv_span)
+        tl.store(layer_ptr + (end - WIDTH) + outputs, sums, outputs < WIDTH)
+
+
+@triton.jit
+def _outside_tile(
+    outside: View, batch: Batch, rows: Rows, channels: tl.tensor, SOFTMAX: tl.constexpr
+) -> tl.tensor:
+    if SOFTMAX:
+        values = load_probabilities(outside, rows, channels, softmax_of(outside, rows))
+    else:
+        values = load_view(outside, rows, channels)
+    return masked(values, batch, rows)
 
 
 @triton.jit
@@ -126,7 +135,7 @@ def projection_weight_grad_kernel(
     outside: View,
     slots_ptr: tl.tensor,
     source: tl.tensor,
-    place: Place,
+    region: Region,
     partials_ptr: tl.tensor,
     batch: Batch,
     INPUT: tl.constexpr,
@@ -135,34 +144,89 @@ def projection_weight_grad_kernel(
 ) -> None:
     """The input projection pairs x with a slot of gradients; the output one, the reverse.
 
-    Grid: (splits, blocks of the outside's channels, blocks of the width).
+    Grid: (blocks of the outside's channels, blocks of the width, splits). The bias takes one more
+    program along the axis that it does not have.
     """
     WIDTH: tl.constexpr = TILES.width
     CHANNELS: tl.constexpr = outside.channels
-    split = tl.program_id(0)
     channels, columns = (
-        block_range(tl.program_id(1), CHANNELS.block),
-        block_range(tl.program_id(2), WIDTH.block),
+        block_range(tl.program_id(0), CHANNELS.block),
+        block_range(tl.program_id(1), WIDTH.block),
     )
     source_ptr = slot(slots_ptr, source, batch, WIDTH.padded)
-    total = tl.zeros((CHANNELS.block, WIDTH.block), tl.float32)
-    bias = tl.zeros((TILES.rows, WIDTH.block if INPUT else CHANNELS.block), tl.float32)
-    for tile in range(split, _tile_count(batch, TILES.rows), tl.num_programs(0)):
-        rows = tile_rows(batch, tile, TILES.rows)
-        if SOFTMAX:
-            outer = load_probabilities(outside, rows, channels, softmax_of(outside, rows))
-        else:
-            outer = load_view(outside, rows, channels)
-        outer, inner = masked(outer, batch, rows), load_slot(source_ptr, rows, columns, WIDTH.padded)
-        total = _outer(outer, inner, total, slots_ptr.dtype.element_ty, TILES)
-        bias += inner if INPUT else outer
-
-    weight_ptr = partials_ptr + split.to(tl.int64) * place.total + place.start
+    weight_ptr = _own_copy(partials_ptr, region)
     bias_ptr = weight_ptr + CHANNELS.size * WIDTH.size
-    inside = (channels < CHANNELS.size)[:, None] & (columns < WIDTH.size)[None, :]
-    if INPUT:
-        tl.store(weight_ptr + columns[None, :] * CHANNELS.size + channels[:, None], total, inside)
-        tl.store(bias_ptr + columns, tl.sum(bias, 0), (columns < WIDTH.size) & (tl.program_id(1) == 0))
+
+    if (tl.program_id(0) < CHANNELS.blocks) & (tl.program_id(1) < WIDTH.blocks):
+        total = tl.zeros((WIDTH.block, CHANNELS.block), tl.float32)
+        for tile in range(tl.program_id(2), tl.cdiv(batch.rows, TILES.rows), tl.num_programs(2)):
+            rows = tile_rows(batch, tile, TILES.rows)
+            inner = load_operand(source_ptr, rows, columns, TILES)
+            outer = operand(_outside_tile(outside, batch, rows, channels, SOFTMAX), inner.dtype, TILES)
+            total = product(tl.trans(inner), outer, total, TILES)
+        if INPUT:
+            offsets = columns[:, None] * CHANNELS.size + channels[None, :]
+        else:
+            offsets = columns[:, None] + channels[None, :] * WIDTH.size
+        tl.store(
+            weight_ptr + offsets, total, (columns < WIDTH.size)[:, None] & (channels < CHANNELS.size)[None, :]
+        )
+    elif INPUT:
+        tl.store(bias_ptr + columns, _column_sums(source_ptr, batch, columns, TILES), columns < WIDTH.size)
     else:
-        tl.store(weight_ptr + channels[:, None] * WIDTH.size + columns[None, :], total, inside)
-        tl.store(bias_ptr + channels, tl.sum(bias, 0), (channels < CHANNELS.size) & (tl.program_id(2) == 0))
+        sums = tl.zeros((TILES.rows, CHANNELS.block), tl.float32)
+        for tile in range(tl.program_id(2), tl.cdiv(batch.rows, TILES.rows), tl.num_programs(2)):
+            sums += _outside_tile(outside, batch, tile_rows(batch, tile, TILES.rows), channels, False)
+        tl.store(bias_ptr + channels, tl.sum(sums, 0), channels < CHANNELS.size)
+
+
+ADD_BLOCK = tl.constexpr(128)
+
+
+@triton.jit
+def _add_region(
+    flat_ptr: tl.tensor,
+    partials_ptr: tl.tensor,
+    region: Region,
+    block: tl.tensor,
+    LAYERS: tl.constexpr,
+    WIDTH: tl.constexpr,
+) -> None:
+    if (block >= 0) & (block.to(tl.int64) * ADD_BLOCK < region.size):
+        index = block_range(block.to(tl.int64), ADD_BLOCK)
+        inside, first_ptr = index < region.size, partials_ptr + region.copies + index
+        sums = tl.zeros((16, ADD_BLOCK), tl.float32)
+        for step in range(tl.cdiv(region.splits, 16)):
+            splits = block_range(step, 16)[:, None]
+            sums += tl.load(
+                first_ptr[None, :] + splits * region.size, inside[None, :] & (splits < region.splits), 0.0
+            )
+        total = tl.sum(sums, 0)
+        if LAYERS is not None:
+            if LAYERS.folded:
+                tl.store(first_ptr, total, inside & (region.splits > 0))  # for unfold_kernel
+            within_layer = (index % LAYERS.span).to(tl.int32)
+            within = within_layer % LAYERS.conv_span
+            is_tap = (within_layer < LAYERS.convs * LAYERS.conv_span) & (within < LAYERS.conv_span - WIDTH)
+            tap_last = within % (WIDTH * WIDTH) * LAYERS.size + within // (WIDTH * WIDTH)
+            index += tl.where(is_tap, tap_last - within, 0)
+        tl.store(flat_ptr + region.start + index, total, inside)
+
+
+@triton.jit
+def add_splits_kernel(
+    flat_ptr: tl.tensor,
+    partials_ptr: tl.tensor,
+    inputs: Region,
+    classes: Region,
+    layers: Region,
+    LAYERS: tl.constexpr,
+    WIDTH: tl.constexpr,
+) -> None:
+    """Grid: the blocks of each region in turn. The projections have most splits, so they start first."""
+    block = tl.program_id(0)
+    _add_region(flat_ptr, partials_ptr, classes, block, None, 0)
+    block -= tl.cdiv(classes.size, ADD_BLOCK).to(tl.int32)
+    _add_region(flat_ptr, partials_ptr, inputs, block, None, 0)
+    block -= tl.cdiv(inputs.size, ADD_BLOCK).to(tl.int32)
+    _add_region(flat_ptr, partials_ptr, layers, block, LAYERS, WIDTH.size)

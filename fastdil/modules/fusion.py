@@ -22,12 +22,15 @@ class LayerParts(NamedTuple):
 
 def is_untouched(module: nn.Module, kind: type) -> bool:
     """Whether calling `module` would run `kind.forward` and nothing else."""
-    return type(module) is kind and not (
-        module._forward_hooks
-        or module._forward_pre_hooks
-        or module._backward_hooks
-        or module._backward_pre_hooks
-        or "forward" in module.__dict__
+    if type(module) is not kind:
+        return False
+    own = module.__dict__  # a module's attributes are slow to read, and this runs for each on every call
+    return not (
+        own["_forward_hooks"]
+        or own["_forward_pre_hooks"]
+        or own["_backward_hooks"]
+        or own["_backward_pre_hooks"]
+        or "forward" in own
     )
 
 
@@ -79,24 +82,23 @@ def _collect(
     parameters: list[Tensor], conv: Any, shape: tuple[int | None, int | None, int], reach: int
 ) -> bool:
     """Appends the weight and bias of an ordinary convolution that pads by `reach` taps."""
-    outputs, inputs, size = shape
-    if not (
-        is_untouched(conv, nn.Conv1d)
-        and (outputs is None or conv.out_channels == outputs)
-        and (inputs is None or conv.in_channels == inputs)
-        and conv.kernel_size == (size,)
-        and conv.padding == (reach * conv.dilation[0],)
-        and conv.stride == (1,)
-        and conv.groups == 1
-        and conv.padding_mode == "zeros"
-    ):
+    if not is_untouched(conv, nn.Conv1d):
         return False
-    # Module.__getattr__ is slow. A DataParallel replica keeps its tensors as plain attributes.
-    own = conv._parameters
-    weight = own["weight"] if "weight" in own else conv.weight
-    bias = own["bias"] if "bias" in own else conv.bias
-    parameters += (weight, bias)
-    return bias is not None
+    (outputs, inputs, size), own = shape, conv.__dict__
+    # A DataParallel replica keeps its tensors as plain attributes.
+    tensors = own["_parameters"]
+    bias = tensors["bias"] if "bias" in tensors else conv.bias
+    parameters += (tensors["weight"] if "weight" in tensors else conv.weight, bias)
+    return (
+        bias is not None
+        and (outputs is None or own["out_channels"] == outputs)
+        and (inputs is None or own["in_channels"] == inputs)
+        and own["kernel_size"] == (size,)
+        and own["padding"] == (reach * own["dilation"][0],)
+        and own["stride"] == (1,)
+        and own["groups"] == 1
+        and own["padding_mode"] == "zeros"
+    )
 
 
 def call_with_padding(module: nn.Module, x: Tensor, mask: Tensor | None, lengths: Lengths | None) -> Any:

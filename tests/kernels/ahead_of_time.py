@@ -17,8 +17,8 @@ from triton.backends.nvidia.compiler import get_ptxas
 
 import fastdil
 from fastdil import functional
-from fastdil.kernels import device, launch
-from tests.kernels.recording import recorded_launches
+from fastdil.kernels import device
+from tests.kernels.recording import name_of, recorded_launches
 from tests.support import stack
 
 CHIPS = {80: device.Chip(108, 166912), 86: device.Chip(84, 101376), 90: device.H100}
@@ -58,9 +58,7 @@ SCENARIOS = {
 
 
 def resources(recorded, architecture):
-    compiled = launch.compile_kernel(
-        recorded.kernel, recorded.options, recorded.args, GPUTarget("cuda", architecture, 32)
-    )
+    compiled = recorded.compile(GPUTarget("cuda", architecture, 32))
     ptx = compiled.asm["ptx"]
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "kernel.ptx").write_text(ptx)
@@ -68,7 +66,7 @@ def resources(recorded, architecture):
         command = [get_ptxas(architecture).path, "-v", f"--gpu-name={name}", "kernel.ptx"]
         log = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=True).stderr
     return {
-        "name": recorded.name,
+        "name": name_of(recorded),
         "shared": compiled.metadata.shared,
         "registers": int(re.search(r"Used (\d+) registers", log)[1]),
         "spilled": sum(map(int, re.findall(r"(\d+) bytes spill stores", log))),
@@ -82,10 +80,10 @@ def main(architecture, scenarios):
         with (
             recorded_launches() as launches,
             mock.patch.object(device, "chip", lambda _: CHIPS[architecture]),
-            torch.backends.cudnn.flags(enabled=True, allow_tf32=scenario != "float32"),
+            mock.patch.object(device, "convolutions_use_tf32", return_value=scenario != "float32"),
         ):
             SCENARIOS[scenario]()
-        for recorded in {recorded.key: recorded for recorded in launches}.values():
+        for recorded in {recorded.key(): recorded for recorded in launches}.values():
             print(json.dumps({"scenario": scenario, **resources(recorded, architecture)}), flush=True)
 
 

@@ -17,13 +17,19 @@ def _widened(handle):
     return TensorHandle((handle.data.astype(np.uint32) << 16).view(np.float32), tl.float32)
 
 
+def _truncated(handle):
+    """The interpreter computes TF32 as float32, and tensor cores drop 13 bits."""
+    return TensorHandle((handle.data.view(np.int32) & -0x2000).view(np.float32), tl.float32)
+
+
 @contextmanager
 def workarounds():
     dot, truncate = InterpreterBuilder.create_dot, InterpreterBuilder.create_fp_trunc
     patch_tensor = interpreter._patch_lang_tensor
 
-    def widening_dot(self, a, b, *rest):
-        return dot(self, _widened(a), _widened(b), *rest)
+    def faithful_dot(self, a, b, total, precision, *rest):
+        a, b = (_truncated(x) if precision.name == "TF32" else _widened(x) for x in (a, b))
+        return dot(self, a, b, total, precision, *rest)
 
     def rounding_truncate(self, source, kind):
         """The interpreter rounds to bfloat16 toward zero, and hardware to nearest."""
@@ -37,8 +43,24 @@ def workarounds():
         patch_tensor(tensor, scope)
         scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
 
+    patched, patch_language, run = set(), interpreter._patch_lang, interpreter.GridExecutor.__call__
+
+    def patch_language_once(function):
+        """Patching again on each call of a device function is most of the interpreter's time."""
+        uses_core = "core" in function.__globals__
+        if uses_core in patched:
+            return None
+        patched.add(uses_core)
+        return patch_language(function)
+
+    def run_launch(self, *args, **kwargs):
+        patched.clear()
+        return run(self, *args, **kwargs)
+
     with (
-        mock.patch.multiple(InterpreterBuilder, create_dot=widening_dot, create_fp_trunc=rounding_truncate),
+        mock.patch.object(interpreter, "_patch_lang", patch_language_once),
+        mock.patch.object(interpreter.GridExecutor, "__call__", run_launch),
+        mock.patch.multiple(InterpreterBuilder, create_dot=faithful_dot, create_fp_trunc=rounding_truncate),
         mock.patch.object(interpreter, "_patch_lang_tensor", patch_with_index),
         np.errstate(all="ignore"),
     ):

@@ -81,10 +81,10 @@ def test_full_size_steps_repeat_bit_for_bit():
 
 
 def test_a_step_never_waits_for_the_gpu_or_compiles_again():
-    from fastdil.kernels.launch import _loaded
+    from fastdil.kernels.launch import compiled_kernels
 
     Step(with_lengths=True)()
-    compiled = len(_loaded)
+    compiled = len(compiled_kernels)
     steps = [Step(batch, frames, with_lengths=True) for batch, frames in [(1, 1), (3, 16), (16, 1001)]]
     steps[1].lengths = [16, 1, 5]
     torch.cuda.set_sync_debug_mode("error")
@@ -93,7 +93,7 @@ def test_a_step_never_waits_for_the_gpu_or_compiles_again():
             step()
     finally:
         torch.cuda.set_sync_debug_mode("default")
-    assert len(_loaded) == compiled
+    assert len(compiled_kernels) == compiled
 
 
 def test_each_replay_of_a_graph_draws_fresh_dropout():

@@ -9,8 +9,8 @@ pytest.importorskip("triton")
 
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from fastdil.kernels import backend, frames
-from tests.kernels.recording import recorded_launches
+from fastdil.kernels import backend, device, frames
+from tests.kernels.recording import name_of, recorded_launches
 
 
 def step(model, batch, length, with_lengths=False):
@@ -41,7 +41,7 @@ def test_a_step_of_ms_tcn2_takes_at_most_150_launches():
     with recorded_launches() as launches, TorchLaunches() as others:
         step(model, 1, 600)
     assert len(launches) > 82, "each of 41 layers runs forward and backward"
-    assert others.count > 8, "each stage draws a seed and adds its partial gradients"
+    assert others.count > 4, "each stage draws a seed"
     assert len(launches) + others.count <= 150
 
 
@@ -52,15 +52,15 @@ def test_no_length_batch_size_or_seed_compiles_anything_new(with_lengths):
     for batch, length in [(1, 600), (1, 1), (1, 16), (3, 1), (16, 17), (2, 1025)]:
         with recorded_launches() as launches:
             step(model, batch, length, with_lengths)
-        compiled.append({launch.key for launch in launches})
+        compiled.append({launch.key() for launch in launches})
     assert all(keys == compiled[0] for keys in compiled)
 
 
-@pytest.mark.parametrize(("allowed", "precision"), [(True, "tf32"), (False, "tf32x3")])
-def test_precision_follows_torchs_convolutions(allowed, precision):
-    with torch.backends.cudnn.flags(enabled=True, allow_tf32=allowed), recorded_launches() as launches:
-        fastdil.DilatedResidualLayer(1, 64, 64)(torch.empty(1, 64, 9))
-    assert {launch.args[-1].precision for launch in launches} == {precision}
+@pytest.mark.parametrize("allowed", [True, False])
+def test_tf32_follows_torchs_convolutions(allowed):
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=allowed):
+        assert device.convolutions_use_tf32(torch.device("cuda")) == allowed
+        assert not device.convolutions_use_tf32(torch.device("cpu"))
 
 
 def test_frozen_layers_get_no_backward_launches():
@@ -68,7 +68,7 @@ def test_frozen_layers_get_no_backward_launches():
     stage.layers[8].requires_grad_(True)
     with recorded_launches() as launches:
         stage(torch.empty(1, 8, 9)).sum().backward()
-    names = [launch.name for launch in launches]
+    names = [name_of(launch) for launch in launches]
     assert (names.count("layer_bwd_kernel"), names.count("layer_weight_grad_kernel")) == (2, 1)
     assert "projection_weight_grad_kernel" not in names
 
