@@ -20,6 +20,7 @@ struct Batch {
   int64_t size, frames;
   const int64_t* lengths;  // (B,) or null
   const float* mask;       // (B,T) or null; never together with lengths
+  int64_t rows, longest;   // the sum and the largest of the lengths
 };
 
 struct Threads {

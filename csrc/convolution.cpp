@@ -3,11 +3,11 @@
 namespace fastdil::FASTDIL_ISA {
 namespace {
 
-// Transforming one term of the filter takes about as long as multiplying this many rows by it.
-constexpr int64_t kRowsPerFilterTerm = 16;
+// Preparing one term of the filter takes about as long as multiplying this many rows by it.
+int64_t rows_per_term(int64_t width) { return width <= kWidestCached ? 16 : 40; }
 
 // Each stretch of outputs*dilation frames has a tile for each of its first `dilation` frames.
-int64_t count_tiles(int64_t length, int64_t dilation, int64_t outputs) {
+int64_t tiles_in(int64_t length, int64_t dilation, int64_t outputs) {
   const int64_t stretch = outputs * dilation;
   return length / stretch * dilation + min(length % stretch, dilation);
 }
@@ -17,7 +17,7 @@ Convolution plan_with(Method method, const StageCall& call, int64_t dilation, Ra
     using M = decltype(description);
     const int64_t groups = ceil_div(live_taps.size(), M::kTaps), window = groups * M::kTaps;
     const int64_t first_tap = live_taps.end - window;  // spare taps go in the past, to stay causal
-    const auto tiles_in = [&](int64_t length) { return count_tiles(length, dilation, M::kOutputs); };
+
     return Convolution{.method = method,
                        .outputs = M::kOutputs,
                        .points = M::kPoints,
@@ -30,13 +30,15 @@ Convolution plan_with(Method method, const StageCall& call, int64_t dilation, Ra
                        .window = window,
                        .reach = call.anchor - first_tap,
                        .replicate = call.replicate,
-                       .is_transposed = false,
-                       .tiles = sum_over_lengths(call.batch, tiles_in)};
+                       .is_transposed = false};
   });
 }
 
-int64_t cost(const Convolution& convolution) {
-  return convolution.terms() * (convolution.tiles + kRowsPerFilterTerm);
+// In products of a row with a term. Sequences are taken to have the mean length.
+int64_t cost(const Convolution& convolution, const Batch& batch) {
+  const int64_t tiles =
+      batch.size * tiles_in(ceil_div(batch.rows, batch.size), convolution.dilation, convolution.outputs);
+  return convolution.terms() * (tiles + rows_per_term(convolution.width));
 }
 
 // The tap at `position` of the window, or -1 if it is not live.
@@ -49,15 +51,18 @@ int64_t tap_at(const Convolution& convolution, int64_t position) {
 }  // namespace
 
 Convolution Convolution::plan(const StageCall& call, int64_t dilation) {
-  const int64_t steps = call.replicate ? call.kernel_size : (longest_length(call.batch) - 1) / dilation;
+  const int64_t steps = call.replicate ? call.kernel_size : (call.batch.longest - 1) / dilation;
   const Range live_taps{max(0, call.anchor - steps), min(call.kernel_size, call.anchor + steps + 1)};
   Convolution best = plan_with(Method::direct, call, dilation, live_taps);
   const auto consider = [&](Method method) {
     const Convolution other = plan_with(method, call, dilation, live_taps);
-    if (cost(other) < cost(best)) best = other;
+    if (cost(other, call.batch) < cost(best, call.batch)) best = other;
   };
-  consider(Method::winograd2);
-  if (!call.causal) consider(Method::winograd4);  // it lets later frames into the rounding of earlier ones
+  consider(Method::f2_3);
+  if (call.causal) return best;  // the rest let later frames into the rounding of earlier ones
+  consider(Method::f4_3);
+  consider(Method::f6_3);
+  consider(Method::f4_5);
   return best;
 }
 
@@ -69,21 +74,31 @@ Convolution Convolution::transposed() const {
   return result;
 }
 
-TileCursor::TileCursor(const Convolution& convolution, const Batch& batch, Range tiles)
-    : convolution_(convolution), batch_(batch), remaining_(tiles.size()) {
-  int64_t skip = tiles.begin;
-  for (;; first_row_ += length_of(batch, sequence_++)) {
-    const int64_t count = count_tiles(length_of(batch, sequence_), convolution.dilation, convolution.outputs);
+int64_t Convolution::count_tiles(const Batch& batch) const {
+  if (!batch.lengths) return batch.size * tiles_in(batch.frames, dilation, outputs);
+  int64_t tiles = 0;
+  for (int64_t sequence = 0; sequence < batch.size; ++sequence)
+    tiles += tiles_in(batch.lengths[sequence], dilation, outputs);
+  return tiles;
+}
+
+void TileCursor::seek(int64_t tile) {
+  const int64_t dilation = convolution_.dilation, outputs = convolution_.outputs;
+  int64_t skip = tile_ = tile;
+  sequence_ = batch_.lengths ? 0 : skip / tiles_in(batch_.frames, dilation, outputs);
+  skip -= sequence_ * tiles_in(batch_.frames, dilation, outputs);
+  for (first_row_ = sequence_ * batch_.frames;; first_row_ += length_of(batch_, sequence_++)) {
+    const int64_t count = tiles_in(length_of(batch_, sequence_), dilation, outputs);
     if (skip < count) break;
     skip -= count;
   }
-  phase_ = skip % convolution.dilation;
-  frame_ = (skip - phase_) * convolution.outputs + phase_;
+  phase_ = skip % dilation;
+  frame_ = (skip - phase_) * outputs + phase_;
 }
 
-bool TileCursor::next(Block& block, int64_t frames) {
-  const int64_t dilation = convolution_.dilation, outputs = convolution_.outputs;
-  const int64_t tiles = min(remaining_, frames / outputs);
+void TileCursor::fill(Block& block, Range range) {
+  const int64_t dilation = convolution_.dilation, outputs = convolution_.outputs, tiles = range.size();
+  if (tiles > 0 && range.begin != tile_) seek(range.begin);
   int64_t count = 0;
   for (int64_t tile = 0; tile < tiles; ++tile) {
     if (frame_ >= length_of(batch_, sequence_)) {
@@ -104,8 +119,7 @@ bool TileCursor::next(Block& block, int64_t frames) {
   }
   block.tiles = tiles;
   block.frames = count;
-  remaining_ -= tiles;
-  return tiles > 0;
+  tile_ += tiles;
 }
 
 void transform_inputs(Matrices terms, Matrix x, const float* zeros, const Convolution& convolution,
@@ -129,7 +143,7 @@ void transform_inputs(Matrices terms, Matrix x, const float* zeros, const Convol
           Vec in[M::kPoints], out[M::kPoints];
           FASTDIL_UNROLL
           for (int i = 0; i < M::kPoints; ++i) in[i] = load(rows[i] + column);
-          transform(out, M::kInput, in);
+          evaluate(out, M::kInput, in);
           FASTDIL_UNROLL
           for (int point = 0; point < M::kPoints; ++point) store(points[point][index] + column, out[point]);
         }
@@ -138,13 +152,24 @@ void transform_inputs(Matrices terms, Matrix x, const float* zeros, const Convol
   });
 }
 
-void multiply_terms(Matrices points, Matrices terms, const Packed& filter, const Convolution& convolution,
-                    const Block& block) {
-  const Shape shape{block.tiles, convolution.width, convolution.width};
-  for (int64_t point = 0; point < convolution.points; ++point) {
-    for (int64_t term = point; term < convolution.terms(); term += convolution.points) {
-      multiply(points[point], terms[term], filter[term], shape, term != point);
-    }
+void prefetch_outputs(Prefetcher& prefetcher, Matrix out, const Convolution& convolution,
+                      const Block& block) {
+  prefetcher.add_rows(out, block.row, block.frames, convolution.width, true);
+}
+
+void prefetch_inputs(Prefetcher& prefetcher, Matrix x, const Convolution& convolution, const Block& block) {
+  prefetcher.add_rows(x, block.row, block.frames, convolution.width, false);
+  if (convolution.dilation < block.tiles) return;  // most rows beside a tile belong to another of the block
+  const int64_t after = convolution.window - 1 - convolution.reach;
+  for (int64_t index = 0; index < block.tiles; ++index) {
+    const Block::Tile& tile = block.tile[index];
+    const auto add = [&](int64_t steps) {
+      const int64_t frame = tile.frame + steps * convolution.dilation;
+      if (frame >= 0 && frame < tile.length)
+        prefetcher.add(x[tile.row - tile.frame + frame], convolution.width * sizeof(float));
+    };
+    for (int64_t step = 1; step <= convolution.reach; ++step) add(-step);
+    for (int64_t step = 0; step < after; ++step) add(convolution.outputs + step);
   }
 }
 
@@ -162,7 +187,7 @@ void transform_output_gradients(Matrices points, Matrix gradient, const float* z
         Vec in[M::kOutputs], out[M::kPoints];
         FASTDIL_UNROLL
         for (int i = 0; i < M::kOutputs; ++i) in[i] = load(rows[i] + column);
-        transform<true>(out, M::kOutput, in);
+        evaluate(out, M::kOutput, in);
         FASTDIL_UNROLL
         for (int point = 0; point < M::kPoints; ++point) store(points[point][tile] + column, out[point]);
       }
@@ -186,7 +211,7 @@ void transform_filter(const Packed& filter, Taps taps, Range rows, Range columns
           Vec in[M::kTaps], out[M::kPoints];
           FASTDIL_UNROLL
           for (int i = 0; i < M::kTaps; ++i) in[i] = tap[i] < 0 ? Vec{} : load(taps[tap[i]][row] + column);
-          transform(out, M::kFilter, in);
+          evaluate(out, M::kFilter, in);
           FASTDIL_UNROLL
           for (int point = 0; point < M::kPoints; ++point)
             store(targets[point] + row * kPanelColumns, out[point]);
@@ -213,7 +238,7 @@ void transform_filter_gradient(Taps taps, Matrices terms, int64_t rows, const Co
           Vec in[M::kPoints], out[M::kTaps];
           FASTDIL_UNROLL
           for (int point = 0; point < M::kPoints; ++point) in[point] = load(points[point][row] + column);
-          transform<true>(out, M::kFilter, in);
+          combine(out, M::kFilter, in);
           FASTDIL_UNROLL
           for (int i = 0; i < M::kTaps; ++i) {
             if (tap[i] >= 0) store(taps[tap[i]][row] + column, out[i]);

@@ -10,6 +10,9 @@
 
 namespace fastdil::FASTDIL_ISA {
 
+// Up to this width a filter's terms fit an L2 cache.
+constexpr int64_t kWidestCached = 96;
+
 struct Convolution {
   Method method;
   int64_t outputs, points, groups;
@@ -19,7 +22,6 @@ struct Convolution {
   int64_t window;     // taps in all groups
   int64_t reach;      // the first group begins this many dilations before the output
   bool replicate, is_transposed;
-  int64_t tiles;
 
   // Chooses the method with the fewest multiplications for this batch.
   static Convolution plan(const StageCall& call, int64_t dilation);
@@ -29,9 +31,10 @@ struct Convolution {
   Convolution transposed() const;
 
   int64_t terms() const { return points * groups; }
+  int64_t count_tiles(const Batch& batch) const;
 };
 
-constexpr int64_t kMaxBlockFrames = 384;
+constexpr int64_t kMaxBlockTiles = 384, kMaxBlockFrames = 384;
 
 // Tiles that go through the cache together. Their outputs are numbered in order, without the ones that
 // would fall past the end of a sequence.
@@ -42,52 +45,63 @@ struct Block {
     int64_t outputs;
   };
   int64_t tiles, frames;
-  Tile tile[kMaxBlockFrames];
+  Tile tile[kMaxBlockTiles];
   int64_t row[kMaxBlockFrames];  // of each output
 };
 
-// Walks a range of tiles in the order of their first outputs, so that neighbours read adjacent rows.
+// Tiles are numbered in the order of their first outputs, so that neighbours read adjacent rows.
 class TileCursor {
  public:
-  TileCursor(const Convolution& convolution, const Batch& batch, Range tiles);
+  TileCursor(const Convolution& convolution, const Batch& batch) : convolution_(convolution), batch_(batch) {}
 
-  // Takes the next tiles, up to `frames` outputs' worth. False when none are left.
-  bool next(Block& block, int64_t frames);
+  // Quickest when `tiles` follow those of the call before.
+  void fill(Block& block, Range tiles);
 
  private:
+  void seek(int64_t tile);
+
   const Convolution& convolution_;
   const Batch& batch_;
-  int64_t remaining_;
-  int64_t sequence_ = 0, first_row_ = 0, frame_ = 0, phase_ = 0;  // phase_ is frame_ modulo the dilation
+  int64_t tile_ = 0, sequence_ = 0, first_row_ = 0, frame_ = 0;
+  int64_t phase_ = 0;  // frame_ modulo the dilation
 };
 
 // terms[term][tile] from the rows of `x`. `zeros` is a row of them.
 void transform_inputs(Matrices terms, Matrix x, const float* zeros, const Convolution& convolution,
                       const Block& block);
 
-// points[point][tile]: the sum over groups of the input terms times the filter's.
-void multiply_terms(Matrices points, Matrices terms, const Packed& filter, const Convolution& convolution,
-                    const Block& block);
+// Queue the rows that the block reads, or writes.
+void prefetch_inputs(Prefetcher& prefetcher, Matrix x, const Convolution& convolution, const Block& block);
+void prefetch_outputs(Prefetcher& prefetcher, Matrix out, const Convolution& convolution, const Block& block);
 
-// Calls write(output, column, value) for every vector of the block's outputs.
-template <class Write>
+// Calls writer_for(output)(column, value) for every vector of the block's outputs.
+template <class WriterFor>
 void transform_outputs(Matrices points, const Convolution& convolution, const Block& block,
-                       const Write& write) {
+                       const WriterFor& writer_for) {
   with_method(convolution.method, [&](auto method) {
     using M = decltype(method);
-    const int64_t width = convolution.width;
-    for (int64_t tile = 0, first = 0; tile < block.tiles; first += block.tile[tile++].outputs) {
-      const int64_t outputs = block.tile[tile].outputs;
+    const int64_t width = convolution.width, spacing = points.spacing;
+    const auto transform_tile = [&](const float* source, int64_t first,
+                                    int64_t outputs) FASTDIL_INLINE_LAMBDA {
+      const auto writer_at = [&](int i) { return writer_for(first + min(i, outputs - 1)); };
+      const decltype(writer_at(0)) writers[] = {writer_at(0), writer_at(1), writer_at(2),
+                                                writer_at(3), writer_at(4), writer_at(5)};
       for (int64_t column = 0; column < width; column += kLanes) {
         Vec in[M::kPoints], out[M::kOutputs];
         FASTDIL_UNROLL
-        for (int point = 0; point < M::kPoints; ++point) in[point] = load(points[point][tile] + column);
-        transform(out, M::kOutput, in);
+        for (int point = 0; point < M::kPoints; ++point) in[point] = load(source + point * spacing + column);
+        combine(out, M::kOutput, in);
         FASTDIL_UNROLL
         for (int i = 0; i < M::kOutputs; ++i) {
-          if (i == 0 || i < outputs) write(first + i, column, out[i]);
+          if (i < outputs) writers[i](column, out[i]);
         }
       }
+    };
+    for (int64_t tile = 0, first = 0; tile < block.tiles; first += block.tile[tile++].outputs) {
+      const int64_t outputs = block.tile[tile].outputs;
+      // The first call is compiled without the tests.
+      outputs == M::kOutputs ? transform_tile(points[0][tile], first, M::kOutputs)
+                             : transform_tile(points[0][tile], first, outputs);
     }
   });
 }

@@ -46,89 +46,105 @@ struct Float16 {
   }
 };
 
-typedef float Quad __attribute__((vector_size(16)));
-
-FASTDIL_INLINE Quad zip_low(Quad a, Quad b) { return Quad{a[0], b[0], a[1], b[1]}; }
-FASTDIL_INLINE Quad zip_high(Quad a, Quad b) { return Quad{a[2], b[2], a[3], b[3]}; }
-
 template <class To, class From>
-struct Copy {
-  typename To::Storage* __restrict to;
-  const typename From::Storage* __restrict from;
-  int64_t to_stride, row_stride, column_stride;
-
-  FASTDIL_INLINE void adjacent(int64_t rows, int64_t columns) const {
-    for (int64_t row = 0; row < rows; ++row) {
-      auto* __restrict target = to + row * to_stride;
-      const auto* __restrict source = from + row * row_stride;
-      for (int64_t column = 0; column < columns; ++column) {
+void copy_elements(View to, View from, int64_t rows, int64_t columns) {
+  for (int64_t row = 0; row < rows; ++row) {
+    auto* __restrict target = static_cast<typename To::Storage*>(to.data) + row * to.row_stride;
+    const auto* __restrict source = static_cast<typename From::Storage*>(from.data) + row * from.row_stride;
+    if (from.column_stride == 1) {
+      for (int64_t column = 0; column < columns; ++column)
         target[column] = To::narrow(From::widen(source[column]));
+    } else {
+      for (int64_t column = 0; column < columns; ++column) {
+        target[column] = To::narrow(From::widen(source[column * from.column_stride]));
       }
     }
   }
-
-  FASTDIL_INLINE void scattered(int64_t first_row, int64_t rows, int64_t first_column,
-                                int64_t columns) const {
-    for (int64_t row = first_row; row < rows; ++row) {
-      for (int64_t column = first_column; column < columns; ++column) {
-        to[row * to_stride + column] =
-            To::narrow(From::widen(from[row * row_stride + column * column_stride]));
-      }
-    }
-  }
-
-  FASTDIL_INLINE void transpose_quads(int64_t row, int64_t column) const {
-    Quad in[4];
-    FASTDIL_UNROLL
-    for (int i = 0; i < 4; ++i) {
-      const auto* source = from + (column + i) * column_stride + row;
-      in[i] = Quad{From::widen(source[0]), From::widen(source[1]), From::widen(source[2]),
-                   From::widen(source[3])};
-    }
-    const Quad low_even = zip_low(in[0], in[2]), low_odd = zip_low(in[1], in[3]);
-    const Quad high_even = zip_high(in[0], in[2]), high_odd = zip_high(in[1], in[3]);
-    const Quad out[4] = {zip_low(low_even, low_odd), zip_high(low_even, low_odd),
-                         zip_low(high_even, high_odd), zip_high(high_even, high_odd)};
-    FASTDIL_UNROLL
-    for (int i = 0; i < 4; ++i) {
-      const typename To::Storage narrowed[4] = {To::narrow(out[i][0]), To::narrow(out[i][1]),
-                                                To::narrow(out[i][2]), To::narrow(out[i][3])};
-      __builtin_memcpy(to + (row + i) * to_stride + column, narrowed, sizeof narrowed);
-    }
-  }
-
-  // Goes through squares of a cache line a side, so that each line is finished while it is at hand.
-  FASTDIL_INLINE void transposing(int64_t rows, int64_t columns) const {
-    const int64_t whole_rows = rows & ~3, whole_columns = columns & ~3;
-    for (int64_t left = 0; left < whole_columns; left += kLineFloats) {
-      const int64_t right = min(left + kLineFloats, whole_columns);
-      for (int64_t row = 0; row < whole_rows; row += 4) {
-        for (int64_t column = left; column < right; column += 4) transpose_quads(row, column);
-      }
-    }
-    scattered(0, whole_rows, whole_columns, columns);
-    scattered(whole_rows, rows, 0, columns);
-  }
-};
-
-template <class To, class From>
-void copy_as(View to, View from, int64_t rows, int64_t columns) {
-  const Copy<To, From> copy{static_cast<typename To::Storage*>(to.data),
-                            static_cast<const typename From::Storage*>(from.data), to.row_stride,
-                            from.row_stride, from.column_stride};
-  if (from.column_stride == 1) return copy.adjacent(rows, columns);
-  if (from.row_stride == 1) return copy.transposing(rows, columns);
-  copy.scattered(0, rows, 0, columns);
 }
+
+void convert(View to, View from, int64_t rows, int64_t columns) {
+  if (from.dtype == Dtype::bfloat16) return copy_elements<Float32, BFloat16>(to, from, rows, columns);
+  if (from.dtype == Dtype::float16) return copy_elements<Float32, Float16>(to, from, rows, columns);
+  if (to.dtype == Dtype::bfloat16) return copy_elements<BFloat16, Float32>(to, from, rows, columns);
+  if (to.dtype == Dtype::float16) return copy_elements<Float16, Float32>(to, from, rows, columns);
+  copy_elements<Float32, Float32>(to, from, rows, columns);
+}
+
+// A strip is one or two groups of four floats. Shuffles that stay within a group are cheap everywhere.
+#if defined(__AVX2__)
+constexpr int kStripColumns = 8;
+typedef __m256 Strip;
+FASTDIL_INLINE Strip load_strip(const float* from, int64_t spacing) {
+  return _mm256_loadu2_m128(from + spacing, from);
+}
+FASTDIL_INLINE Strip zip_low(Strip a, Strip b) { return _mm256_unpacklo_ps(a, b); }
+FASTDIL_INLINE Strip zip_high(Strip a, Strip b) { return _mm256_unpackhi_ps(a, b); }
+#else
+constexpr int kStripColumns = 4;
+typedef Vec Strip;
+FASTDIL_INLINE Strip load_strip(const float* from, int64_t) { return load(from); }
+#if defined(__clang__)
+FASTDIL_INLINE Strip zip_low(Strip a, Strip b) { return __builtin_shufflevector(a, b, 0, 4, 1, 5); }
+FASTDIL_INLINE Strip zip_high(Strip a, Strip b) { return __builtin_shufflevector(a, b, 2, 6, 3, 7); }
+#else
+FASTDIL_INLINE Strip zip_low(Strip a, Strip b) { return __builtin_shuffle(a, b, Ints{0, 4, 1, 5}); }
+FASTDIL_INLINE Strip zip_high(Strip a, Strip b) { return __builtin_shuffle(a, b, Ints{2, 6, 3, 7}); }
+#endif
+#endif
+
+// Fills four rows and kStripColumns of `to`.
+FASTDIL_INLINE void transpose_strips(Matrix to, Matrix from) {
+  Strip in[4];
+  FASTDIL_UNROLL
+  for (int i = 0; i < 4; ++i) in[i] = load_strip(from[i], 4 * from.stride);
+  const Strip low_even = zip_low(in[0], in[2]), low_odd = zip_low(in[1], in[3]);
+  const Strip high_even = zip_high(in[0], in[2]), high_odd = zip_high(in[1], in[3]);
+  const Strip out[4] = {zip_low(low_even, low_odd), zip_high(low_even, low_odd), zip_low(high_even, high_odd),
+                        zip_high(high_even, high_odd)};
+  FASTDIL_UNROLL
+  for (int i = 0; i < 4; ++i) __builtin_memcpy(to[i], &out[i], sizeof(Strip));
+}
+
+// `to` is (rows, columns), and `from` (columns, rows). A last strip that would stick out is moved back.
+void transpose(Matrix to, Matrix from, int64_t rows, int64_t columns) {
+  if (rows < 4 || columns < kStripColumns) return convert(to, View(from).transposed(), rows, columns);
+  // A cache line's worth of columns at a time, so that each line is finished while it is at hand.
+  for (int64_t left = 0; left < columns; left += kLineFloats) {
+    for (int64_t top = 0; top < rows; top += 4) {
+      FASTDIL_UNROLL
+      for (int64_t offset = 0; offset < kLineFloats; offset += kStripColumns) {
+        const int64_t row = min(top, rows - 4), column = min(left + offset, columns - kStripColumns);
+        transpose_strips(to.from(row, column), from.from(column, row));
+      }
+    }
+  }
+}
+
+Matrix as_matrix(View view) { return {static_cast<float*>(view.data), view.row_stride}; }
 
 }  // namespace
 
 void copy(View to, View from, int64_t rows, int64_t columns) {
-  if (from.dtype == Dtype::bfloat16) return copy_as<Float32, BFloat16>(to, from, rows, columns);
-  if (from.dtype == Dtype::float16) return copy_as<Float32, Float16>(to, from, rows, columns);
-  if (to.dtype == Dtype::bfloat16) return copy_as<BFloat16, Float32>(to, from, rows, columns);
-  if (to.dtype == Dtype::float16) return copy_as<Float16, Float32>(to, from, rows, columns);
-  copy_as<Float32, Float32>(to, from, rows, columns);
+  if (from.column_stride == 1 || from.row_stride != 1) return convert(to, from, rows, columns);
+  if (to.dtype == from.dtype) return transpose(as_matrix(to), as_matrix(from.transposed()), rows, columns);
+
+  // Half precision is converted in one step and transposed in another, through a square in the L1 cache.
+  constexpr int64_t kSide = 64;
+  alignas(64) float floats[kSide * kSide];
+  const Matrix square{floats, kSide};
+  for (int64_t row = 0; row < rows; row += kSide) {
+    for (int64_t column = 0; column < columns; column += kSide) {
+      const int64_t height = min(kSide, rows - row), breadth = min(kSide, columns - column);
+      const View target = to.from(row, column), source = from.from(row, column).transposed();
+      if (to.dtype == Dtype::float32) {
+        convert(square, source, breadth, height);
+        transpose(as_matrix(target), square, height, breadth);
+      } else {
+        transpose(square, as_matrix(source), height, breadth);
+        convert(target, square, height, breadth);
+      }
+    }
+  }
 }
 
 void clear(View to, int64_t rows, int64_t columns) {

@@ -12,27 +12,6 @@ inline int64_t length_of(const Batch& batch, int64_t sequence) {
   return batch.lengths ? batch.lengths[sequence] : batch.frames;
 }
 
-// The sum of measure(length) over the sequences.
-template <class Measure>
-int64_t sum_over_lengths(const Batch& batch, const Measure& measure) {
-  if (!batch.lengths) return batch.size * measure(batch.frames);
-  int64_t total = 0;
-  for (int64_t sequence = 0; sequence < batch.size; ++sequence) total += measure(batch.lengths[sequence]);
-  return total;
-}
-
-inline int64_t count_rows(const Batch& batch) {
-  return sum_over_lengths(batch, [](int64_t length) { return length; });
-}
-
-inline int64_t longest_length(const Batch& batch) {
-  if (!batch.lengths) return batch.frames;
-  int64_t longest = 0;
-  for (int64_t sequence = 0; sequence < batch.size; ++sequence)
-    longest = max(longest, batch.lengths[sequence]);
-  return longest;
-}
-
 // Consecutive frames of one sequence.
 struct Run {
   int64_t sequence, frame, count;
@@ -45,12 +24,14 @@ struct Span {
   int64_t row, count;
   int64_t sequence, frame;  // of the first row
 
-  // The `rows` that start `distance` after this span's start, or an empty span.
-  Span after(int64_t distance, int64_t rows) const {
-    Span next{batch, row + distance, rows, sequence, frame + distance};
-    while (rows > 0 && next.frame >= length_of(*batch, next.sequence)) {
-      next.frame -= length_of(*batch, next.sequence++);
-    }
+  // Quickest when `rows` come soon after this span.
+  Span moved_to(Range rows) const {
+    Span next{batch, rows.begin, rows.size(), sequence, frame + rows.begin - row};
+    if (!batch->lengths)
+      return {batch, next.row, next.count, next.row / batch->frames, next.row % batch->frames};
+    if (next.frame < 0) next = {batch, next.row, next.count, 0, next.row};
+    while (next.count > 0 && next.frame >= batch->lengths[next.sequence])
+      next.frame -= batch->lengths[next.sequence++];
     return next;
   }
 
@@ -70,7 +51,7 @@ template <class Body>
 void for_spans(const Batch& batch, Range rows, int64_t size, const Body& body) {
   Span span{&batch, 0, 0, 0, 0};
   for_pieces(rows, size, [&](Range piece) {
-    span = span.after(piece.begin - span.row, piece.size());
+    span = span.moved_to(piece);
     body(span);
   });
 }

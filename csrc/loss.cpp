@@ -25,7 +25,7 @@ class Loss {
  public:
   Loss(const LossCall& call, Arena& arena)
       : call_(call),
-        rows_(count_rows(call.batch)),
+        rows_(call.batch.rows),
         split_(call.threads, rows_, kLineFloats, call.stages * call.classes * kWorkPerLogit),
         // The spare vector lets the last columns be loaded from any offset.
         matrices_(

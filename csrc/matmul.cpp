@@ -6,12 +6,17 @@ namespace {
 // A panel this deep fills half of the smallest L1 cache, where it stays while the rows go by.
 constexpr int64_t kPanelDepth = 16384 / (kPanelColumns * sizeof(float));
 
+// A piece is prefetched every 384 vector multiply-adds: any faster, and the operands' own loads wait behind
+// it.
+constexpr int kStepsPerPrefetch = 384 / (kTileRows * kTileVectors);
+
 struct Panel {
   Matrix out;
   Left left;
   Matrix right;
   int64_t rows, depth;
   bool accumulate;
+  Prefetcher& prefetcher;
 };
 
 template <int Rows, int Vectors, bool Transposed>
@@ -20,9 +25,17 @@ FASTDIL_INLINE void multiply_tile(const Panel& panel, int64_t first_row) {
                 depth_step = Transposed ? panel.left.stride : 1;
   const float* left = panel.left.data + first_row * row_step;
   const float* right = panel.right.data;
+  const Matrix out = panel.out.from(first_row);
+  FASTDIL_UNROLL
+  for (int row = 0; row < Rows; ++row) {
+    if (!panel.accumulate) break;
+    FASTDIL_UNROLL
+    for (int column = 0; column < Vectors * kLanes; column += kLineFloats)
+      __builtin_prefetch(out[row] + column);
+  }
   Vec sums[Rows][Vectors] = {};
-#pragma GCC unroll 4
-  for (int64_t k = 0; k < panel.depth; ++k, left += depth_step, right += panel.right.stride) {
+  const int64_t right_step = panel.right.stride;
+  const auto step = [&]() FASTDIL_INLINE_LAMBDA {
     Vec factors[Vectors];
     FASTDIL_UNROLL
     for (int v = 0; v < Vectors; ++v) factors[v] = load(right + v * kLanes);
@@ -32,8 +45,17 @@ FASTDIL_INLINE void multiply_tile(const Panel& panel, int64_t first_row) {
       FASTDIL_UNROLL
       for (int v = 0; v < Vectors; ++v) sums[row][v] += element * factors[v];
     }
+    left += depth_step;
+    right += right_step;
+  };
+  int64_t remaining = panel.depth;
+  for (; remaining >= kStepsPerPrefetch; remaining -= kStepsPerPrefetch) {
+    panel.prefetcher.fetch_piece();
+#pragma GCC unroll 4
+    for (int k = 0; k < kStepsPerPrefetch; ++k) step();
   }
-  const Matrix out = panel.out.from(first_row);
+  for (; remaining > 0; --remaining) step();
+
   if (panel.accumulate) {
     FASTDIL_UNROLL
     for (int row = 0; row < Rows; ++row) {
@@ -69,14 +91,14 @@ void multiply_panel(const Panel& panel, int64_t columns) {
 
 }  // namespace
 
-void multiply(Matrix out, Left left, Right right, Shape shape, bool accumulate) {
+void multiply(Matrix out, Left left, Right right, Shape shape, bool accumulate, Prefetcher& prefetcher) {
   for (int64_t k = 0; k < shape.depth; k += kPanelDepth) {
     const int64_t depth = min(kPanelDepth, shape.depth - k);
     Left part = left;
     part.data += left.is_transposed ? k * left.stride : k;
     for (int64_t column = 0; column < shape.columns; column += kPanelColumns) {
       const Matrix panel{right.at(k, column), right.stride};
-      multiply_panel({out.from(0, column), part, panel, shape.rows, depth, accumulate || k > 0},
+      multiply_panel({out.from(0, column), part, panel, shape.rows, depth, accumulate || k > 0, prefetcher},
                      shape.columns - column);
     }
   }

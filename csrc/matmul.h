@@ -3,6 +3,7 @@
 
 #include "copy.h"
 #include "matrix.h"
+#include "prefetch.h"
 
 namespace fastdil::FASTDIL_ISA {
 
@@ -44,8 +45,8 @@ class Packed {
  public:
   Packed() = default;
   Packed(Arena& arena, int64_t count, int64_t depth, int64_t columns)
-      : panel_spacing_(depth * kPanelColumns),
-        spacing_(panel_spacing_ * ceil_div(columns, kPanelColumns)),
+      : panel_spacing_(odd_lines(depth * kPanelColumns)),
+        spacing_(odd_lines(panel_spacing_ * ceil_div(columns, kPanelColumns))),
         data_(arena.floats(count * spacing_)) {}
 
   Right operator[](int64_t index) const { return {data_ + index * spacing_, kPanelColumns, panel_spacing_}; }
@@ -67,6 +68,11 @@ struct Shape {
 };
 
 // out = left right, or out += left right. Columns are rounded up to whole vectors.
-void multiply(Matrix out, Left left, Right right, Shape shape, bool accumulate = false);
+void multiply(Matrix out, Left left, Right right, Shape shape, bool accumulate, Prefetcher& prefetcher);
+
+inline void multiply(Matrix out, Left left, Right right, Shape shape, bool accumulate = false) {
+  Prefetcher idle;
+  multiply(out, left, right, shape, accumulate, idle);
+}
 
 }  // namespace fastdil::FASTDIL_ISA

@@ -25,6 +25,9 @@ struct Matrices {
   Matrices from(int64_t index) const { return {data + index * spacing, stride, spacing}; }
 };
 
+// Rounds floats up to an odd number of cache lines. Streams a power of two apart would crowd a few sets.
+constexpr int64_t odd_lines(int64_t floats) { return (ceil_div(floats, kLineFloats) | 1) * kLineFloats; }
+
 // Hands out the workspace. With none it only counts, which is how a call learns the size that it needs.
 class Arena {
  public:
@@ -36,17 +39,19 @@ class Arena {
     return taken;
   }
 
-  // Rows and matrices are an odd number of cache lines apart where a power of two would crowd a few sets.
   Matrices matrices(int64_t count, int64_t rows, int64_t columns) {
-    const int64_t lines = ceil_div(columns, kLineFloats), row_lines = lines < 8 ? lines : lines | 1;
-    const int64_t spacing = (rows * row_lines | 1) * kLineFloats;
-    return {floats(count * spacing), row_lines * kLineFloats, spacing};
+    const int64_t stride = columns <= 4 * kLineFloats ? round_up(columns, kLineFloats) : odd_lines(columns);
+    const int64_t spacing = odd_lines(rows * stride);
+    return {floats(count * spacing), stride, spacing};
   }
 
   Matrix matrix(int64_t rows, int64_t columns) {
     const Matrices one = matrices(1, rows, columns);
     return {one.data, one.stride};
   }
+
+  // Lets two users who take turns have the same memory, each from its own copy of this arena.
+  void skip_past(const Arena& other) { used_ = max(used_, other.used_); }
 
   int64_t bytes() const { return used_ * sizeof(float); }
 

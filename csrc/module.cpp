@@ -39,8 +39,16 @@ int to_tensor(PyObject* object, void* out) {
 
 int to_batch(PyObject* object, void* out) {
   Batch& batch = *static_cast<Batch*>(out);
-  return PyArg_ParseTuple(object, "LLO&O&", &batch.size, &batch.frames, to_address, &batch.lengths,
-                          to_address, &batch.mask);
+  if (!PyArg_ParseTuple(object, "LLO&O&", &batch.size, &batch.frames, to_address, &batch.lengths, to_address,
+                        &batch.mask))
+    return 0;
+  batch.rows = batch.lengths ? 0 : batch.size * batch.frames;
+  batch.longest = batch.lengths ? 0 : batch.frames;
+  for (int64_t sequence = 0; batch.lengths && sequence < batch.size; ++sequence) {
+    batch.rows += batch.lengths[sequence];
+    if (batch.lengths[sequence] > batch.longest) batch.longest = batch.lengths[sequence];
+  }
+  return 1;
 }
 
 struct Runtime {

@@ -7,13 +7,13 @@ namespace {
 
 // A chunk of the outside tensor. Its rows are long enough to stream from memory, and it fits the L2 cache
 // beside its product and the chunk after it.
-constexpr int64_t kChunkFrames = 192, kChunkChannels = 64;
+constexpr int64_t kChunkFrames = 384, kChunkChannels = 64;
 
 }  // namespace
 
 Projections::Projections(const StageCall& call, Arena& arena)
     : call_(call),
-      rows_(count_rows(call.batch)),
+      rows_(call.batch.rows),
       threads_{call.threads.parallel_for, min(call.threads.count, ceil_div(rows_, kTileRows))} {
   const int64_t slots = threads_.count, backward = call.parameter_gradients != nullptr;
   const int64_t channels = max(call.project_in * call.inputs, call.project_out * call.classes);
@@ -27,19 +27,38 @@ Projections::Projections(const StageCall& call, Arena& arena)
   outside_sums_ = arena.matrices(slots * backward, 1, channels);
 }
 
-// Calls body(span, slot, whether it is the slot's first) on blocks of rows. Returns the number of slots.
+// Calls body(piece) on blocks of rows. Returns the number of slots.
 template <class Body>
-int64_t Projections::for_blocks(int64_t work_per_row, const Body& body) {
+int64_t Projections::for_blocks(int64_t work_per_row, const Body& body, bool sums) {
   const Split split(threads_, rows_, kTileRows, work_per_row);
-  parallel(threads_, split, [&](int64_t slot, Range rows) {
-    for_spans(call_.batch, rows, kChunkFrames,
-              [&](const Span& span) { body(span, slot, span.row == rows.begin); });
+  // Equal blocks, as a short one would use each weight for few rows.
+  const int64_t share = ceil_div(rows_, split.slots * kTileRows) * kTileRows;
+  Dealer dealer(split, round_up(ceil_div(share, ceil_div(share, kChunkFrames)), kTileRows), !sums);
+  parallel(threads_, split, [&](int64_t slot, Range own) {
+    Span span{&call_.batch, 0, 0, 0, 0};
+    for (Range rows; (rows = dealer.take(slot)).size() > 0;) {
+      span = span.moved_to(rows);
+      body(Piece{span, span.moved_to(dealer.peek(slot)), slot, rows.begin == own.begin});
+    }
   });
   return split.slots;
 }
 
-int64_t Projections::chunk_of(const Outside& outside) const {
-  return outside.softmax_of ? outside.channels : kChunkChannels;
+// Calls body(channels, prefetcher) on the chunks of a piece, with the chunk after each one queued.
+template <class Body>
+void Projections::for_chunks(const Outside& outside, const Piece& piece, const Body& body) const {
+  const int64_t size = outside.softmax_of ? outside.channels : kChunkChannels;
+  Prefetcher prefetcher;
+  for_pieces({0, outside.channels}, size, [&](Range channels) {
+    const bool last = channels.end == outside.channels;
+    const int64_t first = last ? 0 : channels.end;
+    prefetcher.restart();
+    (last ? piece.next : piece.span).for_runs([&](const Run& run) {
+      prefetcher.add(sequence_of(outside.tensor, run.sequence).from(first, run.frame),
+                     min(size, outside.channels - first), run.count);
+    });
+    body(channels, prefetcher);
+  });
 }
 
 void Projections::apply_mask(Matrix chunk, int64_t channels, const Span& span) const {
@@ -71,12 +90,13 @@ void Projections::inward(Matrix rows, const Outside& outside, View weight, View 
   const int64_t width = call_.width;
   const Right packed = pack_weight(weight, outside.channels, width);
   if (bias) copy(Matrix{bias_, 0}, bias, 1, width);
-  for_blocks(outside.channels * (width + kWorkPerCopy), [&](const Span& span, int64_t slot, bool) {
+  for_blocks(outside.channels * (width + kWorkPerCopy), [&](const Piece& piece) {
+    const Span& span = piece.span;
     const Matrix out = rows.from(span.row);
-    for_pieces({0, outside.channels}, chunk_of(outside), [&](Range channels) {
-      const Matrix chunk = read_chunk(outside, channels, span, slot);
+    for_chunks(outside, piece, [&](Range channels, Prefetcher& prefetcher) {
+      const Matrix chunk = read_chunk(outside, channels, span, piece.slot);
       multiply(out, transposed(chunk), packed.from(channels.begin), {span.count, width, channels.size()},
-               channels.begin > 0);
+               channels.begin > 0, prefetcher);
     });
     if (bias) add_matrix(out, {bias_, 0}, span.count, width);
   });
@@ -86,16 +106,18 @@ void Projections::outward(const Outside& outside, Matrix rows, View weight, View
   const int64_t width = call_.width;
   const Right packed = pack_weight(weight, width, outside.channels);
   if (bias) copy(Matrix{bias_, 0}, bias, 1, outside.channels);
-  for_blocks(outside.channels * (width + kWorkPerCopy), [&](const Span& span, int64_t slot, bool) {
-    for_pieces({0, outside.channels}, chunk_of(outside), [&](Range channels) {
+  for_blocks(outside.channels * (width + kWorkPerCopy), [&](const Piece& piece) {
+    const Span& span = piece.span;
+    for_chunks(outside, piece, [&](Range channels, Prefetcher& prefetcher) {
       const int64_t count = channels.size();
-      const Matrix product = products_[slot], chunk = chunks_[slot];
-      multiply(product, rows.from(span.row), packed.from(0, channels.begin), {span.count, count, width});
+      const Matrix product = products_[piece.slot], chunk = chunks_[piece.slot];
+      multiply(product, rows.from(span.row), packed.from(0, channels.begin), {span.count, count, width},
+               false, prefetcher);
       if (bias) add_matrix(product, {bias_ + channels.begin, 0}, span.count, count);
       copy(chunk, View(product).transposed(), count, span.count);
       if (outside.masked) apply_mask(chunk, count, span);
       if (outside.softmax_of) {
-        const Matrix probabilities = probabilities_[slot];
+        const Matrix probabilities = probabilities_[piece.slot];
         read_span(probabilities, *outside.softmax_of, channels, span);
         softmax(probabilities, {}, probabilities, count, span.count);
         softmax_backward(chunk, probabilities, count, span.count);
@@ -109,26 +131,30 @@ void Projections::write_gradients(const Gradients& gradients, const Outside& out
   const int64_t width = call_.width, total = outside.channels;
   const bool reads_outside = gradients.weight || gradients.outside_bias;
   if (!reads_outside && !gradients.inside_bias) return;
-  const int64_t slots =
-      for_blocks(total * (width + kWorkPerCopy), [&](const Span& span, int64_t slot, bool first) {
-        const Matrix sums = sums_[slot], outside_sums = outside_sums_[slot];
-        if (first) {
+  const int64_t slots = for_blocks(
+      total * (width + kWorkPerCopy),
+      [&](const Piece& piece) {
+        const Span& span = piece.span;
+        const Matrix sums = sums_[piece.slot], outside_sums = outside_sums_[piece.slot];
+        if (piece.is_first) {
           fill_zero(sums.from(total), 1, width);
           fill_zero(outside_sums, 1, total);
         }
         if (gradients.inside_bias) add_rows(sums[total], rows.from(span.row), span.count, width);
-        for_pieces({0, reads_outside * total}, chunk_of(outside), [&](Range channels) {
-          const Matrix chunk = read_chunk(outside, channels, span, slot);
+        if (!reads_outside) return;
+        for_chunks(outside, piece, [&](Range channels, Prefetcher& prefetcher) {
+          const Matrix chunk = read_chunk(outside, channels, span, piece.slot);
           if (gradients.weight) {
             multiply(sums.from(channels.begin), chunk, rows.from(span.row),
-                     {channels.size(), width, span.count}, !first);
+                     {channels.size(), width, span.count}, !piece.is_first, prefetcher);
           }
           if (gradients.outside_bias) {
-            copy(products_[slot], View(chunk).transposed(), span.count, channels.size());
-            add_rows(outside_sums[0] + channels.begin, products_[slot], span.count, channels.size());
+            copy(products_[piece.slot], View(chunk).transposed(), span.count, channels.size());
+            add_rows(outside_sums[0] + channels.begin, products_[piece.slot], span.count, channels.size());
           }
         });
-      });
+      },
+      true);
 
   if (gradients.inside_bias) {
     copy(gradients.inside_bias, sum_slots(sums_[0].from(total), sums_.spacing, slots, 1, width), 1, width);
@@ -150,8 +176,9 @@ void Projections::write_gradients(const Gradients& gradients, const Outside& out
 }
 
 void Projections::read(Matrix rows, const Tensor& tensor, bool accumulate) {
-  for_blocks(call_.width * kWorkPerCopy, [&](const Span& span, int64_t slot, bool) {
-    const Matrix target = accumulate ? products_[slot] : rows.from(span.row);
+  for_blocks(call_.width * kWorkPerCopy, [&](const Piece& piece) {
+    const Span& span = piece.span;
+    const Matrix target = accumulate ? products_[piece.slot] : rows.from(span.row);
     span.for_runs([&](const Run& run) {
       const View source = sequence_of(tensor, run.sequence).transposed().from(run.frame);
       copy(target.from(run.offset), source, run.count, call_.width);
@@ -161,7 +188,8 @@ void Projections::read(Matrix rows, const Tensor& tensor, bool accumulate) {
 }
 
 void Projections::write(const Tensor& tensor, Matrix rows) {
-  for_blocks(call_.width * kWorkPerCopy, [&](const Span& span, int64_t, bool) {
+  for_blocks(call_.width * kWorkPerCopy, [&](const Piece& piece) {
+    const Span& span = piece.span;
     // A few channels at a time, so that the tensor is written in long runs.
     for_pieces({0, call_.width}, kLineFloats, [&](Range channels) {
       write_span(tensor, View(rows.from(span.row, channels.begin)).transposed(), channels, span);

@@ -39,9 +39,17 @@ class Projections {
   void write(const Tensor& tensor, Matrix rows);
 
  private:
+  // A block of one slot's rows.
+  struct Piece {
+    Span span, next;
+    int64_t slot;
+    bool is_first;
+  };
+
   template <class Body>
-  int64_t for_blocks(int64_t work_per_row, const Body& body);
-  int64_t chunk_of(const Outside& outside) const;
+  int64_t for_blocks(int64_t work_per_row, const Body& body, bool sums = false);
+  template <class Body>
+  void for_chunks(const Outside& outside, const Piece& piece, const Body& body) const;
   Matrix read_chunk(const Outside& outside, Range channels, const Span& span, int64_t slot) const;
   void apply_mask(Matrix chunk, int64_t channels, const Span& span) const;
   Right pack_weight(View weight, int64_t depth, int64_t columns);

@@ -11,6 +11,7 @@
 #endif
 
 #define FASTDIL_INLINE inline __attribute__((always_inline))
+#define FASTDIL_INLINE_LAMBDA __attribute__((always_inline))
 #define FASTDIL_UNROLL _Pragma("GCC unroll 16")
 
 namespace fastdil::FASTDIL_ISA {
@@ -50,7 +51,13 @@ FASTDIL_INLINE float sum_lanes(Vec x) {
 }
 
 // Like torch's, these let NaN through.
-FASTDIL_INLINE Vec relu(Vec x) { return x < 0 ? Vec{} : x; }
+FASTDIL_INLINE Vec at_least(Vec floor, Vec x) {
+#if defined(__AVX2__) && !defined(__AVX512F__) && !defined(FASTDIL_EMULATE_AVX512)
+  return _mm256_max_ps(floor, x);  // the compiler would compare and blend
+#else
+  return floor > x ? floor : x;
+#endif
+}
 FASTDIL_INLINE Vec relu_gradient(Vec x, Vec incoming) { return x <= 0 ? Vec{} : incoming; }
 
 FASTDIL_INLINE Ints lane_indices() {
@@ -60,13 +67,15 @@ FASTDIL_INLINE Ints lane_indices() {
   return indices;
 }
 
-// Lane i of `value` where bit i is set, and zero elsewhere.
-FASTDIL_INLINE Vec where_bits(uint64_t bits, Vec value) {
+// Lane i of `value` where bit first+i is set, and zero elsewhere. `first` is a multiple of kLanes.
+FASTDIL_INLINE Vec where_bits(uint64_t bits, int64_t first, Vec value) {
 #if defined(__AVX512F__)
-  return _mm512_maskz_mov_ps(static_cast<__mmask16>(bits), value);
+  return _mm512_maskz_mov_ps(static_cast<__mmask16>(bits >> first), value);
 #else
-  const Ints lane_bits = (Ints{} + 1) << lane_indices();
-  return (lane_bits & static_cast<int32_t>(bits)) == lane_bits ? value : Vec{};
+  // One broadcast serves all the vectors of half a word.
+  const Ints half = Ints{} + static_cast<int32_t>(bits >> (first & 32));
+  const Ints lane_bits = (Ints{} + 1) << (lane_indices() + static_cast<int32_t>(first & 31));
+  return (half & lane_bits) == lane_bits ? value : Vec{};
 #endif
 }
 

@@ -3,29 +3,29 @@
 #include "kernels.h"
 #include "layers.h"
 #include "projections.h"
+#include "short_layers.h"
 
 namespace fastdil::FASTDIL_ISA {
 namespace {
 
+template <class StageLayers>
 class Stage {
  public:
-  Stage(const StageCall& call, Arena& arena)
+  Stage(const StageCall& call, Arena& arena, Arena overlaid)
       : call_(call),
         parameters_(call, call.parameters),
-        stride_(round_up(call.width, kLineFloats)),
-        projections_(call, arena),
+
+        projections_(call, overlaid),
         layers_(call, arena) {
-    const auto take = [&](bool needed) {
-      return Matrix{needed ? arena.floats(count_rows(call.batch) * stride_) : nullptr, stride_};
-    };
+    arena.skip_past(overlaid);
+    const auto take = [&](bool needed) { return take_activation(call, arena, needed); };
     if (!call.parameter_gradients) {
       spare_[0] = take(!is_saved(0) || !is_saved(call.depth));
       spare_[1] = take(call.saved.count == 0);
       return;
     }
     gradient_ = take(true);
-    hidden_gradient_[0] = take(true);
-    hidden_gradient_[1] = take(convs_per_layer(call) == 2 && !LayerPlan::folds(call));
+
     spare_[0] = take(!is_saved(0) || rebuilds_features());
     spare_[1] = take(!is_saved(0) && rebuilds_features() && call.depth == 1);
   }
@@ -59,7 +59,7 @@ class Stage {
       if (rebuild || wanted_before(layer + 1)) {
         layers_.backward(layer, {.x = is_saved(layer) ? saved(layer) : compute_first_activation(),
                                  .gradient = gradient_,
-                                 .hidden_gradient = {hidden_gradient_[0], hidden_gradient_[1]},
+
                                  .out = rebuilt,
                                  .propagate = wanted_before(layer)});
       }
@@ -88,7 +88,8 @@ class Stage {
 
   Matrix saved(int64_t activation) const {
     const int64_t rows = call_.batch.size * call_.batch.frames;
-    return Matrix{call_.saved.activations, stride_}.from((activation - call_.saved.first) * rows);
+    return Matrix{call_.saved.activations, activation_stride(call_)}.from((activation - call_.saved.first) *
+                                                                          rows);
   }
 
   bool rebuilds_features() const {
@@ -122,20 +123,26 @@ class Stage {
 
   const StageCall& call_;
   const Parameters parameters_;
-  const int64_t stride_;
+
   Projections projections_;
-  Layers layers_;
+  StageLayers layers_;
   Matrix spare_[2];  // for activations that are not saved
-  Matrix gradient_, hidden_gradient_[2];
+  Matrix gradient_;
 };
+
+template <class StageLayers>
+int64_t run_with(const StageCall& call, void* workspace) {
+  Arena arena(workspace);
+  Stage<StageLayers> stage(call, arena, arena);
+  if (workspace) call.parameter_gradients ? stage.backward() : stage.forward();
+  return arena.bytes();
+}
 
 }  // namespace
 
 int64_t run_stage(const StageCall& call, void* workspace) {
-  Arena arena(workspace);
-  Stage stage(call, arena);
-  if (workspace) call.parameter_gradients ? stage.backward() : stage.forward();
-  return arena.bytes();
+  return ShortLayers::suits(call) ? run_with<ShortLayers>(call, workspace)
+                                  : run_with<Layers>(call, workspace);
 }
 
 const Kernels kKernels{run_stage, run_loss};

@@ -46,6 +46,8 @@ constexpr int64_t kWorkPerSlot = 1 << 18;
 // Moving a float from one layout to another takes about as long as this many multiply-adds.
 constexpr int64_t kWorkPerCopy = 16;
 
+constexpr int64_t kMaxSlots = 256;
+
 // A division of `items` among as many slots as the work is worth. No slot is empty.
 struct Split {
   int64_t items, granule, slots;
@@ -54,12 +56,53 @@ struct Split {
       : items(items),
         granule(granule),
         slots(clamp(items / ceil_div(kWorkPerSlot, work_per_item), 1,
-                    min(threads.count, ceil_div(items, granule)))) {}
+                    min(min(threads.count, kMaxSlots), ceil_div(items, granule)))) {}
 
   Range operator[](int64_t slot) const {
     const int64_t granules = ceil_div(items, granule);
     return {granules * slot / slots * granule, min(items, granules * (slot + 1) / slots * granule)};
   }
+};
+
+// Deals out each slot's items in pieces. Where no sum depends on who took a piece, a slot that has finished
+// helps its neighbours, which evens out page faults, slower cores and other processes.
+class Dealer {
+ public:
+  Dealer(const Split& split, int64_t piece, bool helps)
+      : split_(split), piece_(piece), reach_(helps ? min(split.slots, kReach) : 1) {
+    for (int64_t slot = 0; slot < split.slots; ++slot) shares_[slot].rest = split[slot];
+  }
+
+  // Empty when none is left for this slot.
+  Range take(int64_t slot) {
+    for (int64_t step = 0; step < reach_; ++step) {
+      const int64_t owner = (slot + step) % split_.slots;
+      if (peek(owner).size() == 0) continue;
+      const Range piece =
+          piece_at(owner, __atomic_fetch_add(&shares_[owner].rest.begin, piece_, __ATOMIC_RELAXED));
+      if (piece.size() > 0) return piece;
+    }
+    return {};
+  }
+
+  // The slot's own next piece, unless a neighbour takes it first.
+  Range peek(int64_t slot) const {
+    return piece_at(slot, __atomic_load_n(&shares_[slot].rest.begin, __ATOMIC_RELAXED));
+  }
+
+ private:
+  // Each look at another core's share is a cache miss.
+  static constexpr int64_t kReach = 4;
+
+  Range piece_at(int64_t slot, int64_t begin) const {
+    return {begin, clamp(shares_[slot].rest.end, begin, begin + piece_)};
+  }
+
+  const Split& split_;
+  const int64_t piece_, reach_;
+  struct alignas(64) {
+    Range rest;
+  } shares_[kMaxSlots];
 };
 
 // Calls body(slot, its range) for every slot, and returns when all have finished.

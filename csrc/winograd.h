@@ -1,79 +1,140 @@
-// Ways to compute kOutputs results of a filter of kTaps with kPoints multiplications:
+// Winograd's filtering algorithms, which get kOutputs results of a filter of kTaps from kPoints products:
 //
-//     outputs = kOutput ((kFilter taps) * (kInput inputs))
+//     outputs = combine(kOutput, evaluate(kFilter, taps) * evaluate(kInput, inputs))
 //
-// Here each multiplication is a product of width x width, so the three transforms cost little beside it.
+// Here each product is of width x width, so the three transforms cost little beside it. The points are 0,
+// then pairs a and -a, then infinity. The two rows of a table for a pair hold the even and the odd part
+// of what it does at a, so that their sum and difference serve both points.
 #pragma once
 
 #include "simd.h"
 
 namespace fastdil::FASTDIL_ISA {
 
+template <int Points, int Columns>
+struct Table {
+  float at[Points][Columns];
+};
+
+// Each pair's a, in eighths so that kInput and kOutput are exact in float32.
+template <int Taps, int... Eighths>
+class Winograd {
+ public:
+  static constexpr int kTaps = Taps, kPoints = 2 * sizeof...(Eighths) + 2, kOutputs = kPoints - kTaps + 1;
+
+ private:
+  static constexpr int kPairs = sizeof...(Eighths);
+  static constexpr double kPair[] = {Eighths / 8.0 ...};
+
+  struct Polynomial {
+    double coefficient[kPairs + 1];
+  };
+
+  // The product of x^2 - a^2 over all pairs but `skipped`, in powers of x^2.
+  static constexpr Polynomial vanishing(int skipped) {
+    Polynomial product{{1}};
+    for (int pair = 0; pair < kPairs; ++pair) {
+      for (int power = kPairs; pair != skipped && power >= 0; --power) {
+        product.coefficient[power] *= -kPair[pair] * kPair[pair];
+        if (power > 0) product.coefficient[power] += product.coefficient[power - 1];
+      }
+    }
+    return product;
+  }
+
+  // Each point's row is the polynomial that vanishes at all the others.
+  static constexpr Table<kPoints, kPoints> input_table() {
+    Table<kPoints, kPoints> table{};
+    for (int power = 0; power <= kPairs; ++power) {
+      table.at[0][2 * power] = table.at[kPoints - 1][2 * power + 1] = vanishing(-1).coefficient[power];
+      for (int pair = 0; power < kPairs && pair < kPairs; ++pair) {
+        table.at[2 * pair + 1][2 * power + 2] = vanishing(pair).coefficient[power];
+        table.at[2 * pair + 2][2 * power + 1] = vanishing(pair).coefficient[power] * kPair[pair];
+      }
+    }
+    return table;
+  }
+
+  // The powers of each point; if `normalised`, over the value there of its row of the input table.
+  template <int Columns>
+  static constexpr Table<kPoints, Columns> power_table(bool normalised) {
+    Table<kPoints, Columns> table{};
+    table.at[0][0] = normalised ? 1 / vanishing(-1).coefficient[0] : 1;
+    table.at[kPoints - 1][Columns - 1] = 1;
+    for (int pair = 0; pair < kPairs; ++pair) {
+      const double a = kPair[pair];
+      double norm = 2 * a * a;
+      for (int other = 0; other < kPairs; ++other)
+        norm *= other == pair ? 1 : a * a - kPair[other] * kPair[other];
+      double value = normalised ? 1 / norm : 1;
+      for (int power = 0; power < Columns; ++power, value *= a)
+        table.at[2 * pair + 1 + power % 2][power] = value;
+    }
+    return table;
+  }
+
+ public:
+  static constexpr auto kInput = input_table();
+  static constexpr auto kFilter = power_table<kTaps>(true);
+  static constexpr auto kOutput = power_table<kOutputs>(false);
+};
+
 struct Direct {
-  static constexpr int kOutputs = 1, kTaps = 1, kPoints = 1;
-  static constexpr float kInput[1][1] = {{1}}, kFilter[1][1] = {{1}}, kOutput[1][1] = {{1}};
+  static constexpr int kTaps = 1, kPoints = 1, kOutputs = 1;
+  static constexpr Table<1, 1> kInput{{{1}}}, kFilter = kInput, kOutput = kInput;
 };
 
-// Winograd's F(2,3). Each output touches only the three inputs that it depends on, so it is causal even
-// in its rounding.
-struct Winograd2 {
-  static constexpr int kOutputs = 2, kTaps = 3, kPoints = 4;
-  static constexpr float kInput[4][4] = {{1, 0, -1, 0}, {0, 1, 1, 0}, {0, -1, 1, 0}, {0, -1, 0, 1}};
-  static constexpr float kFilter[4][3] = {{1, 0, 0}, {0.5, 0.5, 0.5}, {0.5, -0.5, 0.5}, {0, 0, 1}};
-  static constexpr float kOutput[2][4] = {{1, 1, 1, 0}, {0, 1, -1, 1}};
-};
+// F(outputs, taps). Of all points in eighths, these amplify rounding least: 1.3, 2.2, 4.5 and 4.4 times that
+// of a direct sum. Only F(2,3) keeps each output clear of the inputs that it does not depend on.
+enum class Method { direct, f2_3, f4_3, f6_3, f4_5 };
 
-// F(4,3), interpolating at 0, a, -a, b, -b and infinity. These a and b round less than the usual 1 and 2,
-// and keep kInput and kOutput exact in float32.
-struct Winograd4 {
-  static constexpr int kOutputs = 4, kTaps = 3, kPoints = 6;
-  static constexpr float a = 0.625f, b = 1.5f, aa = a * a, bb = b * b;
-  static constexpr float at_a = 2 * aa * (aa - bb), at_b = 2 * bb * (bb - aa);
-  // clang-format off
-  static constexpr float kInput[6][6] = {
-      {aa * bb, 0,       -aa - bb, 0,        1, 0},
-      {0,       -a * bb, -bb,      a,        1, 0},
-      {0,       a * bb,  -bb,      -a,       1, 0},
-      {0,       -b * aa, -aa,      b,        1, 0},
-      {0,       b * aa,  -aa,      -b,       1, 0},
-      {0,       aa * bb, 0,        -aa - bb, 0, 1}};
-  static constexpr float kFilter[6][3] = {
-      {1 / (aa * bb), 0,         0},
-      {1 / at_a,      a / at_a,  aa / at_a},
-      {1 / at_a,      -a / at_a, aa / at_a},
-      {1 / at_b,      b / at_b,  bb / at_b},
-      {1 / at_b,      -b / at_b, bb / at_b},
-      {0,             0,         1}};
-  static constexpr float kOutput[4][6] = {
-      {1, 1,      1,       1,      1,       0},
-      {0, a,      -a,      b,      -b,      0},
-      {0, aa,     aa,      bb,     bb,      0},
-      {0, a * aa, -a * aa, b * bb, -b * bb, 1}};
-  // clang-format on
-};
-
-enum class Method { direct, winograd2, winograd4 };
-
-// Calls body with the struct that describes `method`.
+// Calls body with the type that describes `method`.
 template <class Body>
 FASTDIL_INLINE auto with_method(Method method, const Body& body) {
-  if (method == Method::winograd4) return body(Winograd4{});
-  if (method == Method::winograd2) return body(Winograd2{});
+  if (method == Method::f2_3) return body(Winograd<3, 8>{});
+  if (method == Method::f4_3) return body(Winograd<3, 5, 12>{});
+  if (method == Method::f6_3) return body(Winograd<3, 4, 8, 16>{});
+  if (method == Method::f4_5) return body(Winograd<5, 4, 8, 16>{});
   return body(Direct{});
 }
 
-// out = table in, or with the table transposed. Unrolling folds the table away: zeros and ones cost nothing.
-template <bool Transposed = false, int Rows, int Columns>
-FASTDIL_INLINE void transform(Vec* out, const float (&table)[Rows][Columns], const Vec* in) {
+template <int Points>
+FASTDIL_INLINE void add_and_subtract_pairs(Vec (&values)[Points]) {
   FASTDIL_UNROLL
-  for (int i = 0; i < (Transposed ? Columns : Rows); ++i) {
-    Vec sum = -Vec{};  // adding to -0, unlike 0, changes nothing and so compiles to nothing
+  for (int point = 1; point + 1 < Points; point += 2) {
+    const Vec first = values[point], second = values[point + 1];
+    values[point] = first + second;
+    values[point + 1] = first - second;
+  }
+}
+
+// Unrolling folds the tables of these two away, so zeros and ones cost nothing. Nor does adding to -0.
+
+template <int Points, int Columns>
+FASTDIL_INLINE void evaluate(Vec (&points)[Points], const Table<Points, Columns>& table,
+                             const Vec (&in)[Columns]) {
+  FASTDIL_UNROLL
+  for (int point = 0; point < Points; ++point) {
+    points[point] = -Vec{};
     FASTDIL_UNROLL
-    for (int j = 0; j < (Transposed ? Rows : Columns); ++j) {
-      const float factor = Transposed ? table[j][i] : table[i][j];
-      if (factor != 0) sum += factor * in[j];
+    for (int column = Columns - 1; column >= 0; --column) {
+      if (table.at[point][column] != 0) points[point] += table.at[point][column] * in[column];
     }
-    out[i] = sum;
+  }
+  add_and_subtract_pairs(points);
+}
+
+// The adjoint of evaluate. It overwrites `points`.
+template <int Points, int Columns>
+FASTDIL_INLINE void combine(Vec (&out)[Columns], const Table<Points, Columns>& table, Vec (&points)[Points]) {
+  add_and_subtract_pairs(points);
+  FASTDIL_UNROLL
+  for (int column = 0; column < Columns; ++column) {
+    out[column] = -Vec{};
+    FASTDIL_UNROLL
+    for (int point = 0; point < Points; ++point) {
+      if (table.at[point][column] != 0) out[column] += table.at[point][column] * points[point];
+    }
   }
 }
 

@@ -98,6 +98,7 @@ def stage_backward(
     addresses = array("Q", bytes(8 * len(call.parameters)))
     if grads.parameters is not None:
         address = grads.parameters.data_ptr()
+        _extension.prefer_huge_pages(address, grads.parameters.nbytes)
         for index, (parameter, wanted) in enumerate(zip(call.parameters, grads.wanted, strict=True)):
             addresses[index] = address * wanted
             address += parameter.nbytes

@@ -1,0 +1,187 @@
+#include "short_layers.h"
+
+namespace fastdil::FASTDIL_ISA {
+namespace {
+
+// A chunk of a weight is 64 KB, and has runs of at least four cache lines whichever way it is read.
+constexpr int64_t kChunkShort = 64, kChunkLong = 256;
+constexpr int64_t kRowsAtOnce = 64;
+
+}  // namespace
+
+// On two threads the paths break even at a third of a frame for each channel. More threads favour this one.
+bool ShortLayers::suits(const StageCall& call) {
+  return 6 * call.batch.rows <= call.width * clamp(min(call.threads.count, call.width / 64), 2, 8);
+}
+
+ShortLayers::ShortLayers(const StageCall& call, Arena& arena)
+    : call_(call),
+      parameters_(call, call.parameters),
+      rows_(call.batch.rows),
+      sides_(convs_per_layer(call)),
+      window_(call.width * call.kernel_size) {
+  const int64_t hidden_columns = sides_ * call.width + kLanes;  // the second side may start mid-vector
+  windows_ = arena.matrices(sides_, rows_, window_);
+  hidden_ = arena.matrix(rows_, hidden_columns);
+  hidden_gradient_ = arena.matrix(call.parameter_gradients ? rows_ : 0, hidden_columns);
+  update_ = arena.matrix(rows_, call.width);
+  bias_ = arena.floats(call.width);
+  const int64_t slots = min(call.threads.count, ceil_div(max(window_, hidden_columns), kTileRows));
+  chunks_ = arena.matrices(slots, 1, kChunkShort * kChunkLong);
+}
+
+// Calls body(first row, rows) on lists of consecutive rows.
+template <class Body>
+void ShortLayers::for_rows(const Body& body) const {
+  parallel(call_.threads, Split(call_.threads, rows_, 1, call_.width * kWorkPerCopy),
+           [&](int64_t, Range rows) {
+             for_pieces(rows, kRowsAtOnce, [&](Range piece) {
+               int64_t list[kRowsAtOnce];
+               for (int64_t index = 0; index < piece.size(); ++index) list[index] = piece.begin + index;
+               body(piece.begin, RowList{list, piece.size()});
+             });
+           });
+}
+
+// Calls body(row, tap, the row that it reads or -1 for zero padding, channels) for all of them. Threads
+// divide the channels, so they never meet.
+template <class Body>
+void ShortLayers::for_taps(int64_t dilation, const Body& body) const {
+  const Split split(call_.threads, call_.width, kLineFloats, rows_ * call_.kernel_size * kWorkPerCopy);
+  parallel(call_.threads, split, [&](int64_t, Range channels) {
+    for (int64_t sequence = 0, first = 0; first < rows_; first += length_of(call_.batch, sequence++)) {
+      const int64_t length = length_of(call_.batch, sequence);
+      for (int64_t frame = 0; frame < length; ++frame) {
+        for (int64_t tap = 0; tap < call_.kernel_size; ++tap) {
+          const int64_t read = frame + (tap - call_.anchor) * dilation, nearest = clamp(read, 0, length - 1);
+          body(first + frame, tap, read == nearest || call_.replicate ? first + nearest : -1, channels);
+        }
+      }
+    }
+  });
+}
+
+// out = in weight, packing the weight a chunk at a time. Then finish(row, column) sees each vector of `out`.
+template <class Finish>
+void ShortLayers::linear(Matrix out, Matrix in, View weight, int64_t depth, int64_t columns,
+                         const Finish& finish) const {
+  const Split split(call_.threads, columns, kPanelColumns, depth * (rows_ + kWorkPerCopy));
+  const bool along_rows = weight.column_stride == 1;
+  const int64_t chunk_depth = along_rows ? kChunkShort : kChunkLong;
+  parallel(call_.threads, split, [&](int64_t slot, Range share) {
+    const Right packed(chunks_[slot].data, kPanelColumns, chunk_depth * kPanelColumns);
+    for_pieces(share, along_rows ? kChunkLong : kChunkShort, [&](Range part) {
+      for_pieces({0, depth}, chunk_depth, [&](Range inner) {
+        pack(packed, weight.from(inner.begin, part.begin), inner.size(), part.size());
+        multiply(out.from(0, part.begin), in.from(0, inner.begin), packed, {rows_, part.size(), inner.size()},
+                 inner.begin > 0);
+      });
+      for (int64_t row = 0; row < rows_; ++row) {
+        for (int64_t column = part.begin; column < part.end; column += kLanes) finish(row, column);
+      }
+    });
+  });
+}
+
+// Of a convolution that took `in`, and whose output has this gradient.
+void ShortLayers::write_gradients(const Conv1d& wanted, Matrix gradient, Matrix in, int64_t columns) const {
+  const int64_t width = call_.width;
+  if (wanted.bias) {
+    fill_zero({bias_, 0}, 1, width);
+    add_rows(bias_, gradient, rows_, width);
+    copy(wanted.bias, Matrix{bias_, 0}, 1, width);
+  }
+  if (!wanted.weight) return;
+  const Split split(call_.threads, width, kTileRows, columns * (rows_ + kWorkPerCopy));
+  parallel(call_.threads, split, [&](int64_t slot, Range share) {
+    const Matrix chunk{chunks_[slot].data, odd_lines(kChunkLong)};
+    for_pieces(share, kChunkShort / kTileRows * kTileRows, [&](Range outputs) {
+      for_pieces({0, columns}, kChunkLong, [&](Range part) {
+        multiply(chunk, transposed(gradient.from(0, outputs.begin)), in.from(0, part.begin),
+                 {outputs.size(), part.size(), rows_});
+        copy(wanted.weight.from(outputs.begin, part.begin), chunk, outputs.size(), part.size());
+      });
+    });
+  });
+}
+
+// windows_ and hidden_ from x.
+void ShortLayers::compute_hidden(int64_t layer, Matrix x) const {
+  const int64_t width = call_.width, taps = call_.kernel_size;
+  const Vec floor = hidden_floor(call_);
+  for (int64_t side = 0; side < sides_; ++side) {
+    const Matrix windows = windows_[side], hidden = hidden_.from(0, side * width);
+    for_taps(call_.dilations[layer * sides_ + side],
+             [=](int64_t row, int64_t tap, int64_t read, Range channels) {
+               for (int64_t channel = channels.begin; channel < channels.end; ++channel) {
+                 windows[row][channel * taps + tap] = read < 0 ? 0 : x[read][channel];
+               }
+             });
+    const Conv1d conv = parameters_.dilated(layer, side);
+    copy(Matrix{bias_, 0}, conv.bias, 1, width);
+    linear(hidden, windows, conv.weight.transposed(), window_, width,
+           [=, bias = bias_](int64_t row, int64_t column) {
+             store(hidden[row] + column, at_least(floor, load(hidden[row] + column) + load(bias + column)));
+           });
+  }
+}
+
+// The rest of the layer, from hidden_.
+void ShortLayers::compute_output(int64_t layer, Matrix x, Matrix out) const {
+  const Conv1d mix = parameters_.mix(layer);
+  copy(Matrix{bias_, 0}, mix.bias, 1, call_.width);
+  linear(update_, hidden_, mix.weight.transposed(), sides_ * call_.width, call_.width,
+         [](int64_t, int64_t) {});
+  const Residual residual(call_, layer);
+  for_rows([&](int64_t first, RowList rows) {
+    residual.forward(out, x, update_.from(first), bias_, rows, false);
+  });
+}
+
+void ShortLayers::forward(int64_t layer, Matrix x, Matrix out) {
+  compute_hidden(layer, x);
+  compute_output(layer, x, out);
+}
+
+void ShortLayers::backward(int64_t layer, const LayerBackward& pass) {
+  const int64_t width = call_.width;
+  const Parameters wanted(call_, call_.parameter_gradients);
+  compute_hidden(layer, pass.x);
+  if (pass.out) compute_output(layer, pass.x, pass.out);
+
+  const Residual residual(call_, layer);
+  for_rows([&](int64_t first, RowList rows) { residual.backward(update_.from(first), pass.gradient, rows); });
+  write_gradients(wanted.mix(layer), update_, hidden_, sides_ * width);
+  const auto gate = [hidden = hidden_, gradient = hidden_gradient_, rectified = call_.form != Form::official](
+                        int64_t row, int64_t column) {
+    float* target = gradient[row] + column;
+    if (rectified) store(target, relu_gradient(load(hidden[row] + column), load(target)));
+  };
+  linear(hidden_gradient_, update_, parameters_.mix(layer).weight, width, sides_ * width, gate);
+
+  for (int64_t row = 0; pass.propagate && call_.batch.mask && row < rows_; ++row) {
+    for (int64_t channel = 0; channel < width; ++channel)
+      pass.gradient[row][channel] *= call_.batch.mask[row];
+  }
+  for (int64_t side = 0; side < sides_; ++side) {
+    write_gradients(wanted.dilated(layer, side), hidden_gradient_.from(0, side * width), windows_[side],
+                    window_);
+    if (pass.propagate) propagate(layer, side, pass.gradient);
+  }
+}
+
+// Replaces a side's windows with their gradient, and adds that to the frames that they came from.
+void ShortLayers::propagate(int64_t layer, int64_t side, Matrix gradient) const {
+  const int64_t width = call_.width, taps = call_.kernel_size;
+  const Matrix windows = windows_[side];
+  linear(windows, hidden_gradient_.from(0, side * width), parameters_.dilated(layer, side).weight, width,
+         window_, [](int64_t, int64_t) {});
+  for_taps(call_.dilations[layer * sides_ + side],
+           [=](int64_t row, int64_t tap, int64_t read, Range channels) {
+             for (int64_t channel = channels.begin; read >= 0 && channel < channels.end; ++channel) {
+               gradient[read][channel] += windows[row][channel * taps + tap];
+             }
+           });
+}
+
+}  // namespace fastdil::FASTDIL_ISA

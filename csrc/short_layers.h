@@ -1,0 +1,47 @@
+// The layers of a stage that has few frames for its width.
+//
+// Here moving the weights costs more than multiplying by them, so nothing is folded or transformed. Each
+// convolution is one product with its weight as torch lays it out, and threads divide the channels.
+#pragma once
+
+#include "frames.h"
+#include "layer.h"
+#include "matmul.h"
+#include "parameters.h"
+#include "residual.h"
+
+namespace fastdil::FASTDIL_ISA {
+
+class ShortLayers {
+ public:
+  static bool suits(const StageCall& call);
+
+  ShortLayers(const StageCall& call, Arena& arena);
+
+  void forward(int64_t layer, Matrix x, Matrix out);
+  void backward(int64_t layer, const LayerBackward& pass);
+
+ private:
+  template <class Body>
+  void for_rows(const Body& body) const;
+  template <class Body>
+  void for_taps(int64_t dilation, const Body& body) const;
+  template <class Finish>
+  void linear(Matrix out, Matrix in, View weight, int64_t depth, int64_t columns, const Finish& finish) const;
+  void write_gradients(const Conv1d& wanted, Matrix gradient, Matrix in, int64_t columns) const;
+  void compute_hidden(int64_t layer, Matrix x) const;
+  void compute_output(int64_t layer, Matrix x, Matrix out) const;
+  void propagate(int64_t layer, int64_t side, Matrix gradient) const;
+
+  const StageCall& call_;
+  const Parameters parameters_;
+  const int64_t rows_, sides_;
+  const int64_t window_;             // width * kernel_size
+  Matrices windows_;                 // [side]: the frames that each row's taps read, ordered as in the weight
+  Matrix hidden_, hidden_gradient_;  // the sides side by side
+  Matrix update_;
+  float* bias_;
+  Matrices chunks_;  // [slot]: a part of a weight or of its gradient
+};
+
+}  // namespace fastdil::FASTDIL_ISA

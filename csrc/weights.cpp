@@ -1,0 +1,89 @@
+#include "weights.h"
+
+namespace fastdil::FASTDIL_ISA {
+
+Weights::Weights(const StageCall& call, const Threads& threads, bool folded, int64_t most_terms, Arena& arena)
+    : call_(call), threads_(threads), layout_{call.width, call.kernel_size} {
+  const int64_t width = call.width, sides = convs_per_layer(call), rows = layout_.bias_row() + 1;
+  const int64_t backward = call.parameter_gradients != nullptr;
+  plain_ = arena.matrices(sides, rows, width);
+  effective_ = folded ? arena.matrices(sides, rows, width) : plain_;
+  filter_ = Packed(arena, most_terms, width, width);
+  mix_ = Packed(arena, sides, width, width);
+  transposed_mix_ = Packed(arena, backward * sides, width, width);
+  mix_bias_ = arena.floats(width);
+  scratch_ = arena.matrices(backward * min(threads.count, ceil_div(width, kWeightChunk)), rows, kWeightChunk);
+}
+
+void Weights::load(const Branch& branch, bool with_filter) {
+  const int64_t width = call_.width, copy_work = width * kWorkPerCopy;
+  copy(Matrix{mix_bias_, 0}, Parameters(call_, call_.parameters).mix(branch.layer).bias, 1, width);
+  // Folding any part of the filter takes all of the mix.
+  if (branch.folded) {
+    for_weight_chunks(threads_, width, copy_work,
+                      [&](Range channels, int64_t) { load_mix(branch, channels); });
+  }
+  const int64_t work = copy_work * (call_.kernel_size + branch.convolution.terms());
+  for_weight_chunks(threads_, width, work, [&](Range channels, int64_t slot) {
+    if (!branch.folded) load_mix(branch, channels);
+    load_filter(branch, channels);
+    if (with_filter) transform_chunk(branch, branch.convolution, channels, slot);
+  });
+}
+
+void Weights::transform(const Branch& branch, const Convolution& convolution) {
+  const int64_t work = call_.width * kWorkPerCopy * (call_.kernel_size + convolution.terms());
+  for_weight_chunks(threads_, call_.width, work, [&](Range channels, int64_t slot) {
+    transform_chunk(branch, convolution, channels, slot);
+  });
+}
+
+void Weights::load_mix(const Branch& branch, Range channels) {
+  const int64_t width = call_.width;
+  for (int64_t side = branch.sides.begin; side < branch.sides.end; ++side) {
+    const View weight = Parameters(call_, call_.parameters).mix(branch.layer).weight.from(0, side * width);
+    pack(mix_[side].from(channels.begin), weight.transposed().from(channels.begin), channels.size(), width);
+    if (call_.parameter_gradients) {
+      pack(transposed_mix_[side].from(channels.begin), weight.from(channels.begin), channels.size(), width);
+    }
+  }
+}
+
+void Weights::load_filter(const Branch& branch, Range channels) {
+  const int64_t width = call_.width;
+  const Range rows = layout_.rows_of(channels);
+  for (int64_t side = branch.sides.begin; side < branch.sides.end; ++side) {
+    const Conv1d conv = Parameters(call_, call_.parameters).dilated(branch.layer, side);
+    const Matrix plain = plain_[side].from(rows.begin);
+    copy(plain, conv.weight.transposed().from(rows.begin), channels.size() * call_.kernel_size, width);
+    if (channels.end == width) copy(plain_[side].from(layout_.bias_row()), conv.bias, 1, width);
+    if (branch.folded) {
+      multiply(effective_[branch.index].from(rows.begin), plain, mix_[side], {rows.size(), width, width},
+               side > branch.sides.begin);
+    }
+  }
+}
+
+void Weights::transform_chunk(const Branch& branch, const Convolution& convolution, Range channels,
+                              int64_t slot) {
+  const Range all{0, call_.width};
+  const Taps taps = layout_.taps(effective_[branch.index].from(layout_.rows_of(channels).begin));
+  if (!convolution.is_transposed) return transform_filter(filter_, taps, channels, all, convolution);
+  const Taps flipped = layout_.taps(scratch_[slot]);
+  for (int64_t tap = convolution.live_taps.begin; tap < convolution.live_taps.end; ++tap) {
+    copy(flipped[tap], View(taps[tap]).transposed(), call_.width, channels.size());
+  }
+  transform_filter(filter_, flipped, all, channels, convolution);
+}
+
+void prefetch_parameters(Prefetcher& prefetcher, const StageCall& call, int64_t layer) {
+  const Parameters parameters(call, call.parameters);
+  const int64_t bytes = call.width * call.width * size_of(call.parameter_dtype),
+                sides = convs_per_layer(call);
+  prefetcher.add(parameters.mix(layer).weight.data, sides * bytes);
+  for (int64_t side = 0; side < sides; ++side) {
+    prefetcher.add(parameters.dilated(layer, side).weight.data, call.kernel_size * bytes);
+  }
+}
+
+}  // namespace fastdil::FASTDIL_ISA

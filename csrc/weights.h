@@ -1,0 +1,71 @@
+// A branch's weights in the layouts that the products want.
+//
+// They are prepared on every call, because nothing tells us when a user has edited a weight in place.
+#pragma once
+
+#include "branch.h"
+
+namespace fastdil::FASTDIL_ISA {
+
+// Weights are handled this many channels at a time: a cache line of a transposed matrix.
+constexpr int64_t kWeightChunk = kLineFloats;
+
+// Calls body(channels, slot) on chunks of the stage's width.
+template <class Body>
+void for_weight_chunks(const Threads& threads, int64_t width, int64_t work_per_channel, const Body& body) {
+  parallel(threads, Split(threads, width, kWeightChunk, work_per_channel), [&](int64_t slot, Range range) {
+    for_pieces(range, kWeightChunk, [&](Range channels) { body(channels, slot); });
+  });
+}
+
+// A plain filter is a Conv1d's weight transposed: a row for each input channel and tap, and a column for each
+// output channel. The bias is one more row, and so folds and unfolds with the rest.
+struct FilterLayout {
+  int64_t width, kernel_size;
+
+  int64_t bias_row() const { return width * kernel_size; }
+  // The last channels take the bias with them.
+  Range rows_of(Range channels) const {
+    return {channels.begin * kernel_size, channels.end * kernel_size + (channels.end == width)};
+  }
+  Taps taps(Matrix rows) const { return {rows.data, kernel_size * rows.stride, rows.stride}; }
+};
+
+class Weights {
+ public:
+  // The work of preparing them is shared among `threads`.
+  Weights(const StageCall& call, const Threads& threads, bool folded, int64_t most_terms, Arena& arena);
+
+  // Reads the parameters. With `with_filter` it also does transform(branch, branch.convolution).
+  void load(const Branch& branch, bool with_filter);
+
+  // Sets filter() from the loaded branch, for its convolution or the transposed one.
+  void transform(const Branch& branch, const Convolution& convolution);
+
+  const Packed& filter() const { return filter_; }
+  Matrix plain(int64_t side) const { return plain_[side]; }
+  // Of the convolution as it is run, so folded if the branch is.
+  Taps taps(const Branch& branch) const { return layout_.taps(effective_[branch.index]); }
+  const float* bias(const Branch& branch) const { return effective_[branch.index][layout_.bias_row()]; }
+  Right mix(int64_t side) const { return mix_[side]; }                        // (hidden, output)
+  Right transposed_mix(int64_t side) const { return transposed_mix_[side]; }  // (output, hidden)
+  const float* mix_bias() const { return mix_bias_; }
+
+ private:
+  void load_mix(const Branch& branch, Range channels);
+  void load_filter(const Branch& branch, Range channels);
+  void transform_chunk(const Branch& branch, const Convolution& convolution, Range channels, int64_t slot);
+
+  const StageCall& call_;
+  const Threads threads_;
+  const FilterLayout layout_;
+  Matrices plain_, effective_;  // [side], [branch]
+  Packed filter_, mix_, transposed_mix_;
+  float* mix_bias_;
+  Matrices scratch_;  // [slot]
+};
+
+// Queues the parameters that Weights::load reads for a layer.
+void prefetch_parameters(Prefetcher& prefetcher, const StageCall& call, int64_t layer);
+
+}  // namespace fastdil::FASTDIL_ISA

@@ -1,0 +1,184 @@
+#include "worker.h"
+
+namespace fastdil::FASTDIL_ISA {
+namespace {
+
+constexpr float kOne = 1;
+
+}  // namespace
+
+int64_t Worker::block_tiles(const StageCall& call, const Convolution& convolution) {
+  const int64_t frames = call.parameter_gradients ? 144 : 96;
+  const int64_t tiles =
+      round_up(max(frames / convolution.outputs, call.width > kWidestCached ? 24 : 0), kTileRows);
+  return min(tiles, call.batch.rows);
+}
+
+Worker::Worker(const StageCall& call, const Branch& branch, const Convolution& convolution,
+               const Weights& weights, Arena& arena)
+    : call_(call),
+      branch_(branch),
+      convolution_(convolution),
+      weights_(weights),
+      block_tiles_(block_tiles(call, convolution)),
+      terms_(arena.matrices(convolution.terms(), block_tiles_, call.width)),
+      points_(arena.matrices(convolution.points, block_tiles_, call.width)),
+      hidden_(arena.matrix(block_tiles_ * convolution.outputs, call.width)),
+      update_(arena.matrix(block_tiles_ * convolution.outputs, call.width)),
+      zeros_(arena.floats(call.width)) {}
+
+// Calls body(block, whether it is the first) on each block, after prefetch(block, the next one) has queued
+// what the two will need. The last block prefetches the parameters of `next_layer` instead, if there is one.
+template <class Prefetch, class Body>
+void Worker::for_blocks(Tiles tiles, int64_t next_layer, const Prefetch& prefetch, const Body& body) {
+  fill_zero({zeros_, 0}, 1, call_.width);
+  TileCursor cursor(convolution_, call_.batch);
+  Block blocks[2];
+  Range guess{};
+
+  for (int64_t index = 0;; ++index) {
+    Block &block = blocks[index % 2], &next = blocks[1 - index % 2];
+    const Range taken = tiles.dealer.take(tiles.slot);
+    if (taken.size() == 0) return;
+    if (guess.size() == 0 || taken.begin != guess.begin) cursor.fill(block, taken);
+    guess = tiles.dealer.peek(tiles.slot);
+    cursor.fill(next, guess);
+    prefetcher_.restart();
+    prefetch(block, next);
+    if (next.tiles == 0 && next_layer >= 0 && next_layer < call_.depth) {
+      prefetch_parameters(prefetcher_, call_, next_layer);
+    }
+    body(block, index == 0);
+  }
+}
+
+void Worker::product(Matrix out, Left left, Right right, Shape shape, bool accumulate) {
+  multiply(out, left, right, shape, accumulate, prefetcher_);
+}
+
+void Worker::scatter(Matrix to, Matrix from, const Block& block) const {
+  const int64_t width = call_.width;
+  for (int64_t output = 0; output < block.frames; ++output) {
+    float* target = to[block.row[output]];
+    for (int64_t column = 0; column < width; column += kLanes)
+      store(target + column, load(from[output] + column));
+  }
+}
+
+// points_ from terms_.
+void Worker::multiply_terms(const Block& block) {
+  const Shape shape{block.tiles, call_.width, call_.width};
+  for (int64_t point = 0; point < convolution_.points; ++point) {
+    for (int64_t term = point; term < convolution_.terms(); term += convolution_.points) {
+      product(points_[point], terms_[term], weights_.filter()[term], shape, term != point);
+    }
+  }
+}
+
+// hidden_ from terms_.
+void Worker::compute_hidden(const Block& block) {
+  multiply_terms(block);
+  const float* bias = weights_.bias(branch_);
+  const Vec floor = hidden_floor(call_);
+  transform_outputs(points_, convolution_, block, [=, hidden = hidden_](int64_t output) {
+    return [=, target = hidden[output]](int64_t column, Vec value) {
+      store(target + column, at_least(floor, value + load(bias + column)));
+    };
+  });
+}
+
+// The rest of the layer, from hidden_.
+void Worker::compute_output(const Block& block, Matrix x, Matrix out) {
+  const int64_t width = call_.width, frames = block.frames;
+  const Matrix update = branch_.folded ? hidden_ : update_;
+  if (!branch_.folded) product(update, hidden_, weights_.mix(branch_.index), {frames, width, width});
+  if (!branch_.is_last) return scatter(out, update, block);
+
+  branch_.residual.forward(out, x, update, weights_.mix_bias(), {block.row, frames}, branch_.index > 0);
+}
+
+void Worker::forward(Tiles tiles, Matrix x, Matrix out) {
+  const auto prefetch = [&](const Block& block, const Block& next) {
+    prefetch_outputs(prefetcher_, out, convolution_, block);
+    prefetch_inputs(prefetcher_, x, convolution_, next);
+  };
+  for_blocks(tiles, branch_.layer + branch_.is_last, prefetch, [&](const Block& block, bool) {
+    transform_inputs(terms_, x, zeros_, convolution_, block);
+    compute_hidden(block);
+    compute_output(block, x, out);
+  });
+}
+
+// Replaces hidden_ with the gradient of the convolution's output, from update_.
+void Worker::compute_hidden_gradient(const Block& block) {
+  const int64_t width = call_.width, frames = block.frames;
+  const bool rectified = call_.form != Form::official;
+  // The points are free now, and have more rows in all than the block has outputs.
+  const Matrix hidden = hidden_, unmixed = rectified ? points_[0] : hidden;
+  product(unmixed, update_, weights_.transposed_mix(branch_.index), {frames, width, width});
+  for (int64_t output = 0; rectified && output < frames; ++output) {
+    for (int64_t column = 0; column < width; column += kLanes) {
+      store(hidden[output] + column,
+            relu_gradient(load(hidden[output] + column), load(unmixed[output] + column)));
+    }
+  }
+}
+
+void Worker::backward(Tiles tiles, const BackwardRows& rows, const Sums& sums) {
+  const int64_t width = call_.width;
+  const Wanted wanted(call_, branch_);
+  const bool folded = branch_.folded;
+  const bool needs_hidden = !folded && (call_.form != Form::official || wanted.mix);
+  const bool needs_inputs = needs_hidden || wanted.filter;
+  fill_zero(sums.bias, 1, width);
+  fill_zero(sums.mix_bias, 1, width);
+
+  const auto prefetch = [&](const Block& block, const Block& next) {
+    prefetch_outputs(prefetcher_, rows.gradient, convolution_, needs_hidden ? block : next);
+    if (rows.hidden_gradient)
+      prefetch_outputs(prefetcher_, rows.hidden_gradient, convolution_, folded ? next : block);
+    if (rows.out) prefetch_outputs(prefetcher_, rows.out, convolution_, block);
+    if (needs_inputs) prefetch_inputs(prefetcher_, rows.x, convolution_, next);
+  };
+  for_blocks(tiles, -1, prefetch, [&](const Block& block, bool first) {
+    if (needs_inputs) transform_inputs(terms_, rows.x, zeros_, convolution_, block);
+    if (needs_hidden) compute_hidden(block);
+    if (rows.out) compute_output(block, rows.x, rows.out);
+
+    branch_.residual.backward(update_, rows.gradient, {block.row, block.frames});
+    if (wanted.mix_bias) add_rows(sums.mix_bias[0], update_, block.frames, width);
+    if (wanted.mix && !folded)
+      product(sums.mix, transposed(update_), hidden_, {width, width, block.frames}, !first);
+
+    if (!folded) compute_hidden_gradient(block);
+    const Matrix hidden_gradient = folded ? update_ : hidden_;
+    if (rows.hidden_gradient) scatter(rows.hidden_gradient, hidden_gradient, block);
+    if (wanted.bias) add_rows(sums.bias[0], hidden_gradient, block.frames, width);
+    if (!wanted.filter) return;
+    transform_output_gradients(points_, hidden_gradient, zeros_, convolution_, block);
+    for (int64_t term = 0; term < convolution_.terms(); ++term) {
+      product(sums.filter[term], transposed(terms_[term]), points_[term % convolution_.points],
+              {width, width, block.tiles}, !first);
+    }
+  });
+}
+
+void Worker::propagate(Tiles tiles, Matrix hidden_gradient, Matrix gradient) {
+  const float* mask = branch_.index == 0 ? call_.batch.mask : nullptr;
+  const auto prefetch = [&](const Block& block, const Block& next) {
+    prefetch_outputs(prefetcher_, gradient, convolution_, block);
+    prefetch_inputs(prefetcher_, hidden_gradient, convolution_, next);
+  };
+  for_blocks(tiles, branch_.is_last ? branch_.layer - 1 : -1, prefetch, [&](const Block& block, bool) {
+    transform_inputs(terms_, hidden_gradient, zeros_, convolution_, block);
+    multiply_terms(block);
+    transform_outputs(points_, convolution_, block, [=, &block](int64_t output) {
+      const int64_t row = block.row[output];
+      return [target = gradient[row], factor = mask ? mask + row : &kOne](int64_t column, Vec value) {
+        store(target + column, load(target + column) * *factor + value);
+      };
+    });
+  });
+}
+
+}  // namespace fastdil::FASTDIL_ISA

@@ -1,0 +1,61 @@
+// One slot's share of one pass of a branch: its tiles, a block at a time, without leaving the cache.
+#pragma once
+
+#include "weight_gradients.h"
+
+namespace fastdil::FASTDIL_ISA {
+
+// The activations, each (rows, width), that a branch's backward pass works on.
+struct BackwardRows {
+  Matrix x;
+  Matrix gradient;         // of the layer's output
+  Matrix hidden_gradient;  // if present, gets the gradient of the convolution's output
+  Matrix out;              // if present, gets the layer's output again; residual form only
+};
+
+// Where a worker gets its blocks.
+struct Tiles {
+  Dealer& dealer;
+  int64_t slot;
+};
+
+class Worker {
+ public:
+  static int64_t block_tiles(const StageCall& call, const Convolution& convolution);
+
+  // `convolution` is the branch's, or for propagate() its transpose.
+  Worker(const StageCall& call, const Branch& branch, const Convolution& convolution, const Weights& weights,
+         Arena& arena);
+
+  // The first of two branches leaves its update in `out`, for the second to finish.
+  void forward(Tiles tiles, Matrix x, Matrix out);
+
+  // The hidden activation is computed again, from the transformed inputs that the filter's gradient needs.
+  void backward(Tiles tiles, const BackwardRows& rows, const Sums& sums);
+
+  // Turns `gradient` into that of the layer's input, or adds the second branch's part to it.
+  void propagate(Tiles tiles, Matrix hidden_gradient, Matrix gradient);
+
+ private:
+  template <class Prefetch, class Body>
+  void for_blocks(Tiles tiles, int64_t next_layer, const Prefetch& prefetch, const Body& body);
+  void product(Matrix out, Left left, Right right, Shape shape, bool accumulate = false);
+  void multiply_terms(const Block& block);
+  void compute_hidden(const Block& block);
+  void compute_output(const Block& block, Matrix x, Matrix out);
+
+  void compute_hidden_gradient(const Block& block);
+  void scatter(Matrix to, Matrix from, const Block& block) const;
+
+  const StageCall& call_;
+  const Branch& branch_;
+  const Convolution& convolution_;
+  const Weights& weights_;
+  const int64_t block_tiles_;
+  Matrices terms_, points_;  // a row for each tile
+  Matrix hidden_, update_;   // a row for each output
+  float* zeros_;
+  Prefetcher prefetcher_;
+};
+
+}  // namespace fastdil::FASTDIL_ISA
