@@ -16,15 +16,22 @@
 
 namespace fastdil::FASTDIL_ISA {
 
+// FASTDIL_EMULATE_AVX512 lets a processor with AVX2 run the 16-lane code, for the sanitizers.
 #if defined(__AVX512F__) || defined(FASTDIL_EMULATE_AVX512)
-constexpr int kLanes = 16, kRegisters = 32;
+#define FASTDIL_LANES 16
+constexpr int kRegisters = 32;
 #elif defined(__AVX2__)
-constexpr int kLanes = 8, kRegisters = 16;
+#define FASTDIL_LANES 8
+constexpr int kRegisters = 16;
 #elif defined(__aarch64__)
-constexpr int kLanes = 4, kRegisters = 32;
+#define FASTDIL_LANES 4
+constexpr int kRegisters = 32;
 #else
-constexpr int kLanes = 4, kRegisters = 16;
+#define FASTDIL_LANES 4
+constexpr int kRegisters = 16;
 #endif
+
+constexpr int kLanes = FASTDIL_LANES;
 
 constexpr int kLineFloats = 16;  // a cache line, and the widest vector
 
@@ -52,8 +59,11 @@ FASTDIL_INLINE float sum_lanes(Vec x) {
 
 // Like torch's, these let NaN through.
 FASTDIL_INLINE Vec at_least(Vec floor, Vec x) {
-#if defined(__AVX2__) && !defined(__AVX512F__) && !defined(FASTDIL_EMULATE_AVX512)
-  return _mm256_max_ps(floor, x);  // the compiler would compare and blend
+// The compiler would compare and blend.
+#if defined(__AVX512F__)
+  return _mm512_maskz_max_ps(0xffff, floor, x);
+#elif FASTDIL_LANES == 8
+  return _mm256_max_ps(floor, x);
 #else
   return floor > x ? floor : x;
 #endif
@@ -83,7 +93,7 @@ FASTDIL_INLINE Vec where_bits(uint64_t bits, int64_t first, Vec value) {
 FASTDIL_INLINE uint64_t relu_bits(Vec x) {
 #if defined(__AVX512F__)
   return _mm512_cmp_ps_mask(x, Vec{}, _CMP_NLE_UQ);
-#elif defined(__AVX2__) && !defined(FASTDIL_EMULATE_AVX512)
+#elif FASTDIL_LANES == 8
   return _mm256_movemask_ps(_mm256_cmp_ps(x, Vec{}, _CMP_NLE_UQ));
 #else
   const Ints set = ~(x <= 0) & ((Ints{} + 1) << lane_indices());

@@ -1,0 +1,22 @@
+import pytest
+import torch
+
+from tests.conftest import CPU_TARGETS, run_on
+
+
+@pytest.fixture(params=CPU_TARGETS, ids=str)
+def each_set(request):
+    yield from run_on(request.param)
+
+
+@pytest.fixture(params=CPU_TARGETS[:1], ids=str)
+def best_set(request):
+    yield from run_on(request.param)
+
+
+@pytest.fixture
+def threads():
+    """Sets torch's thread count until the test ends."""
+    previous = torch.get_num_threads()
+    yield torch.set_num_threads
+    torch.set_num_threads(previous)

@@ -1,0 +1,177 @@
+"""The choices that only the C++ kernels make: by length, by width and by thread count."""
+
+import math
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+import fastdil
+from fastdil import functional
+from fastdil.backends import cpu
+from tests.support import (
+    FORMS,
+    StageCase,
+    assert_agree,
+    assert_identical,
+    draw_padding,
+    fill_padding,
+    stack,
+    whole_stage,
+    with_layout,
+)
+
+
+def large_case(spec, batch, frames, width, padding=None, inputs=70):
+    """Too large to keep every ReLU from zero by luck, so biases hold each channel's on or off."""
+    inputs = inputs if spec.project_in else width
+    parameters = [
+        torch.randn(shape) / (8 * math.sqrt(math.prod(shape[1:])) if len(shape) > 1 else 1)
+        for shape in spec.parameter_shapes(inputs, width, 5)
+    ]
+    parameters[1::2] = [bias.sign() * 2 for bias in parameters[1::2]]
+    mask, lengths = draw_padding(padding, batch, frames)
+    x = fill_padding(torch.randn(batch, inputs, frames), lengths)
+    return StageCase(spec, x, parameters, mask, lengths)
+
+
+# With 300 frames: F(6,3) at dilation 1, F(4,3) at 75, F(2,3) at 150, and one tap alone at 300.
+DILATIONS = [1, 75, 150, 300]
+
+
+@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize(
+    ("width", "padding", "options"),
+    [
+        (64, "float mask", {"softmax": True}),
+        (75, "lengths", {"replicate": True}),
+        (24, "lengths", {"kernel_size": 5}),
+        (16, None, {"kernel_size": 9, "replicate": True}),
+        (40, "bool mask", {"kernel_size": 4, "causal": True}),
+        (100, None, {}),
+    ],
+)
+def test_every_method_matches_the_reference_on_several_threads(
+    each_set, threads, form, width, padding, options
+):
+    threads(3)
+    case = large_case(whole_stage(form, DILATIONS, **options), 3, 300, width, padding)
+    assert_agree(case.fused("cpu"), case.plain())
+
+
+@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("count", [1, 7, 64])
+@pytest.mark.parametrize(
+    ("batch", "frames", "width"), [(1, 2500, 32), (150, 9, 48), (2, 40, 300), (1, 450, 130)]
+)
+def test_any_thread_count_matches_the_reference(best_set, threads, form, count, batch, frames, width):
+    case = large_case(
+        whole_stage(form, [2, 2, 1, 16]), batch, frames, width, "lengths" if batch > 1 else None
+    )
+    expected = case.plain()
+    threads(count)
+    assert_agree(case.fused("cpu"), expected)
+
+
+@pytest.mark.parametrize("index", range(16))
+@pytest.mark.parametrize("form", ["official", "paper"])
+def test_one_gradient_alone_is_right_in_a_long_dual_stage(best_set, form, index):
+    case, wanted = large_case(whole_stage(form, [1, 4, 2, 2]), 1, 200, 16), f"parameter {index}".__eq__
+    assert_agree(case.fused("cpu", wanted=wanted), case.plain(wanted=wanted))
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_threads_that_help_each_other_leave_the_bits_alone(best_set, threads, form):
+    threads(4)
+    case = large_case(whole_stage(form, [1, 64], dropout=0.5), 3, 2000, 64, "lengths")
+    runs = []
+    for _ in range(4):
+        torch.manual_seed(1)
+        runs.append(case.fused("cpu"))
+    for run in runs[1:]:
+        assert_identical(run, runs[0])
+
+
+def test_dropout_depends_on_neither_threads_nor_instruction_set(each_set, threads):
+    case = large_case(stack("residual", [1, 8], dropout=0.3), 2, 500, 80)
+    torch.manual_seed(1)
+    with cpu.use_instruction_set(cpu.instruction_sets()[0]):
+        expected = case.fused("cpu")
+    threads(5)
+    torch.manual_seed(1)
+    assert_agree(case.fused("cpu"), expected)
+
+
+def test_backward_may_run_on_another_instruction_set(each_set):
+    case = large_case(whole_stage("official", [1, 2]), 1, 200, 20)
+    x = case.x.clone().requires_grad_()
+    logits = functional.stage(x, case.spec, case.parameters).logits
+    (expected,) = torch.autograd.grad(logits.sum(), x, retain_graph=True)
+    with cpu.use_instruction_set(cpu.instruction_sets()[0]):
+        assert_agree({"x": torch.autograd.grad(logits.sum(), x)[0]}, {"x": expected})
+
+
+@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("kernel_size", [3, 5])
+def test_long_causal_stages_give_later_frames_no_gradient_and_no_say(each_set, form, kernel_size):
+    case = large_case(stack(form, [1, 3, 2, 8], causal=True, kernel_size=kernel_size), 1, 600, 16)
+
+    def run(x):
+        x = x.clone().requires_grad_()
+        early = functional.stage(x, case.spec, case.parameters).features[..., :301]
+        return early, torch.autograd.grad(early.sum(), x)[0]
+
+    early, gradient = run(case.x)
+    assert gradient[..., :301].all()
+    assert not gradient[..., 301:].any()
+    assert torch.equal(run(fill_padding(case.x, torch.tensor([301])))[0], early)
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_winograd_hides_no_nan(each_set, form):
+    case = large_case(stack(form, [1, 2]), 1, 600, 16)
+    case.x[0, 3, 301] = math.nan
+    fused, plain = (run("cpu", wanted=lambda name: False)["features"] for run in (case.fused, case.plain))
+    assert fused[plain.isnan()].isnan().all()
+    assert fused[..., :270].isfinite().all()
+
+
+def test_python_threads_may_call_at_once(best_set):
+    cases = [large_case(whole_stage(form, [1, 2]), 1, 1500, 32) for form in FORMS * 2]
+    count = torch.get_num_threads()
+
+    def run(case):
+        torch.set_num_threads(count)
+        with fastdil.use_backend("cpu"):
+            return case.fused("cpu")
+
+    with ThreadPoolExecutor(len(cases)) as pool:
+        for actual, case in zip(pool.map(run, cases), cases, strict=True):
+            assert_identical(actual, case.fused("cpu"))
+
+
+def test_the_callers_threads_keep_their_denormals(each_set, threads):
+    threads(2)
+    large_case(whole_stage("residual", [1]), 1, 2000, 32).fused("cpu")
+    assert (torch.full((200_000,), 1e-30) * 1e-10).view(torch.int32).all()
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("layout", ["contiguous", "transposed"])
+def test_every_half_precision_sum_rounds_as_in_torch(each_set, dtype, layout):
+    """With zero weights a layer adds its last bias, which here is of many sizes."""
+    x = torch.arange(2**16).to(torch.int16).view(dtype)
+    x = x[(x == 0) | (x.abs() > 1e-30) & (x.abs() < 1e30)].repeat(1, 8, 1)
+    bias = torch.tensor([0, 2**-24, -(2**-14), 3e-3, 0.5, -1, 16, 65504], dtype=dtype)
+    spec = stack("residual", [1], kernel_size=1)
+    zeros = [torch.zeros(shape, dtype=dtype) for shape in spec.parameter_shapes(8, 8, 8)[:3]]
+    features = functional.stage(with_layout(x, layout), spec, [*zeros, bias]).features
+    assert torch.equal(features, (x.float() + bias.float()[:, None]).to(dtype))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("value", [math.inf, math.nan])
+def test_half_precision_hides_neither_infinity_nor_nan(each_set, dtype, value):
+    case = large_case(stack("residual", [1]), 1, 20, 8)
+    case.x[0, 2, 5] = value
+    assert not case.fused("cpu", dtype, wanted=lambda name: False)["features"][0, 2, 5].isfinite()
