@@ -140,6 +140,17 @@ def _refuse_second_order() -> None:
         )
 
 
+def _split_like(flat: Tensor, parameters: Sequence[Tensor], wanted: Sequence[bool]) -> list[Tensor | None]:
+    if _are_plain((flat,), parameters):
+        # Nothing else sees `flat`, so its pieces need not be tracked as views, which is slow.
+        with torch._C._AutoDispatchBelowADInplaceOrView():
+            pieces = torch._utils._unflatten_dense_tensors(flat, parameters)
+    else:
+        flat_pieces = flat.split([parameter.numel() for parameter in parameters])
+        pieces = [piece.view_as(parameter) for piece, parameter in zip(flat_pieces, parameters, strict=True)]
+    return [piece if keep else None for piece, keep in zip(pieces, wanted, strict=True)]
+
+
 class _FusedStage(torch.autograd.Function):
     @staticmethod
     def forward(
@@ -179,12 +190,7 @@ class _FusedStage(torch.autograd.Function):
             wanted,
             *_fields(call),
         )
-        grads: list[Tensor | None] = [None] * ctx.count
-        if any(wanted):
-            pieces = flat.split_with_sizes([parameter.numel() for parameter in parameters])
-            for index, piece in enumerate(pieces):
-                if wanted[index]:  # odd places are biases, which are flat already
-                    grads[index] = piece if index % 2 else piece.view_as(parameters[index])
+        grads = _split_like(flat, parameters, wanted) if any(wanted) else [None] * ctx.count
         return (None,) * 6 + (grad_x if x_wanted else None, *grads)
 
 

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fastdil.kernels.launch import Wide
+from fastdil.kernels.launch import Wide, fixed_types
 from fastdil.kernels.plan import Axis, axis
 
 MAX_ROWS = 2**31 - 2**16  # row numbers are 32 bits wide, and a tile may overhang; offsets have 64
@@ -48,7 +48,12 @@ class View(NamedTuple):
     layout: Any
 
 
-ABSENT = View(None, None, None, None, None)
+@fixed_types
+class _Absent(NamedTuple):
+    ptr: None = None
+
+
+ABSENT: Any = _Absent()  # in the place of a View
 
 
 def view_of(tensor: Tensor | None) -> View:
@@ -131,7 +136,7 @@ def _view_pointers(view: View, rows: Rows, columns: tl.tensor) -> tl.tensor:
 def load_view(view: View, rows: Rows, columns: tl.tensor) -> tl.tensor:
     """(rows, columns) in float32, zero at padded frames and past the last channel."""
     inside = rows.valid[:, None]
-    if view.channels.size != view.channels.padded:
+    if view.channels.size % 64 != 0:  # no tile is wider
         inside &= (columns < view.channels.size)[None, :]
     return tl.load(_view_pointers(view, rows, columns), inside, 0.0).to(tl.float32)
 

@@ -14,7 +14,7 @@ on every launch and recompiles as lengths change. Here a kernel depends on types
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, is_dataclass, replace
 from operator import itemgetter
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 import triton
@@ -22,6 +22,8 @@ import triton.language as tl
 from torch import Tensor
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
+
+_Struct = TypeVar("_Struct", bound=type)
 
 
 class Wide(int):
@@ -43,6 +45,12 @@ class Placeholder:
     index: int
 
 
+def fixed_types(struct: _Struct) -> _Struct:
+    """Marks a NamedTuple that never holds a tensor and never varies its types, so needs no inspection."""
+    _BY_TYPE.add(struct)
+    return struct
+
+
 def placeholders(inputs: Any) -> Any:
     """An instance of the NamedTuple class `inputs` in which each field stands for itself."""
     return inputs._make(map(Placeholder, range(len(inputs._fields))))
@@ -59,6 +67,7 @@ _TYPE_NAMES = {
     float: "fp32",
 }
 _NUMBERS = frozenset((int, Wide, float))
+_BY_TYPE = {*_NUMBERS, type(None)}  # their types say all there is to say of them
 compiled_kernels: dict[tuple[Any, ...], Any] = {}
 
 
@@ -68,21 +77,20 @@ def interpreting() -> bool:
 
 def _lowered(args: Sequence[Any], kinds: list[Any]) -> tuple[Any, ...]:
     """Replaces tensors by addresses, and appends to `kinds` all that compilation depends on."""
-    values = []
-    for arg in args:
+    values = list(args)
+    for index, arg in enumerate(args):
         kind = type(arg)
-        if kind in _NUMBERS:
+        if kind in _BY_TYPE:
             pass
+        elif kind is Tensor or (not issubclass(kind, tuple) and issubclass(kind, Tensor)):
+            kind, values[index] = arg.dtype, arg.data_ptr()
         elif kind is Tensors:
-            kind, arg = (len(arg), arg[0].dtype), tuple(map(Tensor.data_ptr, arg))
+            kind, values[index] = (len(arg), arg[0].dtype), tuple(map(Tensor.data_ptr, arg))
         elif issubclass(kind, tuple):
-            kind, arg = len(arg), _lowered(arg, kinds)
-        elif issubclass(kind, Tensor):
-            kind, arg = arg.dtype, arg.data_ptr()
+            kind, values[index] = len(arg), _lowered(arg, kinds)
         else:
             kind = arg
         kinds.append(kind)
-        values.append(arg)
     return tuple(values)
 
 

@@ -86,7 +86,7 @@ def _convolution_grad(
             grad = operand(summed, source_ptr.dtype.element_ty, TILES)
         else:
             grad = load_operand(source_ptr, readers, outputs, TILES)
-        weights = load_weights(matrix(memory.weights, layer, tap, 1, TILES), outputs, columns, PADDED)
+        weights = load_weights(matrix(memory.weights, layer, tap, TILES), outputs, columns, PADDED)
         total = product(grad, weights, total, TILES)
     return total
 
@@ -110,7 +110,7 @@ def _backward_tile(
     if not LAYERS.saves_hidden:
         gates = load_gates(memory.hidden, tl.maximum(below.index, 0), batch, rows, TILES)
     if LAYERS.chained:
-        mix = load_weights(matrix(memory.weights, below, LAYERS.taps, 1, TILES), columns, columns, PADDED)
+        mix = load_weights(matrix(memory.weights, below, LAYERS.taps, TILES), columns, columns, PADDED)
 
     grad = _convolution_grad(memory, edges_ptr, above, batch, rows, LAYERS, TILES) + residual
     if below.index >= 0:
@@ -175,7 +175,7 @@ def hidden_bwd_kernel(
     if has_work(batch, rows):
         source_ptr = slot(scratch_ptr, layer.grads + LAYERS.sides, batch, PADDED)
         grad = mix_tile(
-            source_ptr, matrix(weights_ptr, layer, LAYERS.taps + side, 1, TILES), batch, rows, 1, TILES
+            source_ptr, matrix(weights_ptr, layer, LAYERS.taps + side, TILES), batch, rows, 1, TILES
         )
         # Off means zero with or without a slot's offset: the TF32 setting may have changed since forward.
         off = (

@@ -21,7 +21,7 @@ from fastdil.kernels.slots import (
 
 class Layer(NamedTuple):
     index: Any  # -1 for no layer
-    start: Any  # of its matrices in the packed weights
+    start: Any  # of its matrices in the packed weights; of their transposes, to go backward
     dilation_1: Any
     dilation_2: Any
     rate: Any  # of dropout
@@ -60,11 +60,8 @@ def tap_shift(
 
 
 @triton.jit
-def matrix(
-    weights_ptr: tl.tensor, layer: Layer, index: tl.tensor, BACKWARD: tl.constexpr, TILES: tl.constexpr
-) -> tl.tensor:
-    PADDED: tl.constexpr = TILES.width.padded
-    return weights_ptr + (layer.start.to(tl.int64) + (2 * index + BACKWARD) * PADDED) * PADDED
+def matrix(weights_ptr: tl.tensor, layer: Layer, index: tl.tensor, TILES: tl.constexpr) -> tl.tensor:
+    return weights_ptr + (layer.start.to(tl.int64) + index * TILES.width.padded) * TILES.width.padded
 
 
 @triton.jit
@@ -95,7 +92,7 @@ def _hidden_tile(
         tap, inputs = side * LAYERS.size + step // STEPS, block_range(step % STEPS, TILES.step)
         shift = tap_shift(tap, layer.dilation_1, layer.dilation_2, batch, LAYERS)
         x = load_operand(x_ptr, shifted(rows, shift, LAYERS.replicate), inputs, TILES)
-        weights = load_weights(matrix(memory.weights, layer, tap, 0, TILES), inputs, columns, PADDED)
+        weights = load_weights(matrix(memory.weights, layer, tap, TILES), inputs, columns, PADDED)
         total = product(x, weights, total, TILES)
     return relu(total + bias)
 
@@ -117,7 +114,7 @@ def mix_tile(
     for step in range(SLOTS * STEPS):
         side, inputs = step // STEPS, block_range(step % STEPS, TILES.step)
         x = load_operand(slot(source_ptr, side, batch, PADDED), rows, inputs, TILES)
-        weights = load_weights(matrix_ptr + side * (2 * PADDED * PADDED), inputs, columns, PADDED)
+        weights = load_weights(matrix_ptr + side * (PADDED * PADDED), inputs, columns, PADDED)
         total = product(x, weights, total, TILES)
     return total
 
@@ -161,7 +158,7 @@ def layer_tile(
     """Stores a tile of a layer's output. `KEEP` adds its "gates", its "hidden" channels or "nothing"."""
     PADDED: tl.constexpr = TILES.width.padded
     columns = block_range(tl.program_id(1), TILES.columns)
-    mix_ptr = matrix(memory.weights, layer, LAYERS.taps, 0, TILES)
+    mix_ptr = matrix(memory.weights, layer, LAYERS.taps, TILES)
     # Loads come first: a small launch is bound by their latency.
     x = load_slot(
         activation_slot(memory.activations, memory.scratch, layer.source, batch, PADDED), rows, columns, TILES

@@ -21,6 +21,11 @@ class Matrix(NamedTuple):
     column_stride: Any
 
 
+class Packed(NamedTuple):
+    ptr: Any
+    to_transpose: Any  # elements from a matrix to its transpose; 0 if none is needed
+
+
 @triton.jit
 def _load(
     matrix: Matrix, rows: tl.tensor, columns: tl.tensor, HEIGHT: tl.constexpr, WIDTH: tl.constexpr
@@ -77,8 +82,8 @@ def _mix(mix_ptr: tl.tensor, side: tl.tensor, LAYERS: tl.constexpr, WIDTH: tl.co
 
 
 @triton.jit
-def _store_both_ways(
-    ptr: tl.tensor,
+def _store_packed(
+    packed: Packed,
     block: tl.tensor,
     rows: tl.tensor,
     columns: tl.tensor,
@@ -86,14 +91,15 @@ def _store_both_ways(
     WIDTH: tl.constexpr,
     TILES: tl.constexpr,
 ) -> None:
-    block = operand(block, ptr.dtype.element_ty, TILES)
-    tl.store(ptr + rows[:, None] * WIDTH + columns[None, :], block)
-    tl.store(ptr + HEIGHT * WIDTH + rows[:, None] + columns[None, :] * HEIGHT, block)
+    block = operand(block, packed.ptr.dtype.element_ty, TILES)
+    tl.store(packed.ptr + rows[:, None] * WIDTH + columns[None, :], block)
+    if packed.to_transpose > 0:
+        tl.store(packed.ptr + packed.to_transpose + rows[:, None] + columns[None, :] * HEIGHT, block)
 
 
 @triton.jit
 def _pack_projection(
-    packed_ptr: tl.tensor,
+    packed: Packed,
     weight_ptr: tl.tensor,
     job: tl.tensor,
     OUTPUTS: tl.constexpr,
@@ -106,12 +112,12 @@ def _pack_projection(
             block_range(job % INPUTS.blocks, INPUTS.block),
         )
         block = _load(Matrix(weight_ptr, INPUTS.size, 1), rows, columns, OUTPUTS.size, INPUTS.size)
-        _store_both_ways(packed_ptr, block, rows, columns, OUTPUTS.padded, INPUTS.padded, TILES)
+        _store_packed(packed, block, rows, columns, OUTPUTS.padded, INPUTS.padded, TILES)
 
 
 @triton.jit
 def _pack_layer(
-    packed_ptr: tl.tensor,
+    packed: Packed,
     biases_ptr: tl.tensor,
     parameters: tl.tuple,
     FIRST: tl.constexpr,
@@ -144,8 +150,10 @@ def _pack_layer(
         block = _load(
             _mix(mix_ptr, index - LAYERS.taps, LAYERS, WIDTH), rows, columns, WIDTH.size, WIDTH.size
         )
-    matrix_ptr = packed_ptr + number.to(tl.int64) * (2 * WIDTH.padded * WIDTH.padded)
-    _store_both_ways(matrix_ptr, block, rows, columns, WIDTH.padded, WIDTH.padded, TILES)
+    matrix_ptr = packed.ptr + number.to(tl.int64) * (WIDTH.padded * WIDTH.padded)
+    _store_packed(
+        Packed(matrix_ptr, packed.to_transpose), block, rows, columns, WIDTH.padded, WIDTH.padded, TILES
+    )
 
     if (index == 0) & (job % WIDTH.blocks == 0):
         bias_ptr = biases_ptr + layer * (3 * WIDTH.padded) + rows
@@ -162,6 +170,7 @@ def _pack_layer(
 @triton.jit
 def pack_kernel(
     packed_ptr: tl.tensor,
+    transposes_start: tl.tensor,
     biases_ptr: tl.tensor,
     parameters: tl.tuple,
     INPUTS: tl.constexpr,
@@ -173,17 +182,32 @@ def pack_kernel(
 ) -> None:
     """Grid: a program for each block of each packed matrix."""
     WIDTH: tl.constexpr = TILES.width
-    job = tl.program_id(0)
+    job, to_transpose = tl.program_id(0), transposes_start.to(tl.int64) * WIDTH.padded
     if INPUTS is not None:
-        _pack_projection(packed_ptr, parameters[0], job, WIDTH, INPUTS, INPUT_TILES)
+        _pack_projection(Packed(packed_ptr, to_transpose), parameters[0], job, WIDTH, INPUTS, INPUT_TILES)
         job -= WIDTH.blocks * INPUTS.blocks
-        packed_ptr += 2 * WIDTH.padded * INPUTS.padded
+        packed_ptr += WIDTH.padded * INPUTS.padded
     if CLASSES is not None:
-        _pack_projection(packed_ptr, parameters[len(parameters) - 2], job, CLASSES, WIDTH, CLASS_TILES)
+        _pack_projection(
+            Packed(packed_ptr, to_transpose),
+            parameters[len(parameters) - 2],
+            job,
+            CLASSES,
+            WIDTH,
+            CLASS_TILES,
+        )
         job -= WIDTH.blocks * CLASSES.blocks
-        packed_ptr += 2 * WIDTH.padded * CLASSES.padded
+        packed_ptr += WIDTH.padded * CLASSES.padded
     if job >= 0:
-        _pack_layer(packed_ptr, biases_ptr, parameters, 0 if INPUTS is None else 2, job, LAYERS, TILES)
+        _pack_layer(
+            Packed(packed_ptr, to_transpose),
+            biases_ptr,
+            parameters,
+            0 if INPUTS is None else 2,
+            job,
+            LAYERS,
+            TILES,
+        )
 
 
 @triton.jit

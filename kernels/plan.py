@@ -4,7 +4,7 @@ Plans are cached, so they compare and hash by identity, which is quick.
 """
 
 from dataclasses import dataclass, replace
-from functools import cache, lru_cache
+from functools import cache, cached_property, lru_cache
 from typing import NamedTuple
 
 import torch
@@ -65,9 +65,21 @@ def projection_tiles(layer_tiles: Tiles, outside: Axis | None) -> Tiles:
 
 
 @cache
+def projection_grad_tiles(layer_tiles: Tiles, outside: Axis) -> Tiles:
+    """A caller's tensor takes an address for each element, so these tiles are short."""
+    return replace(projection_tiles(layer_tiles, outside), rows=32)
+
+
+@cache
 def weight_grad_tiles(layer_tiles: Tiles) -> Tiles:
-    """Here the frames are summed, and `step` is the height of a tile of weights."""
-    return replace(layer_tiles, step=layer_tiles.width.block)
+    """Here the frames are summed, and `step` is the height of a tile of weights.
+
+    Hopper's wgmma cannot transpose float32 operands, and copying them transposed is slower than
+    the older instruction that Triton uses for tiles under 64 high.
+    """
+    return replace(
+        layer_tiles, step=min(layer_tiles.width.block, 64 if layer_tiles.precision == "ieee" else 32)
+    )
 
 
 @dataclass(frozen=True, eq=False)
@@ -123,18 +135,23 @@ class Plan:
     classes: Axis | None
     layers: Layers
 
-    # The packed weights hold each matrix as (out,in) and then as (in,out): the input projection's,
-    # the output projection's, the layers'. Places in them count rows of the padded width.
+    # The packed weights hold the matrices of the input projection, the output projection and the
+    # layers as (out,in), then for a backward pass all of them again as (in,out). Places in them
+    # count rows of the padded width.
 
     @property
     def classes_start(self) -> int:
-        return 2 * self.inputs.padded if self.inputs else 0
+        return self.inputs.padded if self.inputs else 0
 
     def layer_start(self, index: int) -> int:
-        projections = self.classes_start + (2 * self.classes.padded if self.classes else 0)
-        return projections + 2 * index * self.layers.matrices * self.width.padded
+        projections = self.classes_start + (self.classes.padded if self.classes else 0)
+        return projections + index * self.layers.matrices * self.width.padded
 
-    @property
+    @cached_property
+    def transposes_start(self) -> int:
+        return self.layer_start(len(self.stage.dropout))
+
+    @cached_property
     def saved_slots(self) -> int:
         """Every second layer's input, and the output projection's. Backward recomputes the rest."""
         return ceil_div(self.stage.depth, 2) + self.stage.project_out
@@ -176,7 +193,7 @@ def allocate(plan: Plan, x: Tensor, save: bool) -> Buffers:
     else:
         hidden = x.new_empty((depth if save else 0, rows, ceil_div(padded, 32)), dtype=torch.int32)
     return Buffers(
-        weights=x.new_empty((plan.layer_start(depth), padded), dtype=dtype),
+        weights=x.new_empty(((1 + save) * plan.transposes_start, padded), dtype=dtype),
         biases=x.new_empty((depth, 3, padded), dtype=torch.float32),
         activations=x.new_empty((plan.saved_slots if save else 2, rows, padded), dtype=dtype),
         hidden=hidden,

@@ -9,7 +9,15 @@ from fastdil.kernels.device import Chip
 from fastdil.kernels.frames import ABSENT, MAX_ROWS
 from fastdil.kernels.launch import Options, Program, Wide, placeholders
 from fastdil.kernels.layers import Layer
-from fastdil.kernels.plan import Axis, Plan, Tiles, ceil_div, projection_tiles, weight_grad_tiles
+from fastdil.kernels.plan import (
+    Axis,
+    Plan,
+    Tiles,
+    ceil_div,
+    projection_grad_tiles,
+    projection_tiles,
+    weight_grad_tiles,
+)
 from fastdil.kernels.weight_grads import Group
 
 
@@ -48,6 +56,11 @@ class Inputs(NamedTuple):
 _at = placeholders(Inputs)
 _MEMORY = (_at.weights, _at.biases, _at.activations, _at.hidden, _at.scratch)
 _NO_BIAS = (None,)
+_PROGRAMS_PER_MULTIPROCESSOR = 4  # of a weight gradient: enough to hide each one's latency
+
+
+def _pieces(outside: Axis) -> int:
+    return ceil_div(outside.size, weight_grads.PIECE.value)
 
 
 class _Pass:
@@ -55,10 +68,11 @@ class _Pass:
         self.plan, self.tiles, self.chip, self.program = plan, tiles, chip, Program()
         self.column_tiles = plan.width.padded // tiles.columns
 
-    def options(self, tiles: Tiles, most_stages: int = 3) -> Options:
+    def layer_options(self) -> Options:
         """As many loads in flight as leave shared memory for the rest of the kernel."""
+        tiles = self.tiles
         step_bytes = (tiles.rows + tiles.columns) * tiles.step * self.plan.dtype.itemsize
-        stages = min(most_stages, self.chip.shared_memory // step_bytes - 1 - self.plan.layers.replicate)
+        stages = min(3, self.chip.shared_memory // step_bytes - 1 - self.plan.layers.replicate)
         return Options(8 if tiles.columns >= 64 else 4, max(stages, 1))
 
     def layer(self, index: int, source: int, result: int, hidden: int, grads: int = 0) -> Layer:
@@ -69,11 +83,11 @@ class _Pass:
 
     def add_layer_kernel(self, kernel: Any, depth: int, *args: Any, first: Any = _at.row_tiles) -> None:
         grid = (first, self.column_tiles, depth)
-        self.program.add(kernel, self.options(self.tiles), grid, *args, self.plan.layers, self.tiles)
+        self.program.add(kernel, self.layer_options(), grid, *args, self.plan.layers, self.tiles)
 
     def enter(self, outside: Axis | None, *args: Any) -> None:
         tiles = projection_tiles(self.tiles, outside)
-        options = self.options(tiles, 4)._replace(debug=True)
+        options = Options(8 if outside and outside.blocks > 1 else 4, 4, debug=True)
         self.program.add(
             projections.enter_kernel, options, (_at.row_tiles, tiles.width.blocks, 1), *args, tiles
         )
@@ -81,14 +95,14 @@ class _Pass:
     def leave(self, outside: Axis | None, *args: Any, softmax: bool = False) -> None:
         tiles = projection_tiles(self.tiles, outside)
         grid = (_at.row_tiles, 1 if softmax else (outside or tiles.width).blocks, 1)
-        self.program.add(projections.leave_kernel, self.options(tiles), grid, *args, tiles)
+        self.program.add(projections.leave_kernel, Options(4, 3), grid, *args, tiles)
 
 
 class Forward(_Pass):
     def __init__(self, plan: Plan, tiles: Tiles, chip: Chip, save: bool) -> None:
         super().__init__(plan, tiles, chip)
         stage, kinds = plan.stage, plan.layers
-        self.pack()
+        self.pack(save)
         views = (_at.x, ABSENT) if stage.project_in else (ABSENT, _at.x)
         arguments = (*views, _at.activations, _at.weights, 0, _at.input_bias, _at.input_batch, stage.softmax)
         self.enter(plan.inputs, *arguments)
@@ -105,14 +119,14 @@ class Forward(_Pass):
         projection = (_at.weights, plan.classes_start, _at.class_bias)
         self.leave(plan.classes, _at.logits, _at.features, ABSENT, *source, *projection, _at.batch)
 
-    def pack(self) -> None:
+    def pack(self, save: bool) -> None:
         plan, tiles, blocks = self.plan, self.tiles, self.plan.width.blocks
         projected = sum(outside.blocks for outside in (plan.inputs, plan.classes) if outside)
         self.program.add(
             packing.pack_kernel,
             Options(8),
             (blocks * (projected + plan.stage.depth * plan.layers.matrices * blocks), 1, 1),
-            *(_at.weights, _at.biases, _at.parameters),
+            *(_at.weights, plan.transposes_start if save else 0, _at.biases, _at.parameters),
             *(plan.inputs, projection_tiles(tiles, plan.inputs)),
             *(plan.classes, projection_tiles(tiles, plan.classes)),
             *(plan.layers, tiles),
@@ -151,7 +165,7 @@ class Backward(_Pass):
         if plan.classes and classes_wanted:
             self.projection_weight_grad(plan.classes, is_input=False)
         if x_wanted or input_wanted or any(layers_wanted):
-            start = plan.classes_start + (plan.classes.padded if plan.classes else 0)
+            start = plan.transposes_start + plan.classes_start
             self.enter(
                 plan.classes,
                 _at.logits,
@@ -168,7 +182,7 @@ class Backward(_Pass):
             self.projection_weight_grad(plan.inputs, is_input=True)
         if x_wanted:
             views = (_at.grad_x, ABSENT) if stage.project_in else (ABSENT, _at.grad_x)
-            projection = (_at.weights, plan.classes_start // 2, _NO_BIAS)
+            projection = (_at.weights, plan.transposes_start, _NO_BIAS)
             logits = _at.x if stage.softmax else ABSENT
             self.leave(
                 plan.inputs,
@@ -211,11 +225,11 @@ class Backward(_Pass):
         group_programs = self.weight_grad_jobs() * min(depth, self.group_size)
         return [
             Share(Wide(inputs), Wide(own), layers_wanted * splits(group_programs)),
-            Share(Wide(0), Wide(inputs), input_wanted * splits((plan.inputs or width).blocks * width.blocks)),
+            Share(Wide(0), Wide(inputs), input_wanted * splits(_pieces(plan.inputs or width) * width.blocks)),
             Share(
                 Wide(inputs + own),
                 Wide(classes),
-                classes_wanted * splits((plan.classes or width).blocks * width.blocks),
+                classes_wanted * splits(_pieces(plan.classes or width) * width.blocks),
             ),
         ]
 
@@ -229,9 +243,10 @@ class Backward(_Pass):
         kinds, size, placed = self.plan.layers, self.group_size, self.layers
         # An odd layer's input is recomputed by the layer before it, so pairs stay together.
         lowest = 0 if to_the_input else wanted.index(True) // 2 * 2
-        above = nothing = placed[0]._replace(index=-1)
+        transposed = [layer._replace(start=layer.start + self.plan.transposes_start) for layer in placed]
+        above = nothing = transposed[0]._replace(index=-1)
         for index in range(len(placed) - 1, lowest - 1 - to_the_input, -1):
-            below = placed[index] if index >= 0 else nothing
+            below = transposed[index] if index >= 0 else nothing
             group = range(max(index // size * size, lowest), min(index // size * size + size, len(placed)))
             group_wanted = any(wanted[i] for i in group)
             # The pair's even layer runs again first, since the odd one needs its result.
@@ -261,19 +276,19 @@ class Backward(_Pass):
         tiles = weight_grad_tiles(self.tiles)
         self.program.add(
             weight_grads.layer_weight_grad_kernel,
-            Options(4, 2),
+            Options(4, 3),
             (self.weight_grad_jobs(), len(members), _at.layer_splits),
             *(group, _at.layer_region, _at.partials, _at.activations, _at.hidden, _at.scratch),
             *(_at.batch, self.plan.layers, tiles),
         )
 
     def projection_weight_grad(self, outside: Axis, is_input: bool) -> None:
-        blocks = self.plan.width.blocks
+        blocks, pieces = self.plan.width.blocks, _pieces(outside)
         if is_input:
-            grid = (outside.blocks + 1, blocks, _at.input_splits)
+            grid = (pieces + 1, blocks, _at.input_splits)
             operands = (_at.x, _at.scratch, 0, _at.input_region, _at.partials, _at.input_batch)
         else:
-            grid = (outside.blocks, blocks + 1, _at.class_splits)
+            grid = (pieces, blocks + 1, _at.class_splits)
             operands = (
                 _at.logits,
                 _at.activations,
@@ -282,9 +297,13 @@ class Backward(_Pass):
                 _at.partials,
                 _at.batch,
             )
-        constants = (is_input, is_input and self.plan.stage.softmax, projection_tiles(self.tiles, outside))
+        constants = (
+            is_input,
+            is_input and self.plan.stage.softmax,
+            projection_grad_tiles(self.tiles, outside),
+        )
         self.program.add(
-            weight_grads.projection_weight_grad_kernel, Options(8, 2), grid, *operands, *constants
+            weight_grads.projection_weight_grad_kernel, Options(4, 3), grid, *operands, *constants
         )
 
     def add_splits(self, unfold: bool) -> None:
@@ -312,8 +331,6 @@ class Backward(_Pass):
                 *(plan.layers, plan.width),
             )
 
-
-_PROGRAMS_PER_MULTIPROCESSOR = 3
 
 forward = lru_cache(maxsize=256)(Forward)
 backward = lru_cache(maxsize=256)(Backward)

@@ -13,10 +13,15 @@ import triton.language as tl
 
 from fastdil.kernels.arithmetic import block_range, load_probabilities, pick, product, softmax_of
 from fastdil.kernels.frames import Batch, Rows, View, load_view, masked, shifted, tile_rows
+from fastdil.kernels.launch import fixed_types
 from fastdil.kernels.layers import tap_place, tap_shift
 from fastdil.kernels.slots import activation_slot, load_operand, load_slot, operand, slot
 
+PIECE = tl.constexpr(32)  # of a projection's outer channels; see `plan.weight_grad_tiles`
+ADD_BLOCK = tl.constexpr(128)
 
+
+@fixed_types
 class Region(NamedTuple):
     """The layers' parameters, or a projection's. Its copies lie end to end in the partial sums."""
 
@@ -144,43 +149,40 @@ def projection_weight_grad_kernel(
 ) -> None:
     """The input projection pairs x with a slot of gradients; the output one, the reverse.
 
-    Grid: (blocks of the outside's channels, blocks of the width, splits). The bias takes one more
+    Grid: (pieces of the outside's channels, blocks of the width, splits). The bias takes one more
     program along the axis that it does not have.
     """
     WIDTH: tl.constexpr = TILES.width
     CHANNELS: tl.constexpr = outside.channels
     channels, columns = (
-        block_range(tl.program_id(0), CHANNELS.block),
+        block_range(tl.program_id(0), PIECE),
         block_range(tl.program_id(1), WIDTH.block),
     )
     source_ptr = slot(slots_ptr, source, batch, WIDTH.padded)
     weight_ptr = _own_copy(partials_ptr, region)
     bias_ptr = weight_ptr + CHANNELS.size * WIDTH.size
 
-    if (tl.program_id(0) < CHANNELS.blocks) & (tl.program_id(1) < WIDTH.blocks):
-        total = tl.zeros((WIDTH.block, CHANNELS.block), tl.float32)
+    if (tl.program_id(0) * PIECE < CHANNELS.size) & (tl.program_id(1) < WIDTH.blocks):
+        total = tl.zeros((PIECE, WIDTH.block), tl.float32)
         for tile in range(tl.program_id(2), tl.cdiv(batch.rows, TILES.rows), tl.num_programs(2)):
             rows = tile_rows(batch, tile, TILES.rows)
             inner = load_operand(source_ptr, rows, columns, TILES)
             outer = operand(_outside_tile(outside, batch, rows, channels, SOFTMAX), inner.dtype, TILES)
-            total = product(tl.trans(inner), outer, total, TILES)
+            total = product(tl.trans(outer), inner, total, TILES)
         if INPUT:
-            offsets = columns[:, None] * CHANNELS.size + channels[None, :]
+            offsets = channels[:, None] + columns[None, :] * CHANNELS.size
         else:
-            offsets = columns[:, None] + channels[None, :] * WIDTH.size
+            offsets = channels[:, None] * WIDTH.size + columns[None, :]
         tl.store(
-            weight_ptr + offsets, total, (columns < WIDTH.size)[:, None] & (channels < CHANNELS.size)[None, :]
+            weight_ptr + offsets, total, (channels < CHANNELS.size)[:, None] & (columns < WIDTH.size)[None, :]
         )
     elif INPUT:
         tl.store(bias_ptr + columns, _column_sums(source_ptr, batch, columns, TILES), columns < WIDTH.size)
     else:
-        sums = tl.zeros((TILES.rows, CHANNELS.block), tl.float32)
+        sums = tl.zeros((TILES.rows, PIECE), tl.float32)
         for tile in range(tl.program_id(2), tl.cdiv(batch.rows, TILES.rows), tl.num_programs(2)):
             sums += _outside_tile(outside, batch, tile_rows(batch, tile, TILES.rows), channels, False)
         tl.store(bias_ptr + channels, tl.sum(sums, 0), channels < CHANNELS.size)
-
-
-ADD_BLOCK = tl.constexpr(128)
 
 
 @triton.jit
@@ -196,7 +198,7 @@ def _add_region(
         index = block_range(block.to(tl.int64), ADD_BLOCK)
         inside, first_ptr = index < region.size, partials_ptr + region.copies + index
         sums = tl.zeros((16, ADD_BLOCK), tl.float32)
-        for step in range(tl.cdiv(region.splits, 16)):
+        for step in tl.range(tl.cdiv(region.splits, 16), loop_unroll_factor=3):
             splits = block_range(step, 16)[:, None]
             sums += tl.load(
                 first_ptr[None, :] + splits * region.size, inside[None, :] & (splits < region.splits), 0.0
