@@ -25,7 +25,7 @@ MODULE, DISPATCH = SOURCES / "module.cpp", SOURCES / "dispatch.cpp"
 
 # Never -ffast-math, which hides NaN, nor -march=native, which ties a wheel to one machine.
 FLAGS = [
-    *("-std=c++17", "-O3", "-ffp-contract=fast", "-fno-trapping-math", "-fno-strict-aliasing"),
+    *("-std=c++17", "-O3", "-ffp-contract=fast", "-fno-trapping-math"),
     *("-fPIC", "-fvisibility=hidden", "-fno-exceptions", "-fno-rtti", "-DPy_LIMITED_API=0x030a0000"),
 ]
 AVX2 = ["-mavx2", "-mfma", "-mbmi2", "-mprfchw"]

@@ -221,11 +221,11 @@ void transform_filter(const Packed& filter, Taps taps, Range rows, Range columns
   });
 }
 
-void transform_filter_gradient(Taps taps, Matrices terms, int64_t rows, const Convolution& convolution) {
+void transform_filter_gradient(Taps taps, Matrices terms, const Convolution& convolution) {
   const int64_t width = convolution.width;
   for (int64_t tap = 0; tap < convolution.kernel_size; ++tap) {
     if (tap < convolution.live_taps.begin || tap >= convolution.live_taps.end)
-      fill_zero(taps[tap], rows, width);
+      fill_zero(taps[tap], width, width);
   }
   with_method(convolution.method, [&](auto method) {
     using M = decltype(method);
@@ -233,7 +233,7 @@ void transform_filter_gradient(Taps taps, Matrices terms, int64_t rows, const Co
       const Matrices points = terms.from(group * M::kPoints);
       int64_t tap[M::kTaps];
       for (int i = 0; i < M::kTaps; ++i) tap[i] = tap_at(convolution, group * M::kTaps + i);
-      for (int64_t row = 0; row < rows; ++row) {
+      for (int64_t row = 0; row < width; ++row) {
         for (int64_t column = 0; column < width; column += kLanes) {
           Vec in[M::kPoints], out[M::kTaps];
           FASTDIL_UNROLL

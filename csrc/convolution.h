@@ -34,7 +34,7 @@ struct Convolution {
   int64_t count_tiles(const Batch& batch) const;
 };
 
-constexpr int64_t kMaxBlockTiles = 384, kMaxBlockFrames = 384;
+constexpr int64_t kMaxBlockFrames = 216;  // whole register tiles of rows, with any method
 
 // Tiles that go through the cache together. Their outputs are numbered in order, without the ones that
 // would fall past the end of a sequence.
@@ -45,7 +45,7 @@ struct Block {
     int64_t outputs;
   };
   int64_t tiles, frames;
-  Tile tile[kMaxBlockTiles];
+  Tile tile[kMaxBlockFrames];
   int64_t row[kMaxBlockFrames];  // of each output
 };
 
@@ -123,7 +123,7 @@ struct Taps {
 void transform_filter(const Packed& filter, Taps taps, Range rows, Range columns,
                       const Convolution& convolution);
 
-// The adjoint of transform_filter, for `rows` rows. Taps that are not live get zero.
-void transform_filter_gradient(Taps taps, Matrices terms, int64_t rows, const Convolution& convolution);
+// The adjoint of transform_filter. Taps that are not live get zero.
+void transform_filter_gradient(Taps taps, Matrices terms, const Convolution& convolution);
 
 }  // namespace fastdil::FASTDIL_ISA

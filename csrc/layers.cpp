@@ -48,8 +48,8 @@ Layers::Layers(const StageCall& call, Arena& arena)
 Layers::Slot Layers::lay_out_slot(Arena arena) const {
   Arena shared = shared_;
   const Threads threads{call_.threads.parallel_for, shares_weights_ ? call_.threads.count : 1};
-  return {Weights(call_, threads, folded_, most_terms_, shares_weights_ ? shared : arena),
-          Sums(call_, most_terms_, arena), arena};
+  return {Weights(call_, threads, folded_, most_terms_, shares_weights_ ? shared : arena), Sums(call_, arena),
+          arena};
 }
 
 Layers::Slot Layers::slot_at(int64_t slot) const {

@@ -97,10 +97,14 @@ inline float dot(const float* a, const float* b, int64_t count) {
   return total;
 }
 
-// Adds the slots' partial sums into the first slot's, in a fixed order.
+// Adds the other slots' partial sums, which follow `spacing` apart, to the first's, in a fixed order.
 inline Matrix sum_slots(Matrix first, int64_t spacing, int64_t slots, int64_t rows, int64_t columns) {
-  for (int64_t slot = 1; slot < slots; ++slot) {
-    add_matrix(first, {first.data + slot * spacing, first.stride}, rows, columns);
+  for (int64_t row = 0; row < rows; ++row) {
+    for (int64_t column = 0; column < columns; column += kLanes) {
+      Vec sum = load(first[row] + column);
+      for (int64_t slot = 1; slot < slots; ++slot) sum += load(first[row] + slot * spacing + column);
+      store(first[row] + column, sum);
+    }
   }
   return first;
 }

@@ -156,18 +156,16 @@ void Projections::write_gradients(const Gradients& gradients, const Outside& out
       },
       true);
 
-  if (gradients.inside_bias) {
-    copy(gradients.inside_bias, sum_slots(sums_[0].from(total), sums_.spacing, slots, 1, width), 1, width);
-  }
-  if (gradients.outside_bias) {
-    copy(gradients.outside_bias, sum_slots(outside_sums_[0], outside_sums_.spacing, slots, 1, total), 1,
-         total);
-  }
+  const auto add_up = [&](Matrices partial, Range rows, int64_t columns) {
+    return sum_slots(partial[0].from(rows.begin), partial.spacing, slots, rows.size(), columns);
+  };
+  if (gradients.inside_bias) copy(gradients.inside_bias, add_up(sums_, {total, total + 1}, width), 1, width);
+  if (gradients.outside_bias) copy(gradients.outside_bias, add_up(outside_sums_, {0, 1}, total), 1, total);
   if (!gradients.weight) return;
   const Split split(call_.threads, total, kLineFloats, slots * width * kWorkPerCopy);
   parallel(call_.threads, split, [&](int64_t, Range range) {
     for_pieces(range, kChunkChannels, [&](Range channels) {
-      const View sum = sum_slots(sums_[0].from(channels.begin), sums_.spacing, slots, channels.size(), width);
+      const View sum = add_up(sums_, channels, width);
       const View target = gradients.weight.from(channels.begin);
       if (target.column_stride == 1) return copy(target, sum, channels.size(), width);
       copy(target.transposed(), sum.transposed(), width, channels.size());

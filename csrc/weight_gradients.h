@@ -5,18 +5,19 @@
 
 namespace fastdil::FASTDIL_ISA {
 
-// One slot's share of a branch's gradients.
+// A branch's gradients, or one slot's share of them, stacked in one matrix.
 struct Sums {
-  Matrices filter;  // [term] (input channel, output channel)
-  Matrix mix;       // (output channel, hidden channel)
-  Matrix bias, mix_bias;
+  int64_t rows;
+  Matrix filter;  // as it is run, in FilterLayout
+  Matrix bias;    // the last row of that
+  Matrix mix;     // (output channel, hidden channel)
+  Matrix mix_bias;
 
-  Sums(const StageCall& call, int64_t most_terms, Arena& arena) {
-    const int64_t width = call.parameter_gradients ? call.width : 0;
-    filter = arena.matrices(most_terms, width, width);
-    mix = arena.matrix(width, width);
-    bias = arena.matrix(1, width);
-    mix_bias = arena.matrix(1, width);
+  Sums(const StageCall& call, Arena& arena) : rows(call.width * (call.kernel_size + 1) + 2) {
+    filter = arena.matrix(call.parameter_gradients ? rows : 0, call.width);
+    bias = filter.from(call.width * call.kernel_size);
+    mix = bias.from(1);
+    mix_bias = mix.from(call.width);
   }
 };
 
@@ -28,13 +29,15 @@ class WeightGradients {
   void write(const Branch& branch, const Weights& weights, const Sums& sums, int64_t spacing, int64_t slots);
 
  private:
-  void write_filter(const Branch& branch, const Weights& weights, Range channels, int64_t slot);
-  void unfold_mix(const Branch& branch, const Weights& weights, Range channels, int64_t slot);
+  void write_filter(const Branch& branch, const Weights& weights, const Sums& sums, Range channels,
+                    int64_t slot);
+  void unfold_mix(const Branch& branch, const Weights& weights, const Sums& sums, Range channels,
+                  int64_t slot);
 
   const StageCall& call_;
   const Parameters gradients_;
   const FilterLayout layout_;
-  Matrix filter_;     // the gradient of the filter as it is run
+
   Matrices scratch_;  // [slot]
 };
 

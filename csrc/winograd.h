@@ -24,7 +24,7 @@ class Winograd {
 
  private:
   static constexpr int kPairs = sizeof...(Eighths);
-  static constexpr double kPair[] = {Eighths / 8.0 ...};
+  static constexpr double kPair[kPairs] = {Eighths / 8.0 ...};
 
   struct Polynomial {
     double coefficient[kPairs + 1];

@@ -7,11 +7,15 @@ constexpr float kOne = 1;
 
 }  // namespace
 
+// A block is long enough to repay streaming the filter's terms through the L1 cache, and short enough to
+// stay in the L2 cache beside them. A backward pass also streams their gradients.
 int64_t Worker::block_tiles(const StageCall& call, const Convolution& convolution) {
-  const int64_t frames = call.parameter_gradients ? 144 : 96;
-  const int64_t tiles =
-      round_up(max(frames / convolution.outputs, call.width > kWidestCached ? 24 : 0), kTileRows);
-  return min(tiles, call.batch.rows);
+  constexpr int64_t kForwardFrames = kLanes == 16 ? 192 : 96, kBackwardFrames = kLanes == 16 ? 216 : 144;
+  constexpr int64_t kLeastWideTiles = 24;  // when the terms come from further than the L2 cache
+  static_assert(kForwardFrames <= kMaxBlockFrames && kBackwardFrames <= kMaxBlockFrames);
+  const int64_t frames = call.parameter_gradients ? kBackwardFrames : kForwardFrames;
+  const int64_t tiles = round_up(frames / convolution.outputs, kTileRows);
+  return min(call.width > kWidestCached ? max(tiles, kLeastWideTiles) : tiles, call.batch.rows);
 }
 
 Worker::Worker(const StageCall& call, const Branch& branch, const Convolution& convolution,
@@ -25,6 +29,8 @@ Worker::Worker(const StageCall& call, const Branch& branch, const Convolution& c
       points_(arena.matrices(convolution.points, block_tiles_, call.width)),
       hidden_(arena.matrix(block_tiles_ * convolution.outputs, call.width)),
       update_(arena.matrix(block_tiles_ * convolution.outputs, call.width)),
+      filter_gradient_(
+          arena.matrices(call.parameter_gradients ? convolution.terms() : 0, call.width, call.width)),
       zeros_(arena.floats(call.width)) {}
 
 // Calls body(block, whether it is the first) on each block, after prefetch(block, the next one) has queued
@@ -157,10 +163,12 @@ void Worker::backward(Tiles tiles, const BackwardRows& rows, const Sums& sums) {
     if (!wanted.filter) return;
     transform_output_gradients(points_, hidden_gradient, zeros_, convolution_, block);
     for (int64_t term = 0; term < convolution_.terms(); ++term) {
-      product(sums.filter[term], transposed(terms_[term]), points_[term % convolution_.points],
+      product(filter_gradient_[term], transposed(terms_[term]), points_[term % convolution_.points],
               {width, width, block.tiles}, !first);
     }
   });
+  const Taps taps = FilterLayout{width, call_.kernel_size}.taps(sums.filter);
+  if (wanted.filter) transform_filter_gradient(taps, filter_gradient_, convolution_);
 }
 
 void Worker::propagate(Tiles tiles, Matrix hidden_gradient, Matrix gradient) {

@@ -52,8 +52,9 @@ class Worker {
   const Convolution& convolution_;
   const Weights& weights_;
   const int64_t block_tiles_;
-  Matrices terms_, points_;  // a row for each tile
-  Matrix hidden_, update_;   // a row for each output
+  Matrices terms_, points_;   // a row for each tile
+  Matrix hidden_, update_;    // a row for each output
+  Matrices filter_gradient_;  // [term], summed over the blocks so far
   float* zeros_;
   Prefetcher prefetcher_;
 };
