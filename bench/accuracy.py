@@ -1,10 +1,11 @@
 """Errors against float64, and the bounds that a contestant must keep to be timed."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 
 class Values(NamedTuple):
@@ -38,6 +39,20 @@ def _worst(tensors: Sequence[Tensor], truths: Sequence[Tensor]) -> float:
         for x, truth in zip(tensors, truths, strict=True)
     ]
     return torch.stack(each).max().item()  # unlike Python's max, this keeps a NaN
+
+
+class ConvolutionsInTF32(TorchFunctionMode):
+    """Rounds the operands of each convolution to TF32, whichever algorithm then multiplies them."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function is torch.conv1d:
+            args = (*map(_rounded_to_tf32, args[:2]), *args[2:])
+        return function(*args, **(kwargs or {}))
+
+
+def _rounded_to_tf32(x: Tensor) -> Tensor:
+    rounded = ((x.detach().view(torch.int32) + 0x1000) & -0x2000).view(torch.float32)
+    return x + (rounded - x.detach())  # the gradient passes straight through
 
 
 def low_precision_bounds(eager: Errors) -> Errors:

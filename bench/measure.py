@@ -3,7 +3,7 @@
 import gc
 import traceback
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
 
@@ -30,7 +30,9 @@ class Referee:
         self.bounds = accuracy.FLOAT32_BOUNDS
         if trial.dtype != torch.float32 or trial.device.type == "cuda":  # where convolutions use TF32
             eager = Contestant("eager").runner(trial)
-            with eager.configured():
+            # cuDNN may pick a float32 algorithm although TF32 is allowed. That error is not TF32's.
+            in_format = accuracy.ConvolutionsInTF32() if trial.dtype == torch.float32 else nullcontext()
+            with eager.configured(), in_format:
                 self.bounds = accuracy.low_precision_bounds(accuracy.errors(eager.values(), self.truth))
 
     def admit(self, contestant: Contestant, entry: Entry) -> Lane | None:

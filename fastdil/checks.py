@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from fastdil import reference
-from fastdil.spec import DUAL_FORMS, KERNEL_DTYPES, Stage
+from fastdil.spec import DUAL_FORMS, KERNEL_DTYPES, Stage, convs_per_layer
 
 Lengths = Tensor | Sequence[int]
 
@@ -52,10 +52,11 @@ def check_sequences(name: str, x: Tensor, *layouts: str) -> None:
 def check_stage(stage: Stage) -> None:
     check_choice("form", stage.form, ("residual", *DUAL_FORMS))
     check_kernel_size(stage.kernel_size, stage.causal)
-    if stage.depth < 1 or len(stage.dilations) != stage.depth * stage.convs_per_layer:
+    depth, convs = len(stage.dropout), convs_per_layer(stage.form)
+    if depth < 1 or len(stage.dilations) != depth * convs:
         raise ValueError(
-            f"dilations must hold {stage.convs_per_layer} for each of at least one layer, "
-            f"got {len(stage.dilations)} for {stage.depth} layers"
+            f"dilations must hold {convs} for each of at least one layer, "
+            f"got {len(stage.dilations)} for {depth} layers"
         )
     for dilation in stage.dilations:
         check_count("dilation", dilation)

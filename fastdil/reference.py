@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fastdil.spec import Loss, Stage, StageOutputs
+from fastdil.spec import Loss, Stage, StageOutputs, anchor, convs_per_layer
 
 
 def stage(
@@ -23,7 +23,7 @@ def stage(
     if spec.project_in:
         x = clear_padding(F.conv1d(x, *next(convs)), lengths)
     for layer, rate in enumerate(spec.dropout):
-        count = spec.convs_per_layer
+        count = convs_per_layer(spec.form)
         dilations = spec.dilations[layer * count : (layer + 1) * count]
         sides = [dilated_conv(spec, x, *next(convs), dilation, lengths) for dilation in dilations]
         hidden = torch.cat(sides, 1) if count > 1 else sides[0]
@@ -41,7 +41,8 @@ def stage(
 def dilated_conv(
     spec: Stage, x: Tensor, weight: Tensor, bias: Tensor, dilation: int, lengths: Tensor | None
 ) -> Tensor:
-    left, right = spec.anchor * dilation, (spec.kernel_size - 1 - spec.anchor) * dilation
+    left = anchor(spec.kernel_size, spec.causal) * dilation
+    right = (spec.kernel_size - 1) * dilation - left
     if spec.replicate and lengths is not None:
         last_frame = x.gather(2, (lengths - 1)[:, None, None].expand(-1, x.shape[1], 1))
         x = torch.where(valid_frames(lengths, x.shape[2])[:, None], x, last_frame)

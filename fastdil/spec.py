@@ -11,6 +11,19 @@ SMOOTHING_TERMS = ("truncated_mse", "kl")
 KERNEL_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
 
+# Code that torch.compile traces calls these two itself: 2.10 cannot trace a NamedTuple's properties.
+
+
+def convs_per_layer(form: str) -> int:
+    """How many dilated convolutions a layer has."""
+    return 1 if form == "residual" else 2
+
+
+def anchor(kernel_size: int, causal: bool) -> int:
+    """The tap that reads the output's own frame: tap j reads t + (j - anchor) * dilation."""
+    return kernel_size - 1 if causal else kernel_size // 2
+
+
 class Stage(NamedTuple):
     """A stack of like layers, between optional 1x1 projections.
 
@@ -38,21 +51,19 @@ class Stage(NamedTuple):
 
     @property
     def convs_per_layer(self) -> int:
-        """How many dilated convolutions a layer has."""
-        return 1 if self.form == "residual" else 2
+        return convs_per_layer(self.form)
 
     @property
     def anchor(self) -> int:
-        """The tap that reads the output's own frame: tap j reads t + (j - anchor) * dilation."""
-        return self.kernel_size - 1 if self.causal else self.kernel_size // 2
+        return anchor(self.kernel_size, self.causal)
 
     def parameter_shapes(self, inputs: int, width: int, classes: int) -> list[tuple[int, ...]]:
-        convs = self.convs_per_layer
+        convs = convs_per_layer(self.form)
         layer: list[tuple[int, ...]] = [(width, width, self.kernel_size), (width,)] * convs
         layer += [(width, convs * width, 1), (width,)]
         first: list[tuple[int, ...]] = [(width, inputs, 1), (width,)] if self.project_in else []
         last: list[tuple[int, ...]] = [(classes, width, 1), (classes,)] if self.project_out else []
-        return first + layer * self.depth + last
+        return first + layer * len(self.dropout) + last
 
 
 class StageCall(NamedTuple):

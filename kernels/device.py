@@ -9,9 +9,10 @@ import torch
 class Chip(NamedTuple):
     multiprocessors: int
     shared_memory: int  # bytes that one program may use
+    hopper: bool  # its tensor cores read operands from shared memory
 
 
-H100 = Chip(132, 232448)
+H100 = Chip(132, 232448, True)
 
 
 @cache
@@ -19,7 +20,9 @@ def chip(device: torch.device) -> Chip:
     if device.type != "cuda":
         return H100  # the interpreter stands in for one
     properties = torch.cuda.get_device_properties(device)
-    return Chip(properties.multi_processor_count, properties.shared_memory_per_block_optin)
+    return Chip(
+        properties.multi_processor_count, properties.shared_memory_per_block_optin, properties.major == 9
+    )
 
 
 def convolutions_use_tf32(device: torch.device) -> bool:

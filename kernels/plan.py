@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fastdil.spec import Stage, StageCall
+from fastdil.spec import Stage, StageCall, convs_per_layer
 
 
 def ceil_div(count: int, block: int) -> int:
@@ -50,8 +50,8 @@ def tiles(width: int, dtype: torch.dtype, tf32: bool) -> Tiles:
     channels = axis(width)
     precision = "ieee" if dtype != torch.float32 else "tf32" if tf32 else "tf32x3"
     columns = 128 if channels.padded % 128 == 0 and precision != "tf32x3" else channels.block
-    # Three products a step triple the registers that operands need.
-    step = min(channels.block, 32 if precision == "tf32x3" else 64)
+    # Three products a step triple the registers that operands need, and wide tiles fill shared memory.
+    step = min(channels.block, 32 if precision == "tf32x3" or columns * dtype.itemsize > 256 else 64)
     return Tiles(channels, precision, precision == "tf32", 64, columns, step)
 
 
@@ -106,7 +106,7 @@ class Layers:
 
 @cache
 def layers(form: str, size: int, anchor: int, replicate: bool, width: int) -> Layers:
-    convs, folded = 1 if form == "residual" else 2, form == "official"
+    convs, folded = convs_per_layer(form), form == "official"
     chained = form == "residual" and axis(width).blocks == 1
     sides, taps = 1 if folded else convs, convs * size - folded
     conv_span = width * width * size + width

@@ -73,7 +73,7 @@ class _Pass:
         tiles = self.tiles
         step_bytes = (tiles.rows + tiles.columns) * tiles.step * self.plan.dtype.itemsize
         stages = min(3, self.chip.shared_memory // step_bytes - 1 - self.plan.layers.replicate)
-        return Options(8 if tiles.columns >= 64 else 4, max(stages, 1))
+        return Options(8 if tiles.columns == 64 and self.chip.hopper else 4, max(stages, 1))
 
     def layer(self, index: int, source: int, result: int, hidden: int, grads: int = 0) -> Layer:
         stage, convs = self.plan.stage, self.plan.layers.convs
@@ -297,14 +297,13 @@ class Backward(_Pass):
                 _at.partials,
                 _at.batch,
             )
+        options = Options(4, 3 if outside.blocks > 1 else 1)
         constants = (
             is_input,
             is_input and self.plan.stage.softmax,
             projection_grad_tiles(self.tiles, outside),
         )
-        self.program.add(
-            weight_grads.projection_weight_grad_kernel, Options(4, 3), grid, *operands, *constants
-        )
+        self.program.add(weight_grads.projection_weight_grad_kernel, options, grid, *operands, *constants)
 
     def add_splits(self, unfold: bool) -> None:
         plan = self.plan

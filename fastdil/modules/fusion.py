@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.nn.modules import module as torch_module
 
 from fastdil.checks import Lengths
-from fastdil.spec import Stage
+from fastdil.spec import Stage, anchor
 
 
 class LayerParts(NamedTuple):
@@ -56,7 +56,7 @@ def describe(
     size, width = first.kernel_size[0], first.out_channels
     if size % 2 == 0 and not causal:
         return None
-    reach = size - 1 if causal else size // 2
+    reach = anchor(size, causal)
     parameters: list[Tensor] = []
     dilations, rates = [], []
     if projections and not _collect(parameters, projections[0], (width, None, 1), 0):
@@ -73,7 +73,7 @@ def describe(
         rates.append(layer.dropout.p if layer.dropout.training else 0.0)
     if projections and not _collect(parameters, projections[1], (None, width, 1), 0):
         return None
-    projected = bool(projections)
+    projected = len(projections) > 0
     stage = Stage(form, dilations, rates, size, causal, project_in=projected, project_out=projected)
     return stage, parameters
 

@@ -7,15 +7,15 @@ from fastdil import checks, functional
 from fastdil.checks import Lengths
 from fastdil.modules.fusion import LayerParts, describe
 from fastdil.reference import apply_padding, clear_padding
-from fastdil.spec import DUAL_FORMS
+from fastdil.spec import DUAL_FORMS, anchor
 
 
 def dilated_conv(inputs: int, outputs: int, dilation: int, kernel_size: int, causal: bool) -> nn.Conv1d:
     """A causal one pads both sides in full, and its caller drops the surplus frames."""
     checks.check_count("dilation", dilation)
     checks.check_kernel_size(kernel_size, causal)
-    reach = kernel_size - 1 if causal else kernel_size // 2
-    return nn.Conv1d(inputs, outputs, kernel_size, padding=reach * dilation, dilation=dilation)
+    padding = anchor(kernel_size, causal) * dilation
+    return nn.Conv1d(inputs, outputs, kernel_size, padding=padding, dilation=dilation)
 
 
 def run_layer(parts: LayerParts, x: Tensor, mask: Tensor | None, lengths: Lengths | None) -> Tensor:

@@ -12,8 +12,8 @@ from pathlib import Path
 from unittest import mock
 
 import torch
+from triton import knobs
 from triton.backends.compiler import GPUTarget
-from triton.backends.nvidia.compiler import get_ptxas
 
 import fastdil
 from fastdil import functional
@@ -21,7 +21,7 @@ from fastdil.kernels import device
 from tests.kernels.recording import name_of, recorded_launches
 from tests.support import stack
 
-CHIPS = {80: device.Chip(108, 166912), 86: device.Chip(84, 101376), 90: device.H100}
+CHIPS = {80: device.Chip(108, 166912, False), 86: device.Chip(84, 101376, False), 90: device.H100}
 
 
 def train_step(model, inputs, autocast=None, **padding):
@@ -60,16 +60,14 @@ SCENARIOS = {
 def resources(recorded, architecture):
     compiled = recorded.compile(GPUTarget("cuda", architecture, 32))
     ptx = compiled.asm["ptx"]
-    with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "kernel.ptx").write_text(ptx)
-        name = re.search(r"\.target (\w+)", ptx)[1]
-        command = [get_ptxas(architecture).path, "-v", f"--gpu-name={name}", "kernel.ptx"]
-        log = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=True).stderr
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as binary:
+        Path(binary.name).write_bytes(compiled.asm["cubin"])
+        usage = subprocess.check_output([knobs.nvidia.cuobjdump.path, "-res-usage", binary.name], text=True)
     return {
         "name": name_of(recorded),
         "shared": compiled.metadata.shared,
-        "registers": int(re.search(r"Used (\d+) registers", log)[1]),
-        "spilled": sum(map(int, re.findall(r"(\d+) bytes spill stores", log))),
+        "registers": int(re.search(r"REG:(\d+)", usage)[1]),
+        "spilled": int(re.search(r"STACK:(\d+)", usage)[1]),
         "tensor_cores": "mma.sync" in ptx or "wgmma.mma_async" in ptx,
         "atomics": bool(re.search(r"\b(atom|red)\.", ptx)),
     }
@@ -79,7 +77,7 @@ def main(architecture, scenarios):
     for scenario in scenarios:
         with (
             recorded_launches() as launches,
-            mock.patch.object(device, "chip", lambda _: CHIPS[architecture]),
+            mock.patch.object(device, "chip", return_value=CHIPS[architecture]),
             mock.patch.object(device, "convolutions_use_tf32", return_value=scenario != "float32"),
         ):
             SCENARIOS[scenario]()

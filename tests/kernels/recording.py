@@ -16,7 +16,7 @@ def recorded_launches():
 
     with (
         mock.patch.object(launch.Program, "run", record),
-        mock.patch.object(backend, "refusal", lambda device: None),
+        mock.patch.object(backend, "refusal", return_value=None),
         fastdil.use_backend("triton"),
     ):
         yield launches

@@ -15,6 +15,7 @@ from tests.kernels.ahead_of_time import CHIPS, SCENARIOS
 WITHOUT_PRODUCTS = (
     "pack_kernel",
     "edge_sums_kernel",
+    "add_splits_kernel",
     "loss_fwd_kernel",
     "loss_total_kernel",
     "loss_bwd_kernel",

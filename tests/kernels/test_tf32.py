@@ -5,8 +5,8 @@ from unittest import mock
 
 import pytest
 import torch
-import torch.nn.functional as F
 
+from bench.accuracy import ConvolutionsInTF32
 from fastdil import functional
 from fastdil.kernels import device
 from tests.support import FORMS, StageCase, assert_agree, relative_error, stack
@@ -18,17 +18,11 @@ def tf32(enabled=True):
     return mock.patch.object(device, "convolutions_use_tf32", return_value=enabled)
 
 
-def rounded(x):
-    return ((x.detach().view(torch.int32) + 0x1000) & -0x2000).view(torch.float32)
-
-
 def test_operands_are_rounded_to_nearest_and_the_residual_is_not(triton_target):
-    case, conv1d = StageCase.steady(stack("residual", [2]), 1, 70, 16), F.conv1d
+    case = StageCase.steady(stack("residual", [2]), 1, 70, 16)
     with tf32():
         fused = case.fused("cpu", wanted=lambda name: False)
-    with mock.patch.object(
-        F, "conv1d", lambda x, w, *args, **kwargs: conv1d(rounded(x), rounded(w), *args, **kwargs)
-    ):
+    with ConvolutionsInTF32():
         assert_agree(fused, case.plain(dtype=torch.float32, wanted=lambda name: False))
     assert relative_error(fused["features"], case.plain()["features"]) > 2e-5
 

@@ -1,0 +1,51 @@
+"""Trains MS-TCN++ with the paper's settings on a data folder in the field's standard layout.
+
+Usage: python examples/train.py DATA [EPOCHS]
+
+`fastdil train` does the same with checkpoints, every metric, and checks on the files.
+"""
+
+import sys
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from fastdil import MS_TCN2, SegmentationLoss
+
+data, epochs = Path(sys.argv[1]), int(sys.argv[2]) if len(sys.argv) > 2 else 50
+device = "cuda" if torch.cuda.is_available() else "cpu"
+mapping = [line.split() for line in (data / "mapping.txt").read_text("utf-8-sig").splitlines() if line]
+classes = {name: int(index) for index, name in mapping}
+
+
+def load(split: str) -> list[tuple[torch.Tensor, torch.Tensor]]:
+    """Each video's features (1,D,T) and labels (1,T)."""
+    videos = []
+    for name in (data / "splits" / f"{split}.split1.bundle").read_text("utf-8-sig").split():
+        features = torch.from_numpy(np.load(data / "features" / f"{Path(name).stem}.npy")).float()
+        names = (data / "groundTruth" / name).read_text("utf-8-sig").split()
+        labels = torch.tensor([classes[label] for label in names])
+        frames = min(features.shape[1], len(labels))
+        videos.append((features[None, :, :frames].to(device), labels[None, :frames].to(device)))
+    return videos
+
+
+torch.manual_seed(0)
+train, test = load("train"), load("test")
+model = MS_TCN2(11, 10, 3, 64, train[0][0].shape[1], len(classes)).to(device)
+criterion = SegmentationLoss(smoothing=0.15, tau=4.0)
+optimizer = torch.optim.Adam(model.parameters(), lr=5e-4, fused=True)
+
+for epoch in range(1, epochs + 1):
+    model.train()
+    for index in torch.randperm(len(train)).tolist():
+        features, labels = train[index]
+        optimizer.zero_grad()
+        criterion(model(features, lengths=[labels.shape[1]]), labels).backward()
+        optimizer.step()
+
+    model.eval()
+    with torch.inference_mode():
+        hits = torch.cat([model(features)[-1].argmax(1) == labels for features, labels in test], 1)
+    print(f"epoch {epoch}: test frame accuracy {hits.float().mean():.1%}")

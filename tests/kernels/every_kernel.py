@@ -1,0 +1,24 @@
+"""Runs each Triton kernel at awkward sizes and checks its values: the workload of compute-sanitizer."""
+
+import torch
+
+import fastdil
+from tests.support import StageCase, assert_agree, whole_stage
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+
+if __name__ == "__main__":
+    torch.manual_seed(0)
+    with fastdil.use_backend("triton"):
+        for form, width, padding in [
+            ("residual", 64, "lengths"),
+            ("official", 50, None),
+            ("paper", 17, "float mask"),
+        ]:
+            spec = whole_stage(form, [1, 200, 2, 64], softmax=form == "residual", replicate=form == "paper")
+            case = StageCase.steady(spec, 3, 45, width, 70, 19, padding)
+            assert_agree(case.fused(DEVICE), case.plain(), 2**-9)  # in TF32, torch's default
+        logits = torch.randn(2, 3, 19, 45, device=DEVICE, requires_grad=True)
+        labels = torch.randint(19, (3, 45), device=DEVICE)
+        fastdil.SegmentationLoss()(logits, labels, lengths=[45, 1, 20]).backward()
+    print("every kernel ran")
