@@ -37,13 +37,19 @@ struct Saved {
   uint64_t* gates;  // (depth, B*T, one bit a channel): what the official form's ReLU let through, or null
 };
 
+// What a causal stage that is fed in chunks keeps between them. Forward passes with zero padding only.
+struct Past {
+  float* rows;     // see history.h; null for a stage that sees whole sequences
+  int64_t frames;  // in all the earlier chunks
+};
+
 // The fields of fastdil.spec.Stage and StageCall.
 struct StageCall {
   Form form;
   int64_t depth, kernel_size, anchor;
   bool causal, replicate, softmax, project_in, project_out;
   int64_t inputs, width, classes;
-  const int64_t* dilations;  // none above T
+  const int64_t* dilations;  // none above T, unless there is a past
   const double* dropout;
   uint64_t seed;
   void* const* parameters;
@@ -52,6 +58,7 @@ struct StageCall {
   Tensor x;
   Tensor logits, features;  // the results in a forward pass, their gradients in a backward pass
   Saved saved;
+  Past past;
   void* const* parameter_gradients;  // null in a forward pass; an entry is null where none is wanted
   Tensor x_gradient;
   Threads threads;

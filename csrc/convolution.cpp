@@ -51,7 +51,8 @@ int64_t tap_at(const Convolution& convolution, int64_t position) {
 }  // namespace
 
 Convolution Convolution::plan(const StageCall& call, int64_t dilation) {
-  const int64_t steps = call.replicate ? call.kernel_size : (call.batch.longest - 1) / dilation;
+  const int64_t steps =
+      call.replicate ? call.kernel_size : (call.past.frames + call.batch.longest - 1) / dilation;
   const Range live_taps{max(0, call.anchor - steps), min(call.kernel_size, call.anchor + steps + 1)};
   Convolution best = plan_with(Method::direct, call, dilation, live_taps);
   const auto consider = [&](Method method) {
@@ -110,7 +111,7 @@ void TileCursor::fill(Block& block, Range range) {
     for (; valid < outputs && frame_ + valid * dilation < length; ++valid) {
       block.row[count++] = row + valid * dilation;
     }
-    block.tile[tile] = {row, frame_, length, valid};
+    block.tile[tile] = {row, frame_, sequence_, length, valid};
     ++frame_;
     if (++phase_ == dilation) {
       frame_ += (outputs - 1) * dilation;
@@ -122,8 +123,8 @@ void TileCursor::fill(Block& block, Range range) {
   tile_ += tiles;
 }
 
-void transform_inputs(Matrices terms, Matrix x, const float* zeros, const Convolution& convolution,
-                      const Block& block) {
+void transform_inputs(Matrices terms, Matrix x, const History& history, const float* zeros,
+                      const Convolution& convolution, const Block& block) {
   with_method(convolution.method, [&](auto method) {
     using M = decltype(method);
     const int64_t width = convolution.width, dilation = convolution.dilation;
@@ -137,7 +138,9 @@ void transform_inputs(Matrices terms, Matrix x, const float* zeros, const Convol
         for (int i = 0; i < M::kPoints; ++i) {
           const int64_t frame = tile.frame + offset + i * dilation,
                         nearest = clamp(frame, 0, tile.length - 1);
-          rows[i] = frame == nearest || convolution.replicate ? x[tile.row - tile.frame + nearest] : zeros;
+          rows[i] = frame == nearest || convolution.replicate ? x[tile.row - tile.frame + nearest]
+                                                              : history.row(tile.sequence, frame);
+          if (!rows[i]) rows[i] = zeros;
         }
         for (int64_t column = 0; column < width; column += kLanes) {
           Vec in[M::kPoints], out[M::kPoints];

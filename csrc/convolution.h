@@ -5,6 +5,7 @@
 #pragma once
 
 #include "frames.h"
+#include "history.h"
 #include "matmul.h"
 #include "winograd.h"
 
@@ -41,7 +42,7 @@ constexpr int64_t kMaxBlockFrames = 216;  // whole register tiles of rows, with 
 struct Block {
   struct Tile {
     int64_t row, frame;  // of the first output
-    int64_t length;      // of the sequence
+    int64_t sequence, length;
     int64_t outputs;
   };
   int64_t tiles, frames;
@@ -67,8 +68,8 @@ class TileCursor {
 };
 
 // terms[term][tile] from the rows of `x`. `zeros` is a row of them.
-void transform_inputs(Matrices terms, Matrix x, const float* zeros, const Convolution& convolution,
-                      const Block& block);
+void transform_inputs(Matrices terms, Matrix x, const History& history, const float* zeros,
+                      const Convolution& convolution, const Block& block);
 
 // Queue the rows that the block reads, or writes.
 void prefetch_inputs(Prefetcher& prefetcher, Matrix x, const Convolution& convolution, const Block& block);

@@ -122,7 +122,8 @@ void Layers::propagate_padding(const Branch& branch, Matrix hidden_gradient, Mat
   const Taps taps = slot_at(0).weights.taps(branch);
   const Split split(threads_, call_.batch.size, 1, call_.kernel_size * width * width * kWorkPerCopy);
   parallel(threads_, split, [&](int64_t slot, Range sequences) {
-    const Matrix sum = slot_at(slot).sums.bias;
+    const Sums scratch = slot_at(slot).sums;
+    const Matrix sum = scratch.bias, product = scratch.mix_bias;
     for (int64_t sequence = 0, first = 0; sequence < sequences.end;
          first += length_of(call_.batch, sequence++)) {
       const int64_t length = length_of(call_.batch, sequence);
@@ -132,8 +133,8 @@ void Layers::propagate_padding(const Branch& branch, Matrix hidden_gradient, Mat
         const int64_t readers = min(length, offset < 0 ? -offset : offset);
         fill_zero(sum, 1, width);
         add_rows(sum[0], hidden_gradient.from(offset < 0 ? first : first + length - readers), readers, width);
-        float* edge = gradient[offset < 0 ? first : first + length - 1];
-        for (int64_t input = 0; input < width; ++input) edge[input] += dot(taps[tap][input], sum[0], width);
+        multiply_unpacked(product, sum, View(taps[tap]).transposed(), {1, width, width});
+        add_matrix(gradient.from(offset < 0 ? first : first + length - 1), product, 1, width);
       }
     }
   });

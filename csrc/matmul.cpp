@@ -89,7 +89,39 @@ void multiply_panel(const Panel& panel, int64_t columns) {
   panel.left.is_transposed ? multiply_rows<Vectors, true>(panel) : multiply_rows<Vectors, false>(panel);
 }
 
+// Each column is a sum of its own, to cover the latency of the FMA units.
+template <int Columns>
+FASTDIL_INLINE void dot_products(float* out, const float* left, Matrix columns, int64_t depth) {
+  Vec sums[Columns] = {};
+  int64_t k = 0;
+  for (; k + kLanes <= depth; k += kLanes) {
+    FASTDIL_UNROLL
+    for (int i = 0; i < Columns; ++i) sums[i] += load(left + k) * load(columns[i] + k);
+  }
+  FASTDIL_UNROLL
+  for (int i = 0; i < Columns; ++i) out[i] = sum_lanes(sums[i]);
+  for (; k < depth; ++k) {
+    FASTDIL_UNROLL
+    for (int i = 0; i < Columns; ++i) out[i] += left[k] * columns[i][k];
+  }
+}
+
 }  // namespace
+
+void multiply_unpacked(Matrix out, Matrix left, View right, Shape shape) {
+  constexpr int kColumns = 8;
+  const Matrix columns{static_cast<float*>(right.data), right.column_stride};
+  for (int64_t column = 0; column < shape.columns;) {
+    const bool whole = column + kColumns <= shape.columns;
+    for (int64_t row = 0; row < shape.rows; ++row) {
+      if (whole)
+        dot_products<kColumns>(out[row] + column, left[row], columns.from(column), shape.depth);
+      else
+        dot_products<1>(out[row] + column, left[row], columns.from(column), shape.depth);
+    }
+    column += whole ? kColumns : 1;
+  }
+}
 
 void multiply(Matrix out, Left left, Right right, Shape shape, bool accumulate, Prefetcher& prefetcher) {
   for (int64_t k = 0; k < shape.depth; k += kPanelDepth) {

@@ -70,6 +70,14 @@ struct Shape {
 // out = left right, or out += left right. Columns are rounded up to whole vectors.
 void multiply(Matrix out, Left left, Right right, Shape shape, bool accumulate, Prefetcher& prefetcher);
 
+// Whether multiply_unpacked applies, and beats packing `right` first.
+inline bool prefers_unpacked(View right, int64_t rows) {
+  return rows <= 4 && right.dtype == Dtype::float32 && right.row_stride == 1;
+}
+
+// out = left right, as dot products with the columns of `right`. It writes no column past the shape.
+void multiply_unpacked(Matrix out, Matrix left, View right, Shape shape);
+
 inline void multiply(Matrix out, Left left, Right right, Shape shape, bool accumulate = false) {
   Prefetcher idle;
   multiply(out, left, right, shape, accumulate, idle);

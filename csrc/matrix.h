@@ -88,15 +88,6 @@ inline void add_rows(float* total, Matrix from, int64_t rows, int64_t columns) {
   }
 }
 
-inline float dot(const float* a, const float* b, int64_t count) {
-  Vec sums{};
-  int64_t i = 0;
-  for (; i + kLanes <= count; i += kLanes) sums += load(a + i) * load(b + i);
-  float total = sum_lanes(sums);
-  for (; i < count; ++i) total += a[i] * b[i];
-  return total;
-}
-
 // Adds the other slots' partial sums, which follow `spacing` apart, to the first's, in a fixed order.
 inline Matrix sum_slots(Matrix first, int64_t spacing, int64_t slots, int64_t rows, int64_t columns) {
   for (int64_t row = 0; row < rows; ++row) {

@@ -98,7 +98,7 @@ PyObject* stage(PyObject*, PyObject* arguments) {
   Runtime runtime;
   StageCall call;
   // clang-format off
-  if (!PyArg_ParseTuple(arguments, "O&" "(iLLL)" "(O&O&O&O&O&)" "(LLL)" "(O&O&K)" "(O&i)" "O&" "O&O&O&" "(O&LLO&)" "O&O&",
+  if (!PyArg_ParseTuple(arguments, "O&" "(iLLL)" "(O&O&O&O&O&)" "(LLL)" "(O&O&K)" "(O&i)" "O&" "O&O&O&" "(O&LLO&)" "(O&L)" "O&O&",
       to_runtime, &runtime,
       &call.form, &call.depth, &call.kernel_size, &call.anchor,
       to_bool, &call.causal, to_bool, &call.replicate, to_bool, &call.softmax,
@@ -109,6 +109,7 @@ PyObject* stage(PyObject*, PyObject* arguments) {
       to_batch, &call.batch,
       to_tensor, &call.x, to_tensor, &call.logits, to_tensor, &call.features,
       to_address, &call.saved.activations, &call.saved.first, &call.saved.count, to_address, &call.saved.gates,
+      to_address, &call.past.rows, &call.past.frames,
       to_array, &call.parameter_gradients, to_tensor, &call.x_gradient)) return nullptr;
   // clang-format on
   return run(&Kernels::stage, call, runtime);

@@ -86,10 +86,24 @@ Right Projections::pack_weight(View weight, int64_t depth, int64_t columns) {
   return packed;
 }
 
+// For a few frames of a stream. They are laid out as rows where the packed weight would be.
+void Projections::inward_unpacked(Matrix rows, const Outside& outside, View weight, bool biased) {
+  const Matrix frames{packed_, outside.channels};
+  for_blocks(1, [&](const Piece& piece) {
+    for_chunks(outside, piece, [&](Range channels, Prefetcher&) {
+      const View chunk = read_chunk(outside, channels, piece.span, piece.slot);
+      copy(frames.from(0, channels.begin), chunk.transposed(), rows_, channels.size());
+    });
+    multiply_unpacked(rows, frames, weight, {rows_, call_.width, outside.channels});
+    if (biased) add_matrix(rows, {bias_, 0}, rows_, call_.width);
+  });
+}
+
 void Projections::inward(Matrix rows, const Outside& outside, View weight, View bias) {
   const int64_t width = call_.width;
-  const Right packed = pack_weight(weight, outside.channels, width);
   if (bias) copy(Matrix{bias_, 0}, bias, 1, width);
+  if (prefers_unpacked(weight, rows_)) return inward_unpacked(rows, outside, weight, bool(bias));
+  const Right packed = pack_weight(weight, outside.channels, width);
   for_blocks(outside.channels * (width + kWorkPerCopy), [&](const Piece& piece) {
     const Span& span = piece.span;
     const Matrix out = rows.from(span.row);

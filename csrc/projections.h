@@ -52,6 +52,7 @@ class Projections {
   void for_chunks(const Outside& outside, const Piece& piece, const Body& body) const;
   Matrix read_chunk(const Outside& outside, Range channels, const Span& span, int64_t slot) const;
   void apply_mask(Matrix chunk, int64_t channels, const Span& span) const;
+  void inward_unpacked(Matrix rows, const Outside& outside, View weight, bool biased);
   Right pack_weight(View weight, int64_t depth, int64_t columns);
 
   const StageCall& call_;

@@ -43,10 +43,12 @@ void ShortLayers::for_rows(const Body& body) const {
            });
 }
 
-// Calls body(row, tap, the row that it reads or -1 for zero padding, channels) for all of them. Threads
-// divide the channels, so they never meet.
+// Calls body(row, tap, the row of `x` that it reads or null for zero padding, channels) for all of them.
+// Threads divide the channels, so they never meet.
 template <class Body>
-void ShortLayers::for_taps(int64_t dilation, const Body& body) const {
+void ShortLayers::for_taps(int64_t layer, int64_t side, Matrix x, const Body& body) const {
+  const int64_t dilation = call_.dilations[layer * sides_ + side];
+  const History history(call_, layer);
   const Split split(call_.threads, call_.width, kLineFloats, rows_ * call_.kernel_size * kWorkPerCopy);
   parallel(call_.threads, split, [&](int64_t, Range channels) {
     for (int64_t sequence = 0, first = 0; first < rows_; first += length_of(call_.batch, sequence++)) {
@@ -54,7 +56,9 @@ void ShortLayers::for_taps(int64_t dilation, const Body& body) const {
       for (int64_t frame = 0; frame < length; ++frame) {
         for (int64_t tap = 0; tap < call_.kernel_size; ++tap) {
           const int64_t read = frame + (tap - call_.anchor) * dilation, nearest = clamp(read, 0, length - 1);
-          body(first + frame, tap, read == nearest || call_.replicate ? first + nearest : -1, channels);
+          body(first + frame, tap,
+               read == nearest || call_.replicate ? x[first + nearest] : history.row(sequence, read),
+               channels);
         }
       }
     }
@@ -66,12 +70,15 @@ template <class Finish>
 void ShortLayers::linear(Matrix out, Matrix in, View weight, int64_t depth, int64_t columns,
                          const Finish& finish) const {
   const Split split(call_.threads, columns, kPanelColumns, depth * (rows_ + kWorkPerCopy));
-  const bool along_rows = weight.column_stride == 1;
+  const bool unpacked = prefers_unpacked(weight, rows_), along_rows = weight.column_stride == 1;
   const int64_t chunk_depth = along_rows ? kChunkShort : kChunkLong;
   parallel(call_.threads, split, [&](int64_t slot, Range share) {
     const Right packed(chunks_[slot].data, kPanelColumns, chunk_depth * kPanelColumns);
     for_pieces(share, along_rows ? kChunkLong : kChunkShort, [&](Range part) {
-      for_pieces({0, depth}, chunk_depth, [&](Range inner) {
+      if (unpacked)
+        multiply_unpacked(out.from(0, part.begin), in, weight.from(0, part.begin),
+                          {rows_, part.size(), depth});
+      for_pieces({0, unpacked ? 0 : depth}, chunk_depth, [&](Range inner) {
         pack(packed, weight.from(inner.begin, part.begin), inner.size(), part.size());
         multiply(out.from(0, part.begin), in.from(0, inner.begin), packed, {rows_, part.size(), inner.size()},
                  inner.begin > 0);
@@ -111,12 +118,11 @@ void ShortLayers::compute_hidden(int64_t layer, Matrix x) const {
   const Vec floor = hidden_floor(call_);
   for (int64_t side = 0; side < sides_; ++side) {
     const Matrix windows = windows_[side], hidden = hidden_.from(0, side * width);
-    for_taps(call_.dilations[layer * sides_ + side],
-             [=](int64_t row, int64_t tap, int64_t read, Range channels) {
-               for (int64_t channel = channels.begin; channel < channels.end; ++channel) {
-                 windows[row][channel * taps + tap] = read < 0 ? 0 : x[read][channel];
-               }
-             });
+    for_taps(layer, side, x, [=](int64_t row, int64_t tap, const float* read, Range channels) {
+      for (int64_t channel = channels.begin; channel < channels.end; ++channel) {
+        windows[row][channel * taps + tap] = read ? read[channel] : 0;
+      }
+    });
     const Conv1d conv = parameters_.dilated(layer, side);
     copy(Matrix{bias_, 0}, conv.bias, 1, width);
     linear(hidden, windows, conv.weight.transposed(), window_, width,
@@ -176,12 +182,11 @@ void ShortLayers::propagate(int64_t layer, int64_t side, Matrix gradient) const 
   const Matrix windows = windows_[side];
   linear(windows, hidden_gradient_.from(0, side * width), parameters_.dilated(layer, side).weight, width,
          window_, [](int64_t, int64_t) {});
-  for_taps(call_.dilations[layer * sides_ + side],
-           [=](int64_t row, int64_t tap, int64_t read, Range channels) {
-             for (int64_t channel = channels.begin; read >= 0 && channel < channels.end; ++channel) {
-               gradient[read][channel] += windows[row][channel * taps + tap];
-             }
-           });
+  for_taps(layer, side, gradient, [=](int64_t row, int64_t tap, float* read, Range channels) {
+    for (int64_t channel = channels.begin; read && channel < channels.end; ++channel) {
+      read[channel] += windows[row][channel * taps + tap];
+    }
+  });
 }
 
 }  // namespace fastdil::FASTDIL_ISA

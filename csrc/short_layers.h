@@ -5,7 +5,7 @@
 #pragma once
 
 #include "frames.h"
-#include "layer.h"
+#include "history.h"
 #include "matmul.h"
 #include "parameters.h"
 #include "residual.h"
@@ -25,7 +25,7 @@ class ShortLayers {
   template <class Body>
   void for_rows(const Body& body) const;
   template <class Body>
-  void for_taps(int64_t dilation, const Body& body) const;
+  void for_taps(int64_t layer, int64_t side, Matrix x, const Body& body) const;
   template <class Finish>
   void linear(Matrix out, Matrix in, View weight, int64_t depth, int64_t columns, const Finish& finish) const;
   void write_gradients(const Conv1d& wanted, Matrix gradient, Matrix in, int64_t columns) const;

@@ -51,10 +51,12 @@ FASTDIL_INLINE void add_to(float* to, Vec value) { store(to, load(to) + value); 
 FASTDIL_INLINE Vec splat(float value) { return value - Vec{}; }
 
 FASTDIL_INLINE float sum_lanes(Vec x) {
-  float total = 0;
+  typedef float Quad __attribute__((vector_size(16)));
+  Quad quads[kLanes / 4];
+  __builtin_memcpy(quads, &x, sizeof x);
   FASTDIL_UNROLL
-  for (int lane = 0; lane < kLanes; ++lane) total += x[lane];
-  return total;
+  for (int i = 1; i < kLanes / 4; ++i) quads[0] += quads[i];
+  return (quads[0][0] + quads[0][2]) + (quads[0][1] + quads[0][3]);
 }
 
 // Like torch's, these let NaN through.

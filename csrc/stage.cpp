@@ -35,6 +35,7 @@ class Stage {
     for (int64_t layer = 0; layer < call_.depth; ++layer) {
       const Matrix out = is_saved(layer + 1) ? saved(layer + 1) : spare_[x.data == spare_[0].data];
       layers_.forward(layer, x, out);
+      History(call_, layer).remember(x);
       x = out;
     }
     if (call_.features.data) projections_.write(call_.features, x);

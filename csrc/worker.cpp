@@ -24,6 +24,7 @@ Worker::Worker(const StageCall& call, const Branch& branch, const Convolution& c
       branch_(branch),
       convolution_(convolution),
       weights_(weights),
+      history_(call, branch.layer),
       block_tiles_(block_tiles(call, convolution)),
       terms_(arena.matrices(convolution.terms(), block_tiles_, call.width)),
       points_(arena.matrices(convolution.points, block_tiles_, call.width)),
@@ -109,7 +110,7 @@ void Worker::forward(Tiles tiles, Matrix x, Matrix out) {
     prefetch_inputs(prefetcher_, x, convolution_, next);
   };
   for_blocks(tiles, branch_.layer + branch_.is_last, prefetch, [&](const Block& block, bool) {
-    transform_inputs(terms_, x, zeros_, convolution_, block);
+    transform_inputs(terms_, x, history_, zeros_, convolution_, block);
     compute_hidden(block);
     compute_output(block, x, out);
   });
@@ -147,7 +148,7 @@ void Worker::backward(Tiles tiles, const BackwardRows& rows, const Sums& sums) {
     if (needs_inputs) prefetch_inputs(prefetcher_, rows.x, convolution_, next);
   };
   for_blocks(tiles, -1, prefetch, [&](const Block& block, bool first) {
-    if (needs_inputs) transform_inputs(terms_, rows.x, zeros_, convolution_, block);
+    if (needs_inputs) transform_inputs(terms_, rows.x, history_, zeros_, convolution_, block);
     if (needs_hidden) compute_hidden(block);
     if (rows.out) compute_output(block, rows.x, rows.out);
 
@@ -178,7 +179,7 @@ void Worker::propagate(Tiles tiles, Matrix hidden_gradient, Matrix gradient) {
     prefetch_inputs(prefetcher_, hidden_gradient, convolution_, next);
   };
   for_blocks(tiles, branch_.is_last ? branch_.layer - 1 : -1, prefetch, [&](const Block& block, bool) {
-    transform_inputs(terms_, hidden_gradient, zeros_, convolution_, block);
+    transform_inputs(terms_, hidden_gradient, history_, zeros_, convolution_, block);
     multiply_terms(block);
     transform_outputs(points_, convolution_, block, [=, &block](int64_t output) {
       const int64_t row = block.row[output];

@@ -51,6 +51,7 @@ class Worker {
   const Branch& branch_;
   const Convolution& convolution_;
   const Weights& weights_;
+  const History history_;
   const int64_t block_tiles_;
   Matrices terms_, points_;   // a row for each tile
   Matrix hidden_, update_;    // a row for each output

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from fastdil.checks import check_choice
-from fastdil.spec import LossCall, StageCall, StageGradients, StageOutputs
+from fastdil.spec import LossCall, Stage, StageCall, StageGradients, StageOutputs
 
 _EXTENSION = "fastdil.backends._cpu"
 _extension: Any = import_module(_EXTENSION) if find_spec(_EXTENSION) else None
@@ -23,6 +23,7 @@ _extension: Any = import_module(_EXTENSION) if find_spec(_EXTENSION) else None
 _DTYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
 _FORMS = {"residual": 0, "official": 1, "paper": 2}
 _ROW_ALIGNMENT, _GATES_PER_WORD = 16, 64
+_NOTHING_SAVED, _NO_PAST = (0, 0, 0, 0), (0, 0)
 
 _chosen: str | None = None
 
@@ -67,12 +68,15 @@ def refusal(device: torch.device) -> str | None:
 
 def allocate_saved(call: StageCall) -> list[Tensor]:
     rows, width = call.x.shape[0] * call.x.shape[2], call.width
-    columns = -(-width // _ROW_ALIGNMENT) * _ROW_ALIGNMENT
-    saved = [call.x.new_empty((_saved_activations(call)[1], rows, columns), dtype=torch.float32)]
+    saved = [call.x.new_empty((_saved_activations(call)[1], rows, _padded(width)), dtype=torch.float32)]
     if call.stage.form == "official":
         words = -(-width // _GATES_PER_WORD)
         saved.append(call.x.new_empty((call.stage.depth, rows, words), dtype=torch.int64))
     return saved
+
+
+def _padded(width: int) -> int:
+    return -(-width // _ROW_ALIGNMENT) * _ROW_ALIGNMENT
 
 
 def _saved_activations(call: StageCall) -> tuple[int, int]:
@@ -106,6 +110,57 @@ def stage_backward(
     _run_stage(call, incoming, [tensor.contiguous() for tensor in saved], addresses.tobytes(), grads.x)
 
 
+class ChunkedStage:
+    """A causal stage that takes its sequences in chunks, and keeps each layer's last inputs between them.
+
+    It reads the memory that the parameters have now, which is contiguous. A chunk is not checked.
+    `reaches` is how many frames back each layer reads.
+    """
+
+    def __init__(
+        self, stage: Stage, parameters: Sequence[Tensor], batch: int, reaches: Sequence[int]
+    ) -> None:
+        self.stage, self.frames = stage, 0
+        self.use(parameters)
+        shape = (batch * sum(reaches), _padded(parameters[0].shape[0]))
+        self._history = parameters[0].new_empty(shape, dtype=torch.float32)
+
+    def use(self, parameters: Sequence[Tensor]) -> None:
+        """Changes to others of the same shapes and dtype."""
+        self._parameters = [parameter.detach() for parameter in parameters]  # keeps the memory alive
+        self._description = _describe(self.stage, parameters, self.stage.dilations, None)
+
+    def __call__(self, x: Tensor) -> StageOutputs:
+        stage, (batch, _, frames) = self.stage, x.shape
+        has_features = stage.return_features or not stage.project_out
+        logits = x.new_empty(batch, len(self._parameters[-1]), frames) if stage.project_out else None
+        features = x.new_empty(batch, len(self._parameters[0]), frames) if has_features else None
+        tensors = _strided(x), _strided(logits), _strided(features)
+        past = self._history.data_ptr(), self.frames
+        _extension.stage(
+            _runtime(), *self._description, (batch, frames, 0, 0), *tensors, _NOTHING_SAVED, past, None, None
+        )
+        self.frames += frames
+        return StageOutputs(logits, features)
+
+
+def _describe(
+    stage: Stage, parameters: Sequence[Tensor], dilations: Sequence[int], seed: Tensor | None
+) -> tuple[Any, ...]:
+    width, inputs, _ = parameters[0].shape
+    return (
+        (_FORMS[stage.form], stage.depth, stage.kernel_size, stage.anchor),
+        (stage.causal, stage.replicate, stage.softmax, stage.project_in, stage.project_out),
+        (inputs, width, parameters[-1].shape[0]),
+        (
+            array("q", dilations).tobytes(),
+            array("d", stage.dropout).tobytes(),
+            0 if seed is None else seed.item(),
+        ),
+        (array("Q", map(Tensor.data_ptr, parameters)).tobytes(), _DTYPES[parameters[0].dtype]),
+    )
+
+
 def _run_stage(
     call: StageCall,
     ends: StageOutputs,
@@ -113,27 +168,19 @@ def _run_stage(
     parameter_gradients: bytes | None = None,
     x_gradient: Tensor | None = None,
 ) -> None:
-    stage, x, parameters = call.stage, call.x, call.parameters
-    batch, inputs, frames = x.shape
+    batch, _, frames = call.x.shape
+    # From T on, every dilation reads the same padding.
+    dilations = [dilation if dilation < frames else frames for dilation in call.stage.dilations]
+    gates = saved[1].data_ptr() if len(saved) > 1 else 0
     _extension.stage(
         _runtime(),
-        (_FORMS[stage.form], stage.depth, stage.kernel_size, stage.anchor),
-        (stage.causal, stage.replicate, stage.softmax, stage.project_in, stage.project_out),
-        (inputs, call.width, parameters[-1].shape[0]),
-        (
-            # From T on, every dilation reads the same padding.
-            array("q", [min(dilation, frames) for dilation in stage.dilations]).tobytes(),
-            array("d", stage.dropout).tobytes(),
-            0 if call.seed is None else call.seed.item(),
-        ),
-        (array("Q", map(Tensor.data_ptr, parameters)).tobytes(), _DTYPES[parameters[0].dtype]),
+        *_describe(call.stage, call.parameters, dilations, call.seed),
         (batch, frames, _address(call.lengths), _address(call.mask)),
-        _strided(x),
+        _strided(call.x),
         _strided(ends.logits),
         _strided(ends.features),
-        (saved[0].data_ptr(), *_saved_activations(call), _address(saved[1] if len(saved) > 1 else None))
-        if saved
-        else (0, 0, 0, 0),
+        (saved[0].data_ptr(), *_saved_activations(call), gates) if saved else _NOTHING_SAVED,
+        _NO_PAST,
         parameter_gradients,
         _strided(x_gradient),
     )
