@@ -36,6 +36,7 @@ class Stream:
     def reset(self) -> None:
         """Forgets all frames. The next chunk may have another batch size, dtype or device."""
         self._stages: list[cpu.ChunkedStage | _LayerByLayer] = []
+        self._interrupted = False
 
     def __call__(self, chunk: Tensor) -> Tensor:
         checks.check_sequences("chunk", chunk, "B,D,t")
@@ -78,7 +79,7 @@ class Stream:
         self._stages = [
             kind(spec, parameters, len(chunk), _reaches(spec)) for spec, parameters in plan.stages
         ]
-        self._layout, self._interrupted = _layout(chunk), False
+        self._layout = _layout(chunk)
 
     def _follow_model(self) -> None:
         plan = _Plan(self.model)
@@ -120,7 +121,7 @@ class _Plan:
         modules = list(model.modules())
         self._hooks = [hooks for m in modules for hooks in (m._forward_hooks, m._forward_pre_hooks)]
         self._children = [m._modules for m in modules if m._modules]
-        self._parameters = [m._parameters for m in modules if m._parameters]
+        self._parameters: list[Any] = [m._parameters for m in modules if m._parameters]
         self._known_children = [children.copy() for children in self._children]
         self._known_addresses = self._addresses()
 
@@ -168,9 +169,9 @@ def _read_stage(module: Any) -> _PlannedStage:
 
 def _altered(module: nn.Module) -> ValueError:
     return ValueError(
-        f"Stream cannot tell what this {type(module).__name__} needs of earlier frames: it is a subclass, has no "
-        "layers, or has hooked, pruned, parametrised or replaced parts. Remove hooks, and make pruning and "
-        "parametrisations permanent."
+        f"Stream cannot tell what this {type(module).__name__} needs of earlier frames: it is a subclass, "
+        "has no layers, or has hooked, pruned, parametrised or replaced parts. Remove hooks, and make "
+        "pruning and parametrisations permanent."
     )
 
 
