@@ -72,6 +72,8 @@ def check_parameters(stage: Stage, x: Tensor, parameters: Sequence[Tensor], auto
         raise ValueError("parameters must start with a Conv1d weight of shape (out,in,kernel_size)")
     width, inputs, _ = parameters[0].shape
     shapes = stage.parameter_shapes(inputs, width, parameters[-1].numel())
+    if 0 in shapes[0] or 0 in shapes[-1]:
+        raise ValueError(f"parameters must not be empty, got shapes {shapes[0]} to {shapes[-1]}")
     if len(parameters) != len(shapes):
         raise ValueError(f"parameters must hold {len(shapes)} tensors, got {len(parameters)}")
     if x.shape[1] != inputs:
@@ -79,10 +81,8 @@ def check_parameters(stage: Stage, x: Tensor, parameters: Sequence[Tensor], auto
     device, dtype = x.device, x.dtype
     dtypes = KERNEL_DTYPES if autocast and dtype in KERNEL_DTYPES else (dtype,)
     for index, (parameter, shape) in enumerate(zip(parameters, shapes, strict=True)):
-        if parameter.shape != shape or 0 in shape:
-            raise ValueError(
-                f"parameters[{index}] must have the non-empty shape {shape}, got {tuple(parameter.shape)}"
-            )
+        if parameter.shape != shape:
+            raise ValueError(f"parameters[{index}] must have shape {shape}, got {tuple(parameter.shape)}")
         if parameter.device != device:
             raise ValueError(f"x must be on the parameters' device {parameter.device}, got {device}")
         if parameter.dtype not in dtypes:

@@ -1,7 +1,7 @@
 """What the launchers need to know of the GPU and of torch's settings."""
 
 from functools import cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -19,7 +19,7 @@ H100 = Chip(132, 232448, True)
 def chip(device: torch.device) -> Chip:
     if device.type != "cuda":
         return H100  # the interpreter stands in for one
-    properties = torch.cuda.get_device_properties(device)
+    properties: Any = torch.cuda.get_device_properties(device)
     return Chip(
         properties.multi_processor_count, properties.shared_memory_per_block_optin, properties.major == 9
     )

@@ -79,7 +79,7 @@ def _lowered(args: Sequence[Any], kinds: list[Any]) -> tuple[Any, ...]:
     """Replaces tensors by addresses, and appends to `kinds` all that compilation depends on."""
     values = list(args)
     for index, arg in enumerate(args):
-        kind = type(arg)
+        kind: Any = type(arg)
         if kind in _BY_TYPE:
             pass
         elif kind is Tensor or (not issubclass(kind, tuple) and issubclass(kind, Tensor)):

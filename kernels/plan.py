@@ -40,19 +40,21 @@ class Tiles:
     width: Axis
     precision: str  # "tf32"; "tf32x3", which is as accurate as float32; or "ieee" for 16-bit operands
     offset_slots: bool  # see slots.py
-    rows: int  # frames in a tile; 64 is one wgmma
+    rows: int  # frames in a tile
     columns: int  # output channels in a tile
     step: int  # of the summed axis
 
 
 @cache
-def tiles(width: int, dtype: torch.dtype, tf32: bool) -> Tiles:
+def tiles(width: int, dtype: torch.dtype, tf32: bool, hopper: bool) -> Tiles:
     channels = axis(width)
     precision = "ieee" if dtype != torch.float32 else "tf32" if tf32 else "tf32x3"
     columns = 128 if channels.padded % 128 == 0 and precision != "tf32x3" else channels.block
     # Three products a step triple the registers that operands need, and wide tiles fill shared memory.
     step = min(channels.block, 32 if precision == "tf32x3" or columns * dtype.itemsize > 256 else 64)
-    return Tiles(channels, precision, precision == "tf32", 64, columns, step)
+    # 64 rows are one wgmma. Other chips hold operands in registers too, and would spill at that height.
+    rows = 32 if not hopper and columns == 64 else 64
+    return Tiles(channels, precision, precision == "tf32", rows, columns, step)
 
 
 @cache

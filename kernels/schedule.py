@@ -73,7 +73,7 @@ class _Pass:
         tiles = self.tiles
         step_bytes = (tiles.rows + tiles.columns) * tiles.step * self.plan.dtype.itemsize
         stages = min(3, self.chip.shared_memory // step_bytes - 1 - self.plan.layers.replicate)
-        return Options(8 if tiles.columns == 64 and self.chip.hopper else 4, max(stages, 1))
+        return Options(8 if tiles.columns == (64 if self.chip.hopper else 128) else 4, max(stages, 1))
 
     def layer(self, index: int, source: int, result: int, hidden: int, grads: int = 0) -> Layer:
         stage, convs = self.plan.stage, self.plan.layers.convs

@@ -19,11 +19,12 @@ def _prepare(
 ) -> tuple[tuple[Plan, Tiles, device.Chip], tuple[Any, ...]]:
     """What selects a schedule, and the first of its `Inputs`."""
     plan, x = plan_of(call), call.x
-    cut = tiles(plan.width.size, call.dtype, device.convolutions_use_tf32(x.device))
+    chip = device.chip(x.device)
+    cut = tiles(plan.width.size, call.dtype, device.convolutions_use_tf32(x.device), chip.hopper)
     batch = batch_of(x, call.lengths, call.mask, call.stage.kernel_size)
     input_batch = batch if call.mask is None or call.stage.softmax else batch._replace(mask=None)
     views = (view_of(x), view_of(outputs.logits), view_of(outputs.features))
-    return (plan, cut, device.chip(x.device)), (
+    return (plan, cut, chip), (
         ceil_div(batch.rows, cut.rows),
         batch,
         input_batch,

@@ -18,7 +18,7 @@ pytest=("$python" -m pytest -q --tb=short -p no:benchmark)
 "$python" -m bench --suite gpu --compile-only --jobs 5 >"$results/compile.log" 2>&1 &
 compiling=$!
 OMP_NUM_THREADS=1 timeout 200 "${pytest[@]}" -n auto --maxprocesses 11 -k 'triton or test_gpu' \
-  tests/ops tests/modules tests/kernels/test_gpu.py 2>&1 | tee "$results/tests.log" | tail -n 15 || failed+=(tests)
+  tests/ops tests/modules tests/kernels/test_{gpu,other_chips}.py 2>&1 | tee "$results/tests.log" | tail -n 15 || failed+=(tests)
 
 sanitize() {
   # Without torch's caching allocator each buffer is an allocation of its own, so that overruns show.

@@ -48,10 +48,9 @@ def test_every_operator_passes_opcheck(native, model, monkeypatch):
 
 
 @pytest.mark.parametrize("training", [False, True])
-def test_one_compiled_graph_serves_every_length(native, model, training, monkeypatch):
+def test_one_compiled_graph_serves_every_length(native, model, training):
     torch.compiler.reset()
     model, loss = model.to(native.device).train(training), fastdil.SegmentationLoss()
-    monkeypatch.setattr(torch._dynamo.config, "error_on_recompile", True)
 
     def step(x, labels):
         return loss(model(x), labels)
@@ -61,7 +60,8 @@ def test_one_compiled_graph_serves_every_length(native, model, training, monkeyp
         results = []
         for function in (compiled, step):
             torch.manual_seed(frames)
-            value = function(*(tensor.to(native.device) for tensor in batch(frames)))
+            with torch._dynamo.config.patch(error_on_recompile=True):
+                value = function(*(tensor.to(native.device) for tensor in batch(frames)))
             results.append(dict(enumerate((value, *torch.autograd.grad(value, list(model.parameters()))))))
         assert_identical(*results)
 
