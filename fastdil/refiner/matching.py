@@ -4,12 +4,11 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from fastdil.intervals import Overlaps, Runs, overlaps
-from fastdil.refiner.segments import Segments, to_device
+from fastdil.refiner.segments import Segments, accumulator, to_device
 
 IGNORED = -100  # as a true label, marks frames with no class
 SMOOTH_L1_BETA = 0.01  # offsets are fractions of a segment, so at 1 the loss would be quadratic throughout
@@ -19,7 +18,6 @@ _IOU_STEPS = 2**20  # whole-number costs keep the solver's comparisons exact
 class Targets(NamedTuple):
     classes: Tensor  # (N,)
     offsets: Tensor  # (N,2) centre shift over length, and log of the length ratio
-    matched: Tensor  # (N,)
 
 
 def hungarian(pairs: Overlaps, predicted: int, true: int) -> tuple[np.ndarray, np.ndarray]:
@@ -34,8 +32,11 @@ def hungarian(pairs: Overlaps, predicted: int, true: int) -> tuple[np.ndarray, n
     return columns[columns < predicted], rows[columns < predicted]
 
 
-def video_targets(predicted: Runs, truth: Runs) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """An unmatched segment should take the class that it overlaps most, and has no offsets."""
+def video_targets(predicted: Runs, truth: Runs) -> tuple[np.ndarray, np.ndarray]:
+    """An unmatched segment should take the class that it overlaps most, and stay where it is.
+
+    Its mask votes like any other, so with untrained offsets it would spill over its neighbours.
+    """
     pairs = overlaps(predicted, truth)
     partner = pairs.best_of_each(pairs.shared).second
     ours, theirs = hungarian(pairs, len(predicted.starts), len(truth.starts))
@@ -44,8 +45,8 @@ def video_targets(predicted: Runs, truth: Runs) -> tuple[np.ndarray, np.ndarray,
     sizes = predicted.ends - predicted.starts
     shift = (starts + ends - predicted.starts - predicted.ends) / (2 * sizes)
     offsets = np.stack([shift, np.log((ends - starts) / sizes)], 1)
-    matched = np.isin(np.arange(len(sizes)), ours) & (classes != IGNORED)
-    return classes.astype(np.int64), offsets.astype(np.float32), matched
+    offsets[~np.isin(np.arange(len(sizes)), ours)] = 0
+    return classes.astype(np.int64), offsets.astype(np.float32)
 
 
 def match(segments: Segments, truth: Sequence[Runs]) -> Targets:
@@ -55,13 +56,9 @@ def match(segments: Segments, truth: Sequence[Runs]) -> Targets:
 
 
 def segment_loss(logits: Tensor, offsets: Tensor, targets: Targets) -> Tensor:
-    """The mean cross-entropy of all segments, plus the mean smooth L1 loss of the matched ones."""
-    dtype = torch.promote_types(logits.dtype, torch.float32)
-    classes = F.cross_entropy(logits.to(dtype), targets.classes, ignore_index=IGNORED, reduction="sum")
-    errors = F.smooth_l1_loss(
-        offsets.to(dtype), targets.offsets.to(dtype), reduction="none", beta=SMOOTH_L1_BETA
-    )
-    bounds = (errors.sum(1) * targets.matched).sum()
-    return classes / (targets.classes != IGNORED).sum().clamp(min=1) + bounds / targets.matched.sum().clamp(
-        min=1
-    )
+    """Cross-entropy plus the smooth L1 loss of both offsets, as a mean over the segments."""
+    logits, offsets = logits.to(accumulator(logits)), offsets.to(accumulator(offsets))
+    classes = F.cross_entropy(logits, targets.classes, ignore_index=IGNORED, reduction="none")
+    bounds = F.smooth_l1_loss(offsets, targets.offsets.to(offsets), reduction="none", beta=SMOOTH_L1_BETA)
+    labelled = targets.classes != IGNORED
+    return ((classes + bounds.sum(1)) * labelled).sum() / labelled.sum().clamp(min=1)

@@ -119,7 +119,7 @@ def _refine(job: Job, team: Team) -> Scores:
         write_tensors(job.folder / runs.BACKBONE, backbone.state_dict())
     loader = FeatureLoader(team.device, job.run.sampling.feature_step, reuse=True)
     drafts = held_out_drafts(job, settings, loader, team)
-    task = RefinerTask(job.videos.train, loader, backbone.to(team.device), drafts)
+    task = RefinerTask(job.videos.train, loader, backbone.to(team.device).train(), drafts)
     reseed(settings.seed)
     refiner = build_refiner(job.run)
     Trainer(refiner, task, settings, job.folder, team).train_until(settings.epochs)
@@ -167,12 +167,16 @@ def _write_drafts(path: Path, model: nn.Module, videos: Sequence[Video], loader:
         logits = model(x)[-1, 0]
         if not logits.isfinite().all():
             video.features.check_finite(loader.step)
-        drafts[video.name] = torch.from_numpy(np.stack(runs_of(logits.max(0).indices.cpu().numpy())))
+        drafts[video.name] = torch.from_numpy(np.stack(_draft(logits)))
     write_tensors(path, drafts)
 
 
 class RefinerTask(Task):
-    """Each epoch pairs every video's final features with one of its drafts."""
+    """Each epoch pairs every video's final features with one draft of its segments.
+
+    The frozen backbone fits its training videos so well that the refiner would learn to trust its
+    features blindly. So it runs with dropout, and half of the drafts are its own noisy prediction.
+    """
 
     def __init__(
         self,
@@ -181,22 +185,31 @@ class RefinerTask(Task):
         backbone: nn.Module,
         drafts: Sequence[list[Runs]],
     ) -> None:
-        # A sample is a draft, so each video stands once for each of its own.
-        super().__init__([video for video, own in zip(videos, drafts, strict=True) for _ in own], loader)
-        self.backbone, self.drafts_per_video = backbone, len(drafts[0])
-        self.drafts = [draft for own in drafts for draft in own]
+        # A sample is a video with a draft, where None stands for the backbone's own.
+        self.drafts = [draft for held_out in drafts for draft in [*held_out, *[None] * len(held_out)]]
+        self.backbone, self.choices = backbone, len(self.drafts) // len(videos)
+        super().__init__([video for video in videos for _ in range(self.choices)], loader)
 
     def epoch_samples(self, random: np.random.Generator) -> list[int]:
-        videos = random.permutation(len(self.drafts) // self.drafts_per_video)
-        return (
-            videos * self.drafts_per_video + random.integers(self.drafts_per_video, size=len(videos))
-        ).tolist()
+        videos = random.permutation(len(self.drafts) // self.choices)
+        return (videos * self.choices + random.integers(self.choices, size=len(videos))).tolist()
 
     def step(self, model: nn.Module, samples: Sequence[int], x: Tensor) -> tuple[Tensor, Tensor, int]:
-        segments = pack([self.drafts[sample] for sample in samples], x.shape[2], x.device)
-        targets = match(segments, [runs_of(self.videos[sample].labels) for sample in samples])
+        truth = [self.videos[sample].labels for sample in samples]
+        lengths = [len(labels) for labels in truth] if len(samples) > 1 else None
         with torch.no_grad():
-            _, features = self.backbone(x, lengths=segments.lengths, return_features=True)
+            stages, features = self.backbone(x, lengths=lengths, return_features=True)
+        drafts = [
+            self.drafts[sample] or _draft(logits[:, : len(labels)])
+            for sample, logits, labels in zip(samples, stages[-1], truth, strict=True)
+        ]
+        segments = pack(drafts, x.shape[2], x.device)
+        targets = match(segments, [runs_of(labels) for labels in truth])
         _, logits, offsets = model(features, segments)
         correct = (logits.detach().argmax(1) == targets.classes).sum()
         return segment_loss(logits, offsets, targets), correct, len(segments)
+
+
+def _draft(logits: Tensor) -> Runs:
+    """The segments of (K,T) logits."""
+    return runs_of(logits.max(0).indices.cpu().numpy())

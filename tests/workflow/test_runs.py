@@ -9,6 +9,7 @@ import pytest
 
 from fastdil.workflow.training import cross_validate, train
 from tests.workflow.support import (
+    STORED,
     TINY,
     TINY_FLAGS,
     assert_same_weights,
@@ -113,3 +114,17 @@ def test_a_damaged_or_newer_run_is_refused(command, data, out, clean_run, tmp_pa
     path = copy_folder(clean_run, tmp_path / "run") / name
     path.write_bytes(change(path.read_bytes()))
     command("predict", path.parent, data, "--out", out).assert_refused(path, phrase)
+
+
+@pytest.mark.parametrize("name", ["backbone", "refined"])
+def test_runs_of_format_1_still_predict_and_resume(command, data, out, tmp_path, name):
+    # These were trained on `write_data`. They stand for users' runs, so they are never regenerated.
+    stored = copy_folder(STORED / "format-1", tmp_path / "stored")
+    command("predict", stored / name, data, "--out", out, "--segments", "--device", "cpu")
+    found, expected = (json.loads(path.read_bytes()) for path in (out / "x.json", stored / f"{name}-x.json"))
+    assert found == [pytest.approx(segment, abs=2e-4) for segment in expected]
+
+    epochs = len(checkpoint(stored / name)["history"]) + 1
+    start = ["train"] if name == "backbone" else ["refine", stored / "backbone"]
+    assert command(*start, data, "--out", stored / name, "--resume", "--epochs", epochs).status == 0
+    assert len(checkpoint(stored / name)["history"]) == epochs

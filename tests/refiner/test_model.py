@@ -1,0 +1,150 @@
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from fastdil import DilatedResidualLayer, TemporalSegmentTransformer
+from fastdil.refiner.model import MAX_SEGMENTS
+from tests.refiner.support import CLASSES, FEATURES, small_refiner, video
+
+
+def test_the_default_sizes_are_the_papers():
+    refiner = TemporalSegmentTransformer(2048, 19)
+    convs = [layer.conv_dilated for layer in refiner.modules() if isinstance(layer, DilatedResidualLayer)]
+    assert [(conv.dilation[0], conv.out_channels) for conv in convs] == [(2**i, 64) for i in range(10)]
+    assert [layer.to_segments.out.out_features for layer in refiner.decoder] == [256, 256]
+
+
+@pytest.mark.parametrize("sizes", [[1], [300], [1] * 300], ids=["one frame", "one segment", "every frame"])
+def test_extreme_segmentations_predict_and_train(native, sizes):
+    refiner, features, logits = (x.to(native.device) for x in (small_refiner(), *video(sizes)))
+    labels = refiner.predict(features, logits)
+    assert (labels.shape, labels.dtype) == ((1, sum(sizes)), torch.int64)
+    proposals = refiner.train()(features, logits)
+    assert len(proposals.logits) == len(sizes)
+    refiner.loss(proposals, torch.ones_like(labels)).backward()
+    assert all(parameter.grad.isfinite().all() for parameter in refiner.parameters())
+
+
+def test_lengths_give_each_video_its_own_result_whatever_the_padding_holds(native):
+    refiner = small_refiner().to(native.device)
+    videos = [[x.to(native.device) for x in video(sizes)] for sizes in ([30, 2, 9], [1], [5, 70, 1, 1, 20])]
+    lengths = [features.shape[2] for features, _ in videos]
+    batch = [
+        torch.cat([torch.nn.functional.pad(x, (0, 100 - x.shape[2]), value=torch.nan) for x in side])
+        for side in zip(*videos, strict=True)
+    ]
+    together = refiner(*batch, lengths=lengths).logits
+    alone = torch.cat([refiner(*one).logits for one in videos])
+    torch.testing.assert_close(together, alone)
+    gradients = (
+        torch.autograd.grad(x.square().sum(), refiner.frame_encoder.parameters()) for x in (together, alone)
+    )
+    torch.testing.assert_close(*gradients, rtol=1e-4, atol=1e-5)
+    for row, one, length in zip(refiner.predict(*batch, lengths=lengths), videos, lengths, strict=True):
+        assert torch.equal(row[:length], refiner.predict(*one)[0])
+        assert not row[length:].any()
+
+
+def test_predict_takes_the_last_stage_and_runs_without_dropout():
+    refiner, (features, logits) = small_refiner(dropout=0.9), video([3] * 40)
+    expected = refiner.predict(features, logits)
+    assert torch.equal(refiner.train().predict(features, torch.stack([-logits, logits])), expected)
+    assert all(module.training for module in refiner.modules())
+
+
+def test_a_hook_on_an_encoder_layer_takes_effect():
+    refiner, inputs = small_refiner(), video([20, 30])
+    plain = refiner(*inputs).logits
+    refiner.frame_encoder.layers[3].register_forward_hook(lambda module, args, result: 2 * result)
+    assert not torch.allclose(refiner(*inputs).logits, plain)
+
+
+def test_autocast_stays_close(native):
+    refiner, features, logits = (x.to(native.device) for x in (small_refiner(), *video([700, 2, 400])))
+    with torch.autocast(native.device, torch.bfloat16):
+        proposals = refiner(features, logits)
+        loss = refiner.loss(proposals, refiner.predict(features, logits))
+    loss.backward()
+    torch.testing.assert_close(proposals.logits.float(), refiner(features, logits).logits, rtol=0, atol=0.05)
+
+
+def trained_against(corrupt, steps=150):
+    """Drafts, refined labels and the truth of fresh videos, which have five segments of 40 frames."""
+    refiner = TemporalSegmentTransformer(FEATURES, CLASSES, width=32, frame_width=8)
+    optimizer = torch.optim.Adam(refiner.parameters(), 3e-3)
+
+    def examples(count):
+        classes = torch.randint(1, CLASSES, (count, 5)).cumsum(1) % CLASSES
+        truth = classes.repeat_interleave(40, 1)
+        features, logits = (torch.eye(FEATURES)[x].transpose(1, 2) for x in (truth, corrupt(classes)))
+        return features + 0.2 * torch.randn_like(features), logits[:, :CLASSES], truth
+
+    for _ in range(steps):
+        features, logits, truth = examples(8)
+        optimizer.zero_grad()
+        refiner.loss(refiner(features, logits), truth).backward()
+        optimizer.step()
+    features, logits, truth = examples(64)
+    return logits.argmax(1), refiner.predict(features, logits), truth
+
+
+def test_it_learns_to_remove_spurious_segments_without_spilling_over_neighbours():
+    def split(classes):
+        draft = classes.repeat_interleave(40, 1)
+        draft[:, 20::40] = torch.randint_like(classes, CLASSES)
+        return draft
+
+    drafts, labels, truth = trained_against(split)
+    assert torch.equal(labels[:, 20::40], truth[:, 20::40])
+    assert (labels != truth).sum() < 0.5 * (drafts != truth).sum()
+
+
+def test_it_learns_to_move_boundaries():
+    def shifted(classes):
+        bounds = torch.arange(1, 5) * 40 + torch.randint(-10, 11, (len(classes), 1, 4))
+        return classes.gather(1, (torch.arange(200)[:, None] >= bounds).sum(2))
+
+    drafts, labels, truth = trained_against(shifted)
+    assert (labels != truth).sum() < 0.85 * (drafts != truth).sum()
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda x, logits: (x[:, :3], logits), r"features must have shape \(B,5,T\)"),
+        (lambda x, logits: (x, logits[..., :4]), r"logits must have shape \(1,4,9\)"),
+        (lambda x, logits: (x, logits.index_fill(2, torch.tensor(3), torch.nan)), "logits must hold no NaN"),
+        (lambda x, logits: (x.index_fill(2, torch.tensor(3), torch.inf), logits), "non-finite"),
+    ],
+)
+def test_bad_input_is_named(change, message):
+    with pytest.raises(ValueError, match=message):
+        small_refiner().predict(*change(*video([4, 5])))
+
+
+def test_too_many_segments_are_refused_before_any_layer_runs():
+    refiner = small_refiner()
+    refiner.frame_encoder.register_forward_pre_hook(lambda *_: pytest.fail("the encoder ran"))
+    with pytest.raises(ValueError, match=f"{MAX_SEGMENTS + 1} segments.*max_segments={MAX_SEGMENTS}"):
+        refiner.predict(*video([1] * (MAX_SEGMENTS + 1)))
+
+
+HOUR_OF_SEGMENTS = """
+import torch, fastdil
+from pathlib import Path
+def megabytes(field):
+    return int(Path("/proc/self/status").read_text().split(field)[1].split()[0]) // 1024
+refiner, features = fastdil.TemporalSegmentTransformer(64, 19), torch.randn(1, 64, 54_000)
+logits = torch.eye(19)[torch.arange(54_000) * 5_000 // 54_000 % 19].T[None]
+before = megabytes("VmRSS:")
+refiner.loss(refiner(features, logits), refiner.predict(features, logits)).backward()
+print(megabytes("VmHWM:") - before)
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_an_hour_with_5000_segments_needs_less_than_one_dense_matrix():
+    used = subprocess.run([sys.executable, "-c", HOUR_OF_SEGMENTS], capture_output=True, check=True).stdout
+    assert int(used) < 54_000 * 5_000 * 4 / 2**20
