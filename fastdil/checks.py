@@ -5,6 +5,7 @@ from numbers import Integral
 
 import torch
 from torch import Tensor
+from torch._subclasses import FakeTensor
 
 from fastdil import reference
 from fastdil.spec import DUAL_FORMS, KERNEL_DTYPES, Stage, convs_per_layer
@@ -124,7 +125,8 @@ def _checked_lengths(x: Tensor, lengths: Lengths) -> Tensor:
         raise TypeError(f"lengths must hold integers, got {lengths.dtype}")
     if lengths.shape != (x.shape[-3],):
         raise ValueError(f"lengths must have shape ({x.shape[-3]},), got {tuple(lengths.shape)}")
-    check_length_values(lengths, x.shape[-1])
+    if is_readable(lengths):
+        check_length_values(lengths, x.shape[-1])
     # Only an upload from pageable memory may skip the wait: it is staged before the call returns.
     staged = lengths.is_cpu and x.is_cuda and (torch.compiler.is_compiling() or not lengths.is_pinned())
     return lengths.to(x.device, torch.int64, non_blocking=staged).contiguous()
@@ -148,28 +150,36 @@ def check_class_weight(logits: Tensor, weight: Tensor) -> None:
         raise ValueError(f"weight must have shape ({logits.shape[-2]},), got {tuple(weight.shape)}")
 
 
-def _readable(values: Tensor) -> bool:
-    """Whether the host can read them now. On a GPU the kernels assert instead, with no wait."""
+def is_readable(values: Tensor | None) -> bool:
+    """Whether the host can read them ahead of the operator, which checks every CPU tensor itself."""
     return (
         not torch.compiler.is_compiling()
-        and type(values) is Tensor
+        and values is not None
         and values.is_cpu
         and values.numel() > 0
+        and not isinstance(values, FakeTensor)
         and not torch._C._are_functorch_transforms_active()
     )
 
 
 def check_length_values(lengths: Tensor | None, frames: int) -> None:
-    if lengths is not None and _readable(lengths):
+    """On a GPU the kernels assert instead, with no wait. So too for labels."""
+    if lengths is not None and lengths.is_cpu:
         for length in lengths.tolist():
             if not 1 <= length <= frames:
                 raise ValueError(f"lengths must be between 1 and T={frames}, got {length}")
 
 
+def assert_length_values(lengths: Tensor | None, frames: int) -> None:
+    """For the reference, where neither the host nor a kernel has seen them."""
+    if lengths is not None and (lengths.is_cuda or torch.compiler.is_compiling()):
+        torch._assert_async(((lengths >= 1) & (lengths <= frames)).all(), "lengths must be between 1 and T")
+
+
 def check_label_values(
     target: Tensor | None, classes: int, ignore_index: int, lengths: Tensor | None
 ) -> None:
-    if target is None or not _readable(target):
+    if target is None or not target.is_cpu:
         return
     lowest, highest = target.aminmax()
     if int(lowest) >= 0 and int(highest) < classes:

@@ -44,7 +44,7 @@ def stage(
 ) -> StageOutputs:
     """The stack of layers and the projections that `spec` describes, as one fused call.
 
-    Returns `(logits, features)`, with None for the one that `spec` does not ask for.
+    Returns `(logits, features)`, with None for the one that `spec` does not ask for. Both are contiguous.
     """
     checks.check_sequences("x", x, "B,D,T")
     checks.check_stage(spec)
@@ -52,24 +52,50 @@ def stage(
     autocast = device != "meta" and torch.is_autocast_enabled(device)
     checks.check_parameters(spec, x, parameters, autocast)
     mask, lengths = checks.checked_padding(x, mask, lengths)
-    backend = backends.select(x, mask)
+    backend = backends.select(x, mask, owner=parameters[0])
+    low = torch.get_autocast_dtype(device) if autocast and x.dtype != torch.float64 else None
     if backend == "reference":
-        return reference.stage(spec, x, parameters, mask, lengths)
+        checks.assert_length_values(lengths, x.shape[2])
+        outputs = reference.stage(spec, x, parameters, mask, lengths)
+    else:
+        outputs = ops.stage(backend, _stage_call(x, spec, parameters, mask, lengths, low))
+    if low is None:
+        return outputs
 
+    # The dtypes of plain PyTorch under autocast, where a float32 mask promotes what it multiplies.
+    low = low if mask is None else torch.promote_types(low, mask.dtype)
+    logits, features = outputs
+    return StageOutputs(
+        None if logits is None else logits.to(low),
+        None if features is None else features.to(torch.promote_types(features.dtype, low)),
+    )
+
+
+def _stage_call(
+    x: Tensor,
+    spec: Stage,
+    parameters: Sequence[Tensor],
+    mask: Tensor | None,
+    lengths: Tensor | None,
+    autocast_dtype: torch.dtype | None,
+) -> StageCall:
     dtype = x.dtype
-    if autocast:
+    if autocast_dtype is not None:
         # As in plain PyTorch, the residual stream keeps the input's precision unless it is projected.
-        low = torch.get_autocast_dtype(device)
-        dtype = low if spec.project_in else torch.promote_types(dtype, low)
+        dtype = autocast_dtype if spec.project_in else torch.promote_types(dtype, autocast_dtype)
         if any(parameter.dtype != parameters[0].dtype for parameter in parameters):
             parameters = [parameter.float() for parameter in parameters]
     parameters = [parameter.contiguous() for parameter in parameters]
     seed = torch.randint(2**62, (1,), device=x.device) if max(spec.dropout) > 0 else None
-    call = StageCall(spec, x, parameters, _dense_float32(mask), lengths, seed, dtype)
-    logits, features = ops.stage(backend, call)
-    if autocast and logits is not None and logits.dtype != low:
-        logits = logits.to(low)
-    return StageOutputs(logits, features)
+    return StageCall(spec, x, parameters, _dense_float32(mask), lengths, seed, dtype)
+
+
+def in_layout_of(x: Tensor, result: Tensor) -> Tensor:
+    """`x + update` keeps the order of x's strides, and a caller's `.view()` may count on that."""
+    if x.is_contiguous():
+        return result
+    like = torch.empty_like(x, dtype=result.dtype)
+    return result if like.is_contiguous() else like.copy_(result)
 
 
 def layer_stack(
@@ -109,7 +135,7 @@ def layer_stack(
     )
     features = stage(x, spec, flat, mask, lengths=lengths).features
     assert features is not None
-    return features
+    return in_layout_of(x, features)
 
 
 def dilated_residual_layer(
@@ -192,7 +218,9 @@ def _loss(
         checks.check_class_weight(logits, weight)
     backend = backends.select(logits, mask, weight)
     if backend == "reference":
-        checks.check_label_values(target, logits.shape[2], spec.ignore_index, lengths)
+        checks.assert_length_values(lengths, logits.shape[3])
+        if checks.is_readable(target):
+            checks.check_label_values(target, logits.shape[2], spec.ignore_index, lengths)
         return reference.loss(spec, logits, target, weight, mask, lengths)
     call = LossCall(spec, logits, target, _dense_float32(weight), _dense_float32(mask), lengths)
     return ops.loss(backend, call)

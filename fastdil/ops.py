@@ -11,11 +11,14 @@ from fastdil.operators import are_plain, named_outputs
 from fastdil.spec import Loss, LossCall, Stage, StageCall, StageOutputs
 
 
-def _refuse_second_order() -> None:
-    if torch.is_grad_enabled():
+def _refuse_unsupported(*incoming: Tensor | None) -> None:
+    batched = not torch.compiler.is_compiling() and any(
+        grad is not None and torch._C._functorch.is_legacy_batchedtensor(grad) for grad in incoming
+    )
+    if torch.is_grad_enabled() or batched:
         raise RuntimeError(
-            "fastdil's kernels give first-order gradients only: for create_graph=True, "
-            'run the forward pass under fastdil.use_backend("reference")'
+            "fastdil's kernels give one first-order gradient at a time: for create_graph=True or "
+            'is_grads_batched=True, run the forward pass under fastdil.use_backend("reference")'
         )
 
 
@@ -48,11 +51,13 @@ class _FusedStage(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *incoming: Tensor | None) -> tuple[Tensor | None, ...]:
-        _refuse_second_order()
+        _refuse_unsupported(*incoming)
         backend, plain, stage, dtype = ctx.settings
         x_wanted, *wanted = ctx.needs_input_grad[4:]
         if incoming[0] is None and incoming[-1] is None:
             return (None,) * (5 + len(wanted))
+        if stage.project_out and incoming[0] is None:
+            wanted[-2:] = False, False  # zeros would let weight decay move an unused projection
         mask, lengths, seed, x, *rest = ctx.saved_tensors
         parameters, saved = rest[: len(wanted)], rest[len(wanted) :]
         call, plain = (
@@ -78,7 +83,7 @@ class _FusedLoss(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, incoming: Tensor) -> tuple[Tensor | None, ...]:
-        _refuse_second_order()
+        _refuse_unsupported(incoming)
         scales, *tensors = ctx.saved_tensors
         plain = are_plain((incoming, *tensors))
         grad = operators.loss_backward(plain, LossCall(ctx.spec, *tensors), ctx.backend, scales, incoming)

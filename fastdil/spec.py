@@ -94,7 +94,9 @@ class StageGradients(NamedTuple):
 
     x: Tensor | None  # contiguous, with the shape and dtype of x
     parameters: Tensor | None  # all of them flattened end to end, in their dtype
-    wanted: Sequence[bool]  # for each parameter; what the others' places hold is never used
+    # For each parameter; never the output projection's if the logits are unused. The places of the
+    # others may hold anything.
+    wanted: Sequence[bool]
 
 
 class Loss(NamedTuple):

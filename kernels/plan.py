@@ -172,8 +172,8 @@ def _plan(stage: Stage, dtype: torch.dtype, inputs: int, width: int, classes: in
 
 
 def plan_of(call: StageCall) -> Plan:
-    form, dilations, dropout, *options = call.stage
-    stage = Stage._make((form, tuple(map(int, dilations)), tuple(dropout), *options))
+    form, dilations, dropout, size, *flags = call.stage  # NumPy's scalars would not compile
+    stage = Stage._make((form, tuple(map(int, dilations)), tuple(dropout), int(size), *map(bool, flags)))
     width, inputs, _ = call.parameters[0].shape
     return _plan(stage, call.dtype, int(inputs), int(width), int(call.parameters[-1].shape[0]))
 

@@ -147,9 +147,7 @@ class Backward(_Pass):
     A larger group saves launches, but its scratch slots are live at the peak of a step's memory.
     """
 
-    def __init__(
-        self, plan: Plan, tiles: Tiles, chip: Chip, has_logits: bool, x_wanted: bool, wanted: Sequence[bool]
-    ) -> None:
+    def __init__(self, plan: Plan, tiles: Tiles, chip: Chip, x_wanted: bool, wanted: Sequence[bool]) -> None:
         super().__init__(plan, tiles, chip)
         stage, kinds = plan.stage, plan.layers
         self.group_size = 8 if kinds.folded else 4
@@ -159,7 +157,7 @@ class Backward(_Pass):
         per_layer, own = 2 * kinds.convs + 2, wanted[2 * stage.project_in :]
         layers_wanted = [any(own[i * per_layer : (i + 1) * per_layer]) for i in range(stage.depth)]
         input_wanted = stage.project_in and any(wanted[:2])
-        classes_wanted = stage.project_out and has_logits and any(wanted[-2:])
+        classes_wanted = stage.project_out and any(wanted[-2:])
         self.shares = self.divided_gradient(any(layers_wanted), input_wanted, classes_wanted)
 
         if plan.classes and classes_wanted:

@@ -45,7 +45,7 @@ def forward(call: StageCall, outputs: StageOutputs, saved: Sequence[Tensor]) -> 
 def backward(call: StageCall, saved: Sequence[Tensor], incoming: StageOutputs, grads: StageGradients) -> None:
     shape, common = _prepare(call, incoming)
     kinds, row_tiles, sequences = shape[0].layers, common[0], call.x.shape[0]
-    work = schedule.backward(*shape, incoming.logits is not None, grads.x is not None, tuple(grads.wanted))
+    work = schedule.backward(*shape, grads.x is not None, tuple(grads.wanted))
     buffers = Buffers(*saved)
     _, rows, padded = buffers.activations.shape
     scratch = buffers.activations.new_empty((work.scratch_slots, rows, padded))

@@ -28,7 +28,7 @@ class Region(NamedTuple):
     start: Any  # in the flat gradient
     size: Any
     copies: Any  # where the first begins
-    splits: Any  # 0 if its gradient is zero or unwanted
+    splits: Any  # 0 if its gradient is unwanted
 
 
 class Group(NamedTuple):

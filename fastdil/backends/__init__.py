@@ -10,6 +10,7 @@ from typing import Protocol, cast
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
+from torch.utils.weak import WeakIdKeyDictionary
 
 from fastdil.checks import check_choice
 from fastdil.spec import KERNEL_DTYPES, LossCall, StageCall, StageGradients, StageOutputs
@@ -48,6 +49,7 @@ class _Choice(threading.local):
 
 
 _choice = _Choice()
+_unusual_choices = WeakIdKeyDictionary()
 
 
 @contextmanager
@@ -70,9 +72,14 @@ def load(name: str) -> Backend:
     return cast(Backend, import_module(_MODULES[name]))
 
 
-def select(x: Tensor, *constants: Tensor | None) -> str:
-    """The back end for input `x`. The kernels give no gradient for `constants`."""
+def select(x: Tensor, *constants: Tensor | None, owner: Tensor | None = None) -> str:
+    """The back end for input `x`. The kernels give no gradient for `constants`.
+
+    `owner` is a parameter by which a checkpointed call is known when it runs again.
+    """
     name = _choice.name
+    if owner is not None and not torch.compiler.is_compiling():
+        name = _repeated_choice(name, x, owner)
     if name == "reference":
         return name
     candidate = _DEFAULT_FOR_DEVICE.get(x.device.type, "cpu") if name == "auto" else name
@@ -82,6 +89,17 @@ def select(x: Tensor, *constants: Tensor | None) -> str:
     if name == "auto":
         return "reference"
     raise RuntimeError(f"the {name!r} back end cannot serve this call: {reason}")
+
+
+def _repeated_choice(name: str, x: Tensor, owner: Tensor) -> str:
+    """Checkpointing runs a call again during backward, on any thread, and needs the same dropout masks."""
+    if torch._C._current_graph_task_id() != -1:
+        return _unusual_choices.get(owner, name)
+    if name not in ("auto", _DEFAULT_FOR_DEVICE.get(x.device.type)):
+        _unusual_choices[owner] = name
+    elif _unusual_choices:
+        _unusual_choices.pop(owner, None)
+    return name
 
 
 def _common_refusal(x: Tensor, constants: Sequence[Tensor | None]) -> str | None:

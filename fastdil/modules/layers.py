@@ -24,13 +24,17 @@ def run_layer(parts: LayerParts, x: Tensor, mask: Tensor | None, lengths: Length
     if fused is not None:
         features = functional.stage(x, *fused, mask, lengths=lengths).features
         assert features is not None
-        return features
+        return functional.in_layout_of(x, features)
 
     checks.check_sequences("x", x, "B,C,T")
     mask, lengths = checks.checked_padding(x, mask, lengths)
+    if lengths is not None and any(
+        getattr(conv, "padding_mode", "zeros") != "zeros" for conv in parts.dilated
+    ):
+        raise ValueError('lengths needs convolutions with padding_mode="zeros": pass each sequence alone')
     x = clear_padding(x, lengths)
     sides = [conv(x)[..., : x.shape[2]] if parts.causal else conv(x) for conv in parts.dilated]
-    hidden = torch.cat(sides, 1) if len(sides) > 1 else sides[0]
+    hidden = clear_padding(torch.cat(sides, 1) if len(sides) > 1 else sides[0], lengths)
     update = parts.mix(hidden).relu() if parts.form == "official" else parts.mix(hidden.relu())
     return apply_padding(x + parts.dropout(update), mask, lengths)
 

@@ -11,6 +11,7 @@ import tempfile
 from pathlib import Path
 from unittest import mock
 
+import numpy as np
 import torch
 from triton import knobs
 from triton.backends.compiler import GPUTarget
@@ -37,7 +38,7 @@ def ms_tcn2(width=64, classes=19, **options):
 
 def lone_layers():
     """Without projections: transposed input, replicate padding, a wider causal kernel, and inference."""
-    spec = stack("residual", [1, 2], kernel_size=5, causal=True, replicate=True)
+    spec = stack("residual", [1, 2], kernel_size=np.int64(5), causal=True, replicate=True)
     parameters = [torch.empty(shape, requires_grad=True) for shape in spec.parameter_shapes(64, 64, 64)]
     x = torch.empty(2, 100, 64, requires_grad=True).transpose(1, 2)
     features = functional.stage(x, spec, parameters).features

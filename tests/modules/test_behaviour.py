@@ -102,6 +102,34 @@ def test_outputs_can_be_viewed_and_edited_in_place(model, x):
         assert output.min() == 0
 
 
+@pytest.mark.parametrize("order", [(0, 1, 2), (0, 2, 1), (2, 0, 1)], ids=str)
+def test_a_layer_keeps_the_layout_of_its_input_as_the_plain_one_does(x, order):
+    x = x.permute(order).contiguous().permute([order.index(axis) for axis in range(3)])
+    layer, twin = (
+        fastdil.DilatedResidualLayer(2, 6, 6).to(x).eval(),
+        plain.DilatedResidualLayer(2, 6, 6).to(x).eval(),
+    )
+    twin.load_state_dict(layer.state_dict())
+    assert layer(x).stride() == twin(x).stride()
+    assert_agree(model_results(layer, x), model_results(twin, x))
+
+
+def test_an_unused_projection_gets_no_gradient(model, x):
+    model.PG(x, return_features=True)[1].sum().backward()
+    assert [name for name, p in model.PG.named_parameters() if p.grad is None] == [
+        "conv_out.weight",
+        "conv_out.bias",
+    ]
+
+
+def test_lengths_hold_with_a_replaced_convolution_or_are_refused(model, x):
+    replace(model.Rs[0].layers[0], "conv_1x1", 16, 16, 3, padding=1)
+    assert relative_error(model(x, lengths=[33, 9])[:, 1:, :, :9], model(x[1:, :, :9])) < 1e-5
+    model.Rs[0].layers[1].conv_dilated.padding_mode = "replicate"
+    with pytest.raises(ValueError, match="lengths needs convolutions with padding_mode"):
+        model(x, lengths=[33, 9])
+
+
 def test_gradients_accumulate_and_a_graph_can_be_kept(model, x):
     loss = model.train()(x).square().mean()
     loss.backward(retain_graph=True)

@@ -11,6 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 import fastdil
+from bench import plain
 from tests.modules.data_parallel import KINDS, batch, build, gradients
 from tests.support import assert_agree, assert_identical, model_results, relative_error
 
@@ -108,6 +109,28 @@ def test_checkpointing_replays_dropout(native, model, reentrant):
     assert_identical(*runs)
 
 
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_checkpointing_returns_to_the_back_end_of_the_forward_pass(model, reentrant):
+    x, grads = batch()[0].requires_grad_(), []
+    for forward in (model.train(), lambda x: checkpoint(model, x, use_reentrant=reentrant)):
+        torch.manual_seed(3)
+        x.grad = None
+        with fastdil.use_backend("reference"):
+            loss = forward(x).square().sum()
+        loss.backward()
+        grads.append(x.grad)
+    assert torch.equal(*grads)
+
+
+def test_a_float32_mask_promotes_logits_under_autocast_as_in_plain_code(native):
+    x = batch()[0].to(native.device)
+    with torch.autocast(native.device, torch.bfloat16):
+        fused, eager = (
+            kind.MultiStageModel(2, 2, 16, 6, 5).to(x)(x, torch.ones_like(x)) for kind in (fastdil, plain)
+        )
+    assert fused.dtype == eager.dtype == torch.float32
+
+
 def test_inference_mode_gives_the_same_logits(native, model):
     model, x = model.to(native.device), batch()[0].to(native.device)
     with torch.inference_mode():
@@ -155,6 +178,11 @@ def test_second_order_gradients_name_the_way_out(model):
         gradient_penalty(model, x)
     with fastdil.use_backend("reference"):
         assert relative_error(gradient_penalty(model, x), gradient_penalty(model.double(), x.double())) < 1e-4
+
+
+def test_batched_gradients_name_the_way_out(model):
+    with pytest.raises(RuntimeError, match=r'use_backend\("reference"\)'):
+        torch.autograd.functional.jacobian(model, batch(3)[0], vectorize=True)
 
 
 def test_torch_func_gives_the_right_answers(model):

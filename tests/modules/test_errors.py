@@ -13,6 +13,11 @@ X, LOGITS, LABELS = torch.zeros(2, 6, 9), torch.zeros(2, 5, 9), torch.zeros(2, 9
 MODEL, LOSS = fastdil.MS_TCN2(2, 2, 1, 8, 6, 5), fastdil.SegmentationLoss()
 LAYER = [torch.zeros(6, 6, 3), torch.zeros(6), torch.zeros(6, 6, 1), torch.zeros(6)]
 
+
+class Tagged(torch.Tensor):
+    pass
+
+
 MISTAKES = {
     r"x must be a tensor, got ndarray": lambda: MODEL(X.numpy()),
     r"x must have shape \(B,D,T\).*got \(6, 9\)": lambda: MODEL(X[0]),
@@ -27,6 +32,10 @@ MISTAKES = {
     r"either mask or lengths": lambda: MODEL(X, X, lengths=[9, 9]),
     r"lengths must be between 1 and T=9, got 10": lambda: MODEL(X, lengths=[9, 10]),
     r"lengths must be between 1 and T=9, got 0": lambda: LOSS(LOGITS, LABELS, lengths=torch.tensor([0, 9])),
+    r"lengths must be between 1 and T=9, got 99": lambda: MODEL(
+        X, lengths=torch.tensor([9, 99]).as_subclass(Tagged)
+    ),
+    r"target must hold classes .* got 7": lambda: LOSS(LOGITS, (LABELS + 7).as_subclass(Tagged)),
     r"lengths must have shape \(2,\)": lambda: MODEL(X, lengths=[9]),
     r"lengths must hold integers": lambda: MODEL(X, lengths=[9.0, 1.5]),
     r"lengths must be a tensor or a sequence of integers": lambda: MODEL(X, lengths="ab"),
@@ -61,8 +70,13 @@ def test_a_mistake_is_named(backend, message):
         MISTAKES[message]()
 
 
-def test_a_compiled_call_checks_values_too():
-    with pytest.raises(ValueError, match="lengths must be between"):
+@pytest.mark.parametrize("backend", ["cpu", "reference"])
+def test_a_compiled_call_checks_values_too(backend):
+    torch.compiler.reset()
+    with (
+        fastdil.use_backend(backend),
+        pytest.raises((ValueError, RuntimeError), match="lengths must be between"),
+    ):
         torch.compile(MODEL, backend="aot_eager", fullgraph=True)(X, lengths=torch.tensor([9, 99]))
 
 
