@@ -78,8 +78,9 @@ Convolution Convolution::transposed() const {
 int64_t Convolution::count_tiles(const Batch& batch) const {
   if (!batch.lengths) return batch.size * tiles_in(batch.frames, dilation, outputs);
   int64_t tiles = 0;
-  for (int64_t sequence = 0; sequence < batch.size; ++sequence)
+  for (int64_t sequence = 0; sequence < batch.size; ++sequence) {
     tiles += tiles_in(batch.lengths[sequence], dilation, outputs);
+  }
   return tiles;
 }
 
@@ -168,8 +169,9 @@ void prefetch_inputs(Prefetcher& prefetcher, Matrix x, const Convolution& convol
     const Block::Tile& tile = block.tile[index];
     const auto add = [&](int64_t steps) {
       const int64_t frame = tile.frame + steps * convolution.dilation;
-      if (frame >= 0 && frame < tile.length)
+      if (frame >= 0 && frame < tile.length) {
         prefetcher.add(x[tile.row - tile.frame + frame], convolution.width * sizeof(float));
+      }
     };
     for (int64_t step = 1; step <= convolution.reach; ++step) add(-step);
     for (int64_t step = 0; step < after; ++step) add(convolution.outputs + step);
@@ -184,8 +186,9 @@ void transform_output_gradients(Matrices points, Matrix gradient, const float* z
     for (int64_t tile = 0, first = 0; tile < block.tiles; first += block.tile[tile++].outputs) {
       const float* rows[M::kOutputs];
       FASTDIL_UNROLL
-      for (int i = 0; i < M::kOutputs; ++i)
+      for (int i = 0; i < M::kOutputs; ++i) {
         rows[i] = i < block.tile[tile].outputs ? gradient[first + i] : zeros;
+      }
       for (int64_t column = 0; column < width; column += kLanes) {
         Vec in[M::kOutputs], out[M::kPoints];
         FASTDIL_UNROLL
@@ -216,8 +219,9 @@ void transform_filter(const Packed& filter, Taps taps, Range rows, Range columns
           for (int i = 0; i < M::kTaps; ++i) in[i] = tap[i] < 0 ? Vec{} : load(taps[tap[i]][row] + column);
           evaluate(out, M::kFilter, in);
           FASTDIL_UNROLL
-          for (int point = 0; point < M::kPoints; ++point)
+          for (int point = 0; point < M::kPoints; ++point) {
             store(targets[point] + row * kPanelColumns, out[point]);
+          }
         }
       }
     }
@@ -227,8 +231,9 @@ void transform_filter(const Packed& filter, Taps taps, Range rows, Range columns
 void transform_filter_gradient(Taps taps, Matrices terms, const Convolution& convolution) {
   const int64_t width = convolution.width;
   for (int64_t tap = 0; tap < convolution.kernel_size; ++tap) {
-    if (tap < convolution.live_taps.begin || tap >= convolution.live_taps.end)
+    if (tap < convolution.live_taps.begin || tap >= convolution.live_taps.end) {
       fill_zero(taps[tap], width, width);
+    }
   }
   with_method(convolution.method, [&](auto method) {
     using M = decltype(method);

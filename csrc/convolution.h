@@ -84,6 +84,7 @@ void transform_outputs(Matrices points, const Convolution& convolution, const Bl
     const int64_t width = convolution.width, spacing = points.spacing;
     const auto transform_tile = [&](const float* source, int64_t first,
                                     int64_t outputs) FASTDIL_INLINE_LAMBDA {
+      static_assert(M::kOutputs <= 6);
       const auto writer_at = [&](int i) { return writer_for(first + min(i, outputs - 1)); };
       const decltype(writer_at(0)) writers[] = {writer_at(0), writer_at(1), writer_at(2),
                                                 writer_at(3), writer_at(4), writer_at(5)};

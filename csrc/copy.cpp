@@ -52,8 +52,9 @@ void copy_elements(View to, View from, int64_t rows, int64_t columns) {
     auto* __restrict target = static_cast<typename To::Storage*>(to.data) + row * to.row_stride;
     const auto* __restrict source = static_cast<typename From::Storage*>(from.data) + row * from.row_stride;
     if (from.column_stride == 1) {
-      for (int64_t column = 0; column < columns; ++column)
+      for (int64_t column = 0; column < columns; ++column) {
         target[column] = To::narrow(From::widen(source[column]));
+      }
     } else {
       for (int64_t column = 0; column < columns; ++column) {
         target[column] = To::narrow(From::widen(source[column * from.column_stride]));
@@ -148,8 +149,9 @@ void copy(View to, View from, int64_t rows, int64_t columns) {
 }
 
 void clear(View to, int64_t rows, int64_t columns) {
-  for (int64_t row = 0; row < rows; ++row)
+  for (int64_t row = 0; row < rows; ++row) {
     __builtin_memset(to.from(row).data, 0, columns * size_of(to.dtype));
+  }
 }
 
 }  // namespace fastdil::FASTDIL_ISA

@@ -27,8 +27,9 @@ struct Span {
   // Quickest when `rows` come soon after this span.
   Span moved_to(Range rows) const {
     Span next{batch, rows.begin, rows.size(), sequence, frame + rows.begin - row};
-    if (!batch->lengths)
+    if (!batch->lengths) {
       return {batch, next.row, next.count, next.row / batch->frames, next.row % batch->frames};
+    }
     if (next.frame < 0) next = {batch, next.row, next.count, 0, next.row};
     while (next.count > 0 && next.frame >= batch->lengths[next.sequence])
       next.frame -= batch->lengths[next.sequence++];

@@ -88,8 +88,9 @@ void Layers::forward(int64_t layer, Matrix x, Matrix out) {
 
 void Layers::backward(int64_t layer, const LayerBackward& pass) {
   const int64_t branches = count_branches(call_, layer, folded_);
-  for (int64_t index = 0; index < branches; ++index)
+  for (int64_t index = 0; index < branches; ++index) {
     branch_backward(Branch(call_, layer, index, folded_), pass);
+  }
   for (int64_t index = 0; pass.propagate && index < branches; ++index) {
     propagate(Branch(call_, layer, index, folded_), hidden_gradient_[index], pass.gradient);
   }

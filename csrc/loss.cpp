@@ -18,7 +18,7 @@ struct Sums {
 // A run of frames of one stage. Column c is the run's frame c-1, so it has a neighbour on each side.
 struct Window {
   Matrix logs, probabilities, gradient;  // (classes, columns)
-  float* pair_weights;                   // of the pair that ends at each column; 0 where there is none
+  float* pair_weights;                   // of the pair that ends at each column, where there is one
 };
 
 class Loss {
@@ -127,9 +127,9 @@ class Loss {
   // `value` in the lanes, from `column` on, that are among `columns`. A selection, as the rest may be NaN.
   static FASTDIL_INLINE Vec within(Range columns, int64_t column, Vec value) {
     const Ints index = lane_indices() + static_cast<int32_t>(column);
-    return (index >= static_cast<int32_t>(columns.begin)) & (index < static_cast<int32_t>(columns.end))
-               ? value
-               : Vec{};
+    const Ints inside =
+        (index >= static_cast<int32_t>(columns.begin)) & (index < static_cast<int32_t>(columns.end));
+    return inside ? value : Vec{};
   }
 
   // Over the pairs that end in the run.

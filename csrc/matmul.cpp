@@ -30,8 +30,9 @@ FASTDIL_INLINE void multiply_tile(const Panel& panel, int64_t first_row) {
   for (int row = 0; row < Rows; ++row) {
     if (!panel.accumulate) break;
     FASTDIL_UNROLL
-    for (int column = 0; column < Vectors * kLanes; column += kLineFloats)
+    for (int column = 0; column < Vectors * kLanes; column += kLineFloats) {
       __builtin_prefetch(out[row] + column);
+    }
   }
   Vec sums[Rows][Vectors] = {};
   const int64_t right_step = panel.right.stride;
@@ -73,8 +74,9 @@ FASTDIL_INLINE void multiply_tile(const Panel& panel, int64_t first_row) {
 template <int Vectors, bool Transposed>
 __attribute__((noinline)) void multiply_rows(const Panel& panel) {
   int64_t row = 0;
-  for (; row + kTileRows <= panel.rows; row += kTileRows)
+  for (; row + kTileRows <= panel.rows; row += kTileRows) {
     multiply_tile<kTileRows, Vectors, Transposed>(panel, row);
+  }
   const int64_t rest = panel.rows - row;
   if (rest & 4) multiply_tile<4, Vectors, Transposed>(panel, row);
   if (rest & 2) multiply_tile<2, Vectors, Transposed>(panel, row);
@@ -114,10 +116,11 @@ void multiply_unpacked(Matrix out, Matrix left, View right, Shape shape) {
   for (int64_t column = 0; column < shape.columns;) {
     const bool whole = column + kColumns <= shape.columns;
     for (int64_t row = 0; row < shape.rows; ++row) {
-      if (whole)
+      if (whole) {
         dot_products<kColumns>(out[row] + column, left[row], columns.from(column), shape.depth);
-      else
+      } else {
         dot_products<1>(out[row] + column, left[row], columns.from(column), shape.depth);
+      }
     }
     column += whole ? kColumns : 1;
   }

@@ -75,9 +75,10 @@ void ShortLayers::linear(Matrix out, Matrix in, View weight, int64_t depth, int6
   parallel(call_.threads, split, [&](int64_t slot, Range share) {
     const Right packed(chunks_[slot].data, kPanelColumns, chunk_depth * kPanelColumns);
     for_pieces(share, along_rows ? kChunkLong : kChunkShort, [&](Range part) {
-      if (unpacked)
+      if (unpacked) {
         multiply_unpacked(out.from(0, part.begin), in, weight.from(0, part.begin),
                           {rows_, part.size(), depth});
+      }
       for_pieces({0, unpacked ? 0 : depth}, chunk_depth, [&](Range inner) {
         pack(packed, weight.from(inner.begin, part.begin), inner.size(), part.size());
         multiply(out.from(0, part.begin), in.from(0, inner.begin), packed, {rows_, part.size(), inner.size()},
@@ -166,8 +167,9 @@ void ShortLayers::backward(int64_t layer, const LayerBackward& pass) {
   linear(hidden_gradient_, update_, parameters_.mix(layer).weight, width, sides_ * width, gate);
 
   for (int64_t row = 0; pass.propagate && call_.batch.mask && row < rows_; ++row) {
-    for (int64_t channel = 0; channel < width; ++channel)
+    for (int64_t channel = 0; channel < width; ++channel) {
       pass.gradient[row][channel] *= call_.batch.mask[row];
+    }
   }
   for (int64_t side = 0; side < sides_; ++side) {
     write_gradients(wanted.dilated(layer, side), hidden_gradient_.from(0, side * width), windows_[side],

@@ -43,8 +43,9 @@ inline void log_softmax_backward(Matrix gradient, Matrix probabilities, int64_t 
   for (int64_t frame = 0; frame < frames; frame += kLanes) {
     Vec total{};
     for (int64_t k = 0; k < classes; ++k) total += load(gradient[k] + frame);
-    for (int64_t k = 0; k < classes; ++k)
+    for (int64_t k = 0; k < classes; ++k) {
       add_to(gradient[k] + frame, -total * load(probabilities[k] + frame));
+    }
   }
 }
 

@@ -12,11 +12,7 @@ template <class StageLayers>
 class Stage {
  public:
   Stage(const StageCall& call, Arena& arena, Arena overlaid)
-      : call_(call),
-        parameters_(call, call.parameters),
-
-        projections_(call, overlaid),
-        layers_(call, arena) {
+      : call_(call), parameters_(call, call.parameters), projections_(call, overlaid), layers_(call, arena) {
     arena.skip_past(overlaid);
     const auto take = [&](bool needed) { return take_activation(call, arena, needed); };
     if (!call.parameter_gradients) {
@@ -25,7 +21,6 @@ class Stage {
       return;
     }
     gradient_ = take(true);
-
     spare_[0] = take(!is_saved(0) || rebuilds_features());
     spare_[1] = take(!is_saved(0) && rebuilds_features() && call.depth == 1);
   }
@@ -60,13 +55,13 @@ class Stage {
       if (rebuild || wanted_before(layer + 1)) {
         layers_.backward(layer, {.x = is_saved(layer) ? saved(layer) : compute_first_activation(),
                                  .gradient = gradient_,
-
                                  .out = rebuilt,
                                  .propagate = wanted_before(layer)});
       }
-      if (last && call_.project_out) {
-        write_output_gradients(wanted.output_projection(),
-                               is_saved(call_.depth) ? saved(call_.depth) : rebuilt);
+      if (last && has_logits) {
+        const Conv1d projection = wanted.output_projection();
+        projections_.write_gradients({projection.weight, projection.bias, kAbsent}, logits(),
+                                     is_saved(call_.depth) ? saved(call_.depth) : rebuilt);
       }
     }
 
@@ -89,8 +84,8 @@ class Stage {
 
   Matrix saved(int64_t activation) const {
     const int64_t rows = call_.batch.size * call_.batch.frames;
-    return Matrix{call_.saved.activations, activation_stride(call_)}.from((activation - call_.saved.first) *
-                                                                          rows);
+    const Matrix first{call_.saved.activations, activation_stride(call_)};
+    return first.from((activation - call_.saved.first) * rows);
   }
 
   bool rebuilds_features() const {
@@ -114,17 +109,8 @@ class Stage {
     return x;
   }
 
-  void write_output_gradients(const Conv1d& projection, Matrix features) {
-    if (call_.logits.data) {
-      return projections_.write_gradients({projection.weight, projection.bias, kAbsent}, logits(), features);
-    }
-    if (projection.weight) clear(projection.weight, call_.classes, call_.width);
-    if (projection.bias) clear(projection.bias, 1, call_.classes);
-  }
-
   const StageCall& call_;
   const Parameters parameters_;
-
   Projections projections_;
   StageLayers layers_;
   Matrix spare_[2];  // for activations that are not saved

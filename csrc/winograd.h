@@ -64,11 +64,13 @@ class Winograd {
     for (int pair = 0; pair < kPairs; ++pair) {
       const double a = kPair[pair];
       double norm = 2 * a * a;
-      for (int other = 0; other < kPairs; ++other)
+      for (int other = 0; other < kPairs; ++other) {
         norm *= other == pair ? 1 : a * a - kPair[other] * kPair[other];
+      }
       double value = normalised ? 1 / norm : 1;
-      for (int power = 0; power < Columns; ++power, value *= a)
+      for (int power = 0; power < Columns; ++power, value *= a) {
         table.at[2 * pair + 1 + power % 2][power] = value;
+      }
     }
     return table;
   }

@@ -1,11 +1,6 @@
 #include "worker.h"
 
 namespace fastdil::FASTDIL_ISA {
-namespace {
-
-constexpr float kOne = 1;
-
-}  // namespace
 
 // A block is long enough to repay streaming the filter's terms through the L1 cache, and short enough to
 // stay in the L2 cache beside them. A backward pass also streams their gradients.
@@ -42,7 +37,6 @@ void Worker::for_blocks(Tiles tiles, int64_t next_layer, const Prefetch& prefetc
   TileCursor cursor(convolution_, call_.batch);
   Block blocks[2];
   Range guess{};
-
   for (int64_t index = 0;; ++index) {
     Block &block = blocks[index % 2], &next = blocks[1 - index % 2];
     const Range taken = tiles.dealer.take(tiles.slot);
@@ -67,8 +61,9 @@ void Worker::scatter(Matrix to, Matrix from, const Block& block) const {
   const int64_t width = call_.width;
   for (int64_t output = 0; output < block.frames; ++output) {
     float* target = to[block.row[output]];
-    for (int64_t column = 0; column < width; column += kLanes)
+    for (int64_t column = 0; column < width; column += kLanes) {
       store(target + column, load(from[output] + column));
+    }
   }
 }
 
@@ -142,8 +137,9 @@ void Worker::backward(Tiles tiles, const BackwardRows& rows, const Sums& sums) {
 
   const auto prefetch = [&](const Block& block, const Block& next) {
     prefetch_outputs(prefetcher_, rows.gradient, convolution_, needs_hidden ? block : next);
-    if (rows.hidden_gradient)
+    if (rows.hidden_gradient) {
       prefetch_outputs(prefetcher_, rows.hidden_gradient, convolution_, folded ? next : block);
+    }
     if (rows.out) prefetch_outputs(prefetcher_, rows.out, convolution_, block);
     if (needs_inputs) prefetch_inputs(prefetcher_, rows.x, convolution_, next);
   };
@@ -154,8 +150,9 @@ void Worker::backward(Tiles tiles, const BackwardRows& rows, const Sums& sums) {
 
     branch_.residual.backward(update_, rows.gradient, {block.row, block.frames});
     if (wanted.mix_bias) add_rows(sums.mix_bias[0], update_, block.frames, width);
-    if (wanted.mix && !folded)
+    if (wanted.mix && !folded) {
       product(sums.mix, transposed(update_), hidden_, {width, width, block.frames}, !first);
+    }
 
     if (!folded) compute_hidden_gradient(block);
     const Matrix hidden_gradient = folded ? update_ : hidden_;
@@ -183,8 +180,8 @@ void Worker::propagate(Tiles tiles, Matrix hidden_gradient, Matrix gradient) {
     multiply_terms(block);
     transform_outputs(points_, convolution_, block, [=, &block](int64_t output) {
       const int64_t row = block.row[output];
-      return [target = gradient[row], factor = mask ? mask + row : &kOne](int64_t column, Vec value) {
-        store(target + column, load(target + column) * *factor + value);
+      return [target = gradient[row], factor = mask ? mask[row] : 1](int64_t column, Vec value) {
+        store(target + column, load(target + column) * factor + value);
       };
     });
   });

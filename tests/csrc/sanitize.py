@@ -50,7 +50,9 @@ def run_tests():
     tests = Path(__file__).parent
     # A report goes straight to stderr and ends the process, so pytest must not hold that back.
     options = ["-q", "--capture=sys", "-k", "cpu-", *sys.argv[1:]]
-    return pytest.main([str(tests), str(tests.parent / "ops"), *options])
+    return pytest.main(
+        [*map(str, (tests, tests.parent / "ops", tests.parent / "test_streaming.py")), *options]
+    )
 
 
 if __name__ == "__main__":
