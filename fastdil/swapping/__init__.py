@@ -1,9 +1,9 @@
 """Runs the dilated layers of anyone's model on the fused kernels.
 
 `tracing` runs a `forward` in a `sandbox` of `standins`. That yields a `program` of its tensor operations
-(`recording`) and `guards` on all else that it read (`reading`). `layers` and `stacks` rewrite the program
-to call `execution`. `plans` keeps the results, `attachment` puts them on a module, and `survey` does so
-for a whole model.
+(`recording`) and `guards` on all else that it read (`reading`, `sizes`). `layers` and `stacks` rewrite
+the program to call `execution`. `plans` keeps the results, `attachment` puts them on a module, and `survey`
+does so for a whole model.
 """
 
 from fastdil.swapping.report import Report

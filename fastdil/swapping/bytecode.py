@@ -4,6 +4,7 @@ import dis
 from collections.abc import Collection, Sequence
 from functools import lru_cache
 from types import CodeType, FrameType
+from typing import NamedTuple
 
 _REFUSED = {
     **dict.fromkeys(("STORE_GLOBAL", "DELETE_GLOBAL"), "changes a global variable"),
@@ -20,8 +21,12 @@ def hidden_effect(code: CodeType) -> str | None:
     return _scan(code, code.co_freevars)
 
 
+def _steps(code: CodeType) -> list[dis.Instruction]:
+    return [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
+
+
 def _scan(code: CodeType, outer_variables: Collection[str]) -> str | None:
-    steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
+    steps = _steps(code)
     for place, step in enumerate(steps):
         if step.opname in _REFUSED:
             return _REFUSED[step.opname]
@@ -41,6 +46,40 @@ def _is_plain_identity_test(steps: Sequence[dis.Instruction]) -> bool:
     if right.opname != "LOAD_CONST" or test.is_jump_target:
         return False
     return right.argval is None or (left.opname == "LOAD_ATTR" and not right.is_jump_target)
+
+
+class IdentityTests(NamedTuple):
+    """What a function compares by `is`. A `Symbol` is never None there, whatever its value will be."""
+
+    parameters: frozenset[str]  # those that still hold what was passed
+    attributes: frozenset[str]
+    others: bool
+
+
+@lru_cache(maxsize=1024)
+def identity_tests(code: CodeType) -> IdentityTests:
+    steps = _steps(code)
+    passed = set(code.co_varnames[: code.co_argcount + code.co_kwonlyargcount])
+    for step in steps:
+        if step.opname.startswith("STORE_FAST"):
+            passed.difference_update(step.argval if type(step.argval) is tuple else [step.argval])
+    parameters, attributes, others = set(), set(), False
+    for place, step in enumerate(steps):
+        if step.opname != "IS_OP" and not step.opname.endswith(("_IF_NONE", "_IF_NOT_NONE")):
+            continue
+        load, *rest = steps[place - (2 if step.opname == "IS_OP" else 1) : place + 1]
+        if any(later.is_jump_target for later in rest):  # the operand may come from elsewhere
+            others = True
+        elif load.opname == "LOAD_ATTR":
+            attributes.add(load.argval)
+        elif load.opname.startswith("LOAD_FAST") and load.argval in passed:
+            parameters.add(load.argval)
+        else:
+            others |= load.opname != "LOAD_GLOBAL"
+    for inner in (identity_tests(inner) for inner in code.co_consts if isinstance(inner, CodeType)):
+        attributes |= inner.attributes
+        others |= inner.others or bool(inner.parameters)
+    return IdentityTests(frozenset(parameters), frozenset(attributes), others)
 
 
 def unpacked_count(frame: FrameType) -> int | None:

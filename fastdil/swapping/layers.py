@@ -3,11 +3,13 @@
 from numbers import Integral
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
-from fastdil.swapping.program import Node, nodes_in
+from fastdil.swapping.program import Node, measured, nodes_in
 
 _COPIES = ("contiguous", "clone")
+_CASTS = ("to", "cuda", "float", "type_as")
 _WHOLE = slice(None)
 _TIME_AXES = (2, -1)
 
@@ -40,6 +42,8 @@ class Layer(NamedTuple):
     dilated: list[Conv]
     mix: Conv
     rate: Node | float
+    keeps_layout: bool  # its output has the strides of its input
+    lengths: dict[Node, Node]  # each size that it crops to, with the tensor whose length that is
 
 
 class _Crop(NamedTuple):
@@ -58,7 +62,16 @@ def residual_operands(node: Node) -> list[tuple[Node, Node]]:
     pair = node.arguments("input", "other") if node.name in ("add", "iadd", "add_") else None
     if pair is None or not all(isinstance(operand, Node) for operand in pair):
         return []
-    return [(pair[0], pair[1]), (pair[1], pair[0])] if node.name == "add" else [(pair[1], pair[0])]
+    first, second = pair
+    spares_first = node.name == "add" or _copied_input(first, second, ("clone",)) is not None
+    return [(first, second), (second, first)] if spares_first else [(second, first)]
+
+
+def _copied_input(copy: Node, update: Node, names: tuple[str, ...] = _COPIES) -> Node | None:
+    """The tensor that was copied, if the copy was made for the sum and not for the update."""
+    if copy.name in names and len(copy.args) == 1 and copy not in ancestors(update, copy.args[0]):
+        return copy.args[0]
+    return None
 
 
 def as_conv(node: Node) -> Conv:
@@ -94,15 +107,16 @@ def match_layer(total: Node, x: Node, update: Node) -> Layer:
 class _Matcher:
     def __init__(self, total: Node, x: Node) -> None:
         self.total, self.x, self.calls = total, x, [total]
+        self.lengths: dict[Node, Node] = {}
 
     def layer(self, update: Node) -> Layer:
-        if (
-            self.x.name in _COPIES
-            and len(self.x.args) == 1
-            and self.x not in ancestors(update, self.x.args[0])
-        ):
+        # A sum takes the layout of its first operand, and an update is contiguous.
+        keeps_layout = self.total.arguments("input", "other") == [self.x, update]
+        if (original := _copied_input(self.x, update)) is not None:
+            layout = self.x.kwargs.get("memory_format", torch.preserve_format)
+            keeps_layout &= self.x.name == "clone" and layout == torch.preserve_format
             self.calls.append(self.x)
-            self.x = self.x.args[0]
+            self.x = original
         node, crop = self._skip(update, _Crop())
         rate: Any = 0.0
         if node.name in ("dropout", "dropout_"):
@@ -135,7 +149,19 @@ class _Matcher:
             raise Mismatch("its width changes inside")
         form = "residual" if len(sides) == 1 else "official" if relu_last else "paper"
         dilated = [side.conv for side in sides]
-        return Layer(self.x, self.total, self.calls, form, size, *first[1:], dilated, mix, rate)
+        return Layer(
+            self.x,
+            self.total,
+            self.calls,
+            form,
+            size,
+            *first[1:],
+            dilated,
+            mix,
+            rate,
+            keeps_layout,
+            self.lengths,
+        )
 
     def _before(self, node: Node, crop: _Crop) -> tuple[Node, _Crop]:
         self.calls.append(node)
@@ -170,13 +196,12 @@ class _Matcher:
         return None
 
     def _is_length(self, node: Any) -> bool:
-        if not isinstance(node, Node):
+        """Whether it is the length of the input or of an earlier tensor, which each call must compare."""
+        found = measured(node)
+        if found is None or found[1] not in _TIME_AXES or found[0].index > self.x.index:
             return False
-        if node.name == "size":
-            return node.arguments("input", "dim") in ([self.x, 2], [self.x, -1])
-        if node.name != "getitem" or node.args[1] not in _TIME_AXES or not isinstance(node.args[0], Node):
-            return False
-        return (node.args[0].name, node.args[0].args) in (("getattr", (self.x, "shape")), ("size", (self.x,)))
+        self.lengths[node] = found[0]
+        return True
 
     def _side(self, node: Node, crop: _Crop) -> _Side:
         if node.name != "conv1d":
@@ -214,15 +239,19 @@ class _Matcher:
 
     def _prefix(self, node: Node) -> tuple[int, int, bool]:
         """Padding that was concatenated in front: zeros, or the first frame repeated."""
+        casts = []
+        while node.name in _CASTS and node.function is None:
+            casts.append(node)
+            node = node.args[0]
         sizes = node.args if node.name == "zeros" else node.args[1:]
         sizes = tuple(sizes[0]) if len(sizes) == 1 and isinstance(sizes[0], tuple | list) else sizes
         if len(sizes) == 3 and node.is_pure:
-            self.calls.append(node)
+            self.calls += (*casts, node)
             if node.name in ("zeros", "new_zeros"):
                 return _integer(sizes[2]), 0, False
             frame = node.args[0]
             is_first = _time_slice(frame) in (slice(1), slice(0, 1)) and frame.args[0] is self.x
-            if node.name in ("repeat", "expand") and is_first and _integer(sizes[2]) >= 0:
+            if node.name in ("repeat", "expand") and is_first and not casts and _integer(sizes[2]) >= 0:
                 self.calls.append(frame)
                 return _integer(sizes[2]), 0, True
         raise Mismatch("it pads with neither zeros nor the end frames")
@@ -267,7 +296,7 @@ def _dropout_rate(node: Node) -> Node | float:
 
 
 def _concatenated(node: Node, axes: tuple[int, int]) -> list[Node] | None:
-    found = node.arguments("tensors", dim=0) if node.name in ("cat", "concat") else None
+    found = node.arguments("tensors", dim=0) if node.name == "cat" else None
     if found is None or found[1] not in axes or not isinstance(found[0], tuple | list) or len(found[0]) != 2:
         return None
     return list(nodes_in(found[0]))

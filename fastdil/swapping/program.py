@@ -7,10 +7,10 @@ from typing import Any
 
 # Without `out` or `inplace`, these change no tensor.
 _PURE = frozenset(
-    {"conv1d", "softmax", "pad", "cat", "concat", "stack", "zeros", "new_zeros", "clone"}
-    | {"add", "sub", "mul", "floordiv", "invert", "eq", "ne", "lt", "gt", "size", "getattr", "getitem"}
+    {"conv1d", "softmax", "pad", "cat", "stack", "zeros", "new_zeros", "clone"}
+    | {"add", "sub", "mul", "floordiv", "invert", "eq", "ne", "lt", "le", "gt", "ge"}
     | {"narrow", "unsqueeze", "view", "reshape", "expand", "repeat", "transpose", "permute", "contiguous"}
-    | {"to", "float", "type_as", "detach"}
+    | {"to", "cuda", "float", "type_as", "detach", "size", "getattr", "getitem"}
 )
 
 
@@ -54,6 +54,23 @@ def nodes_in(value: Any) -> Iterator[Node]:
     elif isinstance(value, tuple | list | dict):
         for item in value.values() if isinstance(value, dict) else value:
             yield from nodes_in(item)
+
+
+def shape_owner(value: Any) -> Node | None:
+    """The `x` of `x.shape` or `x.size()`."""
+    if not isinstance(value, Node) or value.kwargs:
+        return None
+    return value.args[0] if (value.name, value.args[1:]) in (("getattr", ("shape",)), ("size", ())) else None
+
+
+def measured(value: Any) -> tuple[Node, int] | None:
+    """The `x` and `axis` of `x.shape[axis]` or `x.size(axis)`."""
+    tensor = axis = None
+    if isinstance(value, Node) and value.name == "size":
+        tensor, axis = value.arguments("input", "dim") or (None, None)
+    elif isinstance(value, Node) and value.name == "getitem":
+        tensor, axis = shape_owner(value.args[0]), value.args[1]
+    return (tensor, axis) if tensor is not None and type(axis) is int else None
 
 
 class Code:

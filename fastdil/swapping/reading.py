@@ -6,6 +6,7 @@ from collections import OrderedDict
 from collections.abc import Callable
 from enum import Enum
 from functools import partial
+from keyword import iskeyword
 from types import BuiltinFunctionType, CellType, FunctionType, MethodType, ModuleType
 from typing import Any
 
@@ -94,7 +95,7 @@ class Reader:
     def global_variable(self, namespace: dict[str, Any], name: str) -> Any:
         home = sys.modules.get(namespace.get("__name__", ""))
         if home is not None and vars(home) is namespace:
-            return self.read(f"{self.guards.name(home)}.{name}", namespace[name])
+            return self.read(_path(self.guards.name(home), name), namespace[name])
         return self.read(f"{self.guards.name(namespace)}[{name!r}]", namespace[name])
 
     def cell(self, cell: CellType) -> Any:
@@ -108,7 +109,7 @@ class Reader:
             return self.stored[name][1]
         self.names_read.add(name)
         value, source = holder._swap_value, holder._swap_source
-        path = f"{source}.{name}" if name.isidentifier() else f"getattr({source}, {name!r})"
+        path = _path(source, name)
         if isinstance(value, ModuleType):
             return self.read(path, getattr(value, name))
         kind = type(value)
@@ -191,6 +192,13 @@ class Reader:
 
 class BoundMethod(partial[Any]):
     """A stand-in for a function, with a stand-in for `self`."""
+
+
+def _path(source: str, name: str) -> str:
+    """Not every name can follow a dot: pytest's assertions use the global `@pytest_ar`."""
+    return (
+        f"{source}.{name}" if name.isidentifier() and not iskeyword(name) else f"getattr({source}, {name!r})"
+    )
 
 
 def _cell_reader(cell: CellType) -> Callable[[], Any]:

@@ -9,11 +9,13 @@ from torch import Tensor, nn
 
 from fastdil.swapping import bytecode
 from fastdil.swapping.guards import Guards
-from fastdil.swapping.program import Node
+from fastdil.swapping.program import Node, shape_owner
+from fastdil.swapping.sizes import Sizes
 from fastdil.swapping.standins import Symbol, Untraceable, is_constant
 
 _FIELDS = ("shape", "device", "dtype", "T", "mT", "data", "values", "indices")
 _KEEP_RANK = ("cat", "conv1d", "relu", "dropout", "softmax", "pad", "contiguous", "clone", "transpose")
+_RETURN_NOTHING = ("backward", "retain_grad", "record_stream")
 _MOST_CALLS = 100_000
 
 
@@ -25,6 +27,8 @@ class Recorder:
         self.owners: list[nn.Module] = []  # the modules whose `forward` is running
         self._ranks: dict[Node, int] = {}
         self._unguarded_ranks: list[str] = []
+        self._sizes = Sizes(guards, self.inputs, self._ranks)
+        self.may_be_none: set[Node] = set()
 
     def input(self, source: str, example: Any = None) -> Symbol:
         node = Node(len(self.inputs) + len(self.calls), "input", example=example)
@@ -37,11 +41,37 @@ class Recorder:
     def record(self, name: str, function: Any, args: tuple[Any, ...], kwargs: Any = None) -> Symbol:
         if len(self.calls) >= _MOST_CALLS:
             raise Untraceable(f"makes over {_MOST_CALLS} calls")
+        if name in ("cat", "concat", "concatenate"):
+            name = "cat"
+            if "axis" in kwargs and "dim" not in kwargs:
+                kwargs = {"dim" if key == "axis" else key: value for key, value in kwargs.items()}
         index = len(self.inputs) + len(self.calls)
         call = Node(index, name, function, operand(args), operand(kwargs or {}), self.owners[-1])
         self.calls.append(call)
         self._infer_rank(call)
+        if name.startswith("_") or name in _RETURN_NOTHING or self._may_index_a_tuple(call):
+            self.may_be_none.add(call)
         return Symbol(self, call)
+
+    def _may_index_a_tuple(self, call: Node) -> bool:
+        """An item of a call's results may be None, as attention weights are unless asked for."""
+        if call.name != "getitem" or type(call.args[1]) in (tuple, slice):
+            return False
+        whole = call.args[0].args[0] if call.args[0].name == "unpack" else call.args[0]
+        return whole not in self._ranks and shape_owner(whole) is None
+
+    def truth(self, test: Node) -> bool:
+        self._guard_ranks()
+        holds = self._sizes.truth(test)
+        if holds is None:
+            raise Untraceable("branches on a tensor, or on a size that the inputs' shapes do not show")
+        return holds
+
+    def length(self, node: Node) -> int:
+        rank = self.rank(shape_owner(node))
+        if rank is None:
+            raise Untraceable("needs a tensor's value or size in Python")
+        return rank
 
     def attribute(self, symbol: Symbol, name: str) -> Any:
         if name in ("dim", "ndim") and (rank := self.rank(symbol._swap_node)) is not None:
@@ -56,22 +86,23 @@ class Recorder:
         count = bytecode.unpacked_count(sys._getframe(2))  # the caller of Symbol.__iter__
         if count is None:
             raise Untraceable("loops over a tensor")
-        whole = symbol._swap_node
-        is_shape = whole.name == "size" or (whole.name == "getattr" and whole.args[1] == "shape")
-        if not (is_shape and self.rank(whole.args[0]) == count):
+        if self.rank(shape_owner(symbol._swap_node)) != count:
             symbol = self.record("unpack", _unpacked, (symbol, count))
         return iter([self.record("getitem", operator.getitem, (symbol, i)) for i in range(count)])
 
-    def rank(self, node: Node) -> int | None:
+    def rank(self, node: Node | None) -> int | None:
         """The number of axes, if the node is surely a tensor and the inputs' numbers decide it."""
+        self._guard_ranks()
+        return None if node is None else self._ranks.get(node)
+
+    def _guard_ranks(self) -> None:
         while self._unguarded_ranks:
             self.guards.require(self._unguarded_ranks.pop())
-        return self._ranks.get(node)
 
     def _infer_rank(self, call: Node) -> None:
         operands = call.inputs[-1:] if call.name == "cat" else call.args
         known = [self._ranks.get(one) if isinstance(one, Node) else None for one in operands]
-        if call.name.endswith("_") and call.name not in ("relu_", "add_", "mul_"):
+        if "out" in call.kwargs or (call.name.endswith("_") and call.name not in ("relu_", "add_", "mul_")):
             self._ranks.clear()  # such as unsqueeze_
         elif not known or known[0] is None:
             return

@@ -79,6 +79,8 @@ def _isinstance(value: Any, kinds: Any) -> bool:
 def _getattr(holder: Any, name: str, *default: Any) -> Any:
     if name.startswith("__") or not (isinstance(holder, Sealed) or is_constant(holder)):
         raise Untraceable(f"looks up .{name}")
+    if default and type(holder) is Symbol and holder._swap_recorder.rank(holder._swap_node) is None:
+        raise Untraceable("branches on a type")
     return getattr(holder, name, *default)
 
 

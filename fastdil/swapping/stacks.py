@@ -134,17 +134,16 @@ class Fusion:
 
     def _stays_unchanged(self, node: Node) -> bool:
         return all(
-            user.is_pure
-            and (user.name in ("softmax", "cat", "concat", "stack") or self._stays_unchanged(user))
+            user.is_pure and (user.name in ("softmax", "cat", "stack") or self._stays_unchanged(user))
             for user in self.users[node]
         )
 
     def _members(self, stack: Stack) -> list[Node]:
         """Its calls, and those between them that serve nothing else, such as slices of the mask."""
         members, first = set(stack.calls), min(call.index for call in stack.calls)
+        kept = {stack.input, *stack.masks[:1], *_foreign_lengths(stack)}
         for call in reversed(self._between(first, stack.output.index)):
-            kept = call is stack.input or call in stack.masks[:1]
-            if call.is_pure and not kept and self.users[call] <= members:
+            if call.is_pure and call not in kept and self.users[call] <= members:
                 members.add(call)
         return sorted(members, key=lambda call: call.index)
 
@@ -199,10 +198,8 @@ def _fused_call(stack: Stack, members: list[Node]) -> Node:
         pads_a_copy=bare_input and all(conv.input is not stack.input for conv in first.dilated),
         keeps_layout=bare_input
         and stack.project_out is None
-        and all(
-            layer.input in (layer.output.inputs[0], *layer.output.inputs[0].args[:1])
-            for layer in stack.layers
-        ),
+        and all(layer.keeps_layout for layer in stack.layers),
+        mask_first=any(call.name == "mul" and call.inputs[0] in stack.masks for call in stack.calls),
         lacks_bias=any(conv.bias is None for conv in convs),
     )
     args = (
@@ -211,11 +208,18 @@ def _fused_call(stack: Stack, members: list[Node]) -> Node:
         stack.input,
         [tensor for conv in convs for tensor in (conv.weight, conv.bias)],
         stack.masks[0] if stack.masks else None,
+        _foreign_lengths(stack),
         habits,
         fallback,
         tuple(inputs),
     )
     return Node(stack.output.index, "stack of layers", execution.run_stack, args)
+
+
+def _foreign_lengths(stack: Stack) -> list[Node]:
+    """The sizes that its layers crop to, except those of its own tensors, which all have one length."""
+    own = {stack.input, *(end for layer in stack.layers for end in (layer.input, layer.output))}
+    return [size for layer in stack.layers for size, tensor in layer.lengths.items() if tensor not in own]
 
 
 def _joined(chain: Sequence[Stack]) -> Stack:

@@ -39,7 +39,7 @@ class Sealed:
 
     __slots__ = ()
     __array_ufunc__ = None  # numpy's scalars then leave arithmetic to the other operand
-    __bool__ = _refusal("branches on a tensor or its shape")
+    __bool__ = _refusal("branches on an argument")
     __eq__ = __ne__ = __hash__ = _refusal("compares objects")
     __repr__ = __str__ = __format__ = _refusal("formats a value")
     __iter__ = __len__ = __contains__ = __index__ = _refusal("needs a tensor's value or size in Python")
@@ -64,6 +64,12 @@ class Symbol(Sealed):
 
     def __iter__(self) -> Iterator[Any]:
         return self._swap_recorder.unpack(self)
+
+    def __bool__(self) -> bool:
+        return self._swap_recorder.truth(self._swap_node)
+
+    def __len__(self) -> int:
+        return self._swap_recorder.length(self._swap_node)
 
 
 def _record_operator(name: str, reflected: bool = False) -> None:

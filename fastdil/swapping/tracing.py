@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from fastdil.swapping import bytecode
 from fastdil.swapping.guards import Guards
 from fastdil.swapping.reading import TENSOR_TYPES, BoundMethod, Reader
 from fastdil.swapping.recording import Recorder, operand
@@ -17,12 +18,11 @@ from fastdil.swapping.sandbox import sandboxed
 from fastdil.swapping.standins import Sealed, StandIn, Symbol, Untraceable, is_constant
 
 _PURE_LIBRARIES = ("math", "itertools")
+_TESTS_FOR_NONE = "has an `is None` test, and a call that may return None"
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+_STATELESS_PARTS = (nn.ReLU, nn.Identity, nn.Softmax, nn.ConstantPad1d, nn.ZeroPad1d, nn.ReplicationPad1d)
 # torch's modules that a stack can be made of. Its others are called, not traced.
-_PARTS = (
-    *(nn.Conv1d, nn.ReLU, nn.Dropout, nn.Identity, nn.Softmax, nn.Sequential),
-    *(nn.ConstantPad1d, nn.ZeroPad1d, nn.ReplicationPad1d),
-)
+_PARTS = (nn.Conv1d, nn.Dropout, nn.Sequential, *_STATELESS_PARTS)
 
 
 class Tracer:
@@ -30,6 +30,8 @@ class Tracer:
         self.guards = Guards()
         self.recorder = Recorder(self.guards)
         self.reader = Reader(self, self.guards, self.recorder)
+        self._identity_tests: set[bytecode.IdentityTests] = set()
+        self._may_hold_no_tensor: set[str] = set()  # names of attributes that were set
 
     def trace(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], blind: bool) -> Any:
         """The result of the class's `forward`. If `blind`, it must not use numbers or objects passed."""
@@ -47,7 +49,16 @@ class Tracer:
         forward = self.reader.member(self.reader.read("module", module), type(module), "forward")
         result = operand(forward(*positional, **named), self.reader.copies)
         self.reader.check_copies_unchanged()
+        self._check_identity_tests()
         return result
+
+    def _check_identity_tests(self) -> None:
+        """No stand-in notices `is`, so none may have reached it in place of a None or a bool."""
+        for tests in self._identity_tests:
+            if tests.others and self.recorder.may_be_none:
+                raise Untraceable(_TESTS_FOR_NONE)
+            if names := tests.attributes & self._may_hold_no_tensor:
+                raise Untraceable(f"sets .{min(names)} and tests it with `is`")
 
     def store(self, holder: StandIn, name: str, value: Any) -> None:
         """A `forward` may keep a tensor on a module, if nothing that it has read depends on that."""
@@ -62,6 +73,8 @@ class Tracer:
             raise Untraceable(f"sets .{name}")
         self.recorder.record("setattr", setattr, (self.recorder.input(holder._swap_source), name, value))
         self.reader.stored[name] = (holder, value)
+        if self.recorder.rank(value._swap_node) is None:
+            self._may_hold_no_tensor.add(name)
 
     def call(self, callee: StandIn, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         self.reader.check_still_known()
@@ -73,13 +86,23 @@ class Tracer:
         if _is_tensor_function(value):
             return self.recorder.record(value.__name__, value, args, kwargs)
         if isinstance(value, FunctionType):
-            return sandboxed(self.reader, callee, args)(*args, **kwargs)
+            return self._call_function(callee, args, kwargs)
         if isinstance(value, BuiltinFunctionType | type) and value.__module__ in _PURE_LIBRARIES:
             return value(*args, **kwargs)
-        if (value is nn.ReLU or value is nn.Softmax) and is_constant((*args, *kwargs.values())):
+        if any(value is part for part in _STATELESS_PARTS) and is_constant((*args, *kwargs.values())):
             made = value(*args, **kwargs)
             return self.reader.read(self.guards.name(made), made)
         raise Untraceable(f"calls {getattr(value, '__name__', type(value).__name__)}")
+
+    def _call_function(self, callee: StandIn, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        code = callee._swap_value.__code__
+        copy, tests = sandboxed(self.reader, callee, args), bytecode.identity_tests(code)
+        self._identity_tests.add(tests)
+        for name, value in (*zip(code.co_varnames[: code.co_argcount], args, strict=False), *kwargs.items()):
+            is_tested_symbol = name in tests.parameters and type(value) is Symbol
+            if is_tested_symbol and value._swap_node in self.recorder.may_be_none:
+                raise Untraceable(_TESTS_FOR_NONE)
+        return copy(*args, **kwargs)
 
     def _call_module(self, callee: StandIn, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         module, source = callee._swap_value, callee._swap_source
@@ -96,7 +119,10 @@ class Tracer:
                 self.reader.check_still_known()
         elif kind in _PARTS or not from_torch or not _is_torchs(callee.forward):
             return self._enter(callee, args, kwargs)
-        return self.recorder.record(kind.__name__, _call, (self.recorder.input(source), *args), kwargs)
+        result = self.recorder.record(kind.__name__, _call, (self.recorder.input(source), *args), kwargs)
+        if hooked:
+            self.recorder.may_be_none.add(result._swap_node)
+        return result
 
     def _enter(self, callee: StandIn, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         module, source, forward = callee._swap_value, callee._swap_source, callee.forward

@@ -160,6 +160,60 @@ def test_arguments_choose_their_own_branch():
         twins.swapped(x)
 
 
+def test_a_comparison_of_sizes_is_decided_for_each_call():
+    def forward(s, x):
+        out = s.layers[0](s.first(x))
+        out = s.layers[1](out) if out.shape[0] > 1 else -out
+        return s.layers[2](out) if x.size(2) >= FRAMES else out
+
+    twins = Twins(written(Net, forward))
+    for _ in range(2):
+        assert twins.compare(frames()) == [3]
+        assert twins.compare(frames()[:1]) == [1, 1]
+        assert twins.compare(frames(count=FRAMES - 1)) == [2]
+
+
+def test_sizes_follow_broadcasting():
+    def forward(s, x, scale):
+        x = x * scale
+        return x + s.update(x) if x.shape[0] == 1 else x
+
+    twins = Twins(written(Layer, lambda s, x, scale: forward(s, x + s.update(x), scale)))
+    x = frames(WIDTH)
+    assert twins.compare(x[:1], x[:1]) == [1, 1]
+    assert twins.compare(x[:1], x) == [1]
+    assert twins.compare(x, x[:1]) == [1]
+
+
+def expects_its_width(s, x):
+    assert x.shape[1] == s.expected, "channels"
+    return x + s.update(x)
+
+
+def test_an_assertion_on_a_size_still_fails():
+    twins = Twins(net_of(expects_its_width, extra={"expected": WIDTH}))
+    assert twins.compare(frames()) == [3]
+    with pytest.raises(AssertionError, match="channels"):
+        twins.swapped.layers[0](frames())
+    twins.swapped.layers[1].expected += 1
+    with pytest.raises(AssertionError, match="channels"):
+        twins.swapped(frames())
+
+
+def test_an_assertion_on_a_size_compiles_once_for_all_lengths():
+    twins, graphs = Twins(net_of(expects_its_width, extra={"expected": WIDTH})), []
+
+    def backend(graph, _):
+        graphs.append(graph.code)
+        return graph
+
+    compiled = torch.compile(twins.swapped, backend=backend, fullgraph=True, dynamic=True)
+    for x in (frames(), frames(count=30)):
+        torch.testing.assert_close(compiled(x), twins.plain(x))
+    assert len(graphs) == 1
+    assert "conv1d" not in graphs[0]
+
+
 def test_an_unused_argument_may_differ_on_every_call():
     twins = Twins(written(Layer, lambda s, x, video: x + s.update(x)))
     with fused_calls() as specs:

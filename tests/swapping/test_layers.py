@@ -33,6 +33,30 @@ def checks_its_input(s, x):
     return x + s.update(x)
 
 
+def checks_its_shape(s, x):
+    assert len(x.shape) == 3
+    _, channels, _ = x.shape
+    assert channels == s.wide.in_channels
+    if x.size(-2) != WIDTH or x.shape[0] < 1:
+        raise ValueError(f"got {x.shape}")
+    return s.update(x) + x
+
+
+def adds_to_a_clone(s, x):
+    out = x.clone()
+    out += s.update(x)
+    return out
+
+
+def moved_zeros_in_front(s, x):
+    padding = torch.zeros(x.shape[0], x.shape[1], s.reach).to(x.device)
+    return finish(s, x, s.wide(torch.cat([padding, x], 2)))
+
+
+def joined_by(join):
+    return lambda: net_of(lambda s, x: x + F.relu(s.fuse(join([s.wide(x), s.other(x)]))), extra=DUAL_PARTS)
+
+
 class CausalConv(nn.Conv1d):
     def forward(self, x):
         return super().forward(F.pad(x, (2 * self.dilation[0], 0)))
@@ -95,6 +119,8 @@ KINDS = {
     "dual, causal": lambda: dual(causal=True),
     "dual, as a class": lambda: Net(lambda d: plain.DualDilatedLayer(4 // d, d, WIDTH)),
     "dual, a ReLU on each side": lambda: net_of(relu_on_each_side, extra=DUAL_PARTS),
+    "dual, axis=1": joined_by(lambda sides: torch.cat(sides, axis=1)),
+    "dual, concatenate": joined_by(lambda sides: torch.concatenate(sides, 1)),
     "kernel size 5": lambda: Net(lambda d: Layer(d, 5)),
     "dilation past the end": lambda: Net(lambda d: Layer(4096 * d)),
     "numpy dilation": lambda: Net(lambda d: Layer(np.int64(d))),
@@ -109,6 +135,8 @@ KINDS = {
     "cloned residual": lambda: net_of(lambda s, x: x.clone() + s.update(x)),
     "in place": lambda: net_of(in_place),
     "checks its input": lambda: net_of(checks_its_input),
+    "checks its shape": lambda: net_of(checks_its_shape),
+    "in place on a clone": lambda: net_of(adds_to_a_clone),
     "sequential": lambda: Net(lambda d: Block(wide(d, padding=d))),
     "bare weights": lambda: Net(BareWeights),
     "causal, F.pad": lambda: net_of(lambda s, x: finish(s, x, s.wide(F.pad(x, [s.reach, 0]))), padding=0),
@@ -123,6 +151,10 @@ KINDS = {
         lambda s, x: finish(s, x, s.wide(torch.cat([x[:, :, :1].repeat(1, 1, s.reach), x], -1))), padding=0
     ),
     "causal, padding module": lambda: Net(lambda d: Block(nn.ConstantPad1d((2 * d, 0), 0.0), wide(d))),
+    "causal, padding module made on the spot": lambda: net_of(
+        lambda s, x: finish(s, x, s.wide(nn.ConstantPad1d((s.reach, 0), 0)(x))), padding=0
+    ),
+    "causal, moved zeros in front": lambda: net_of(moved_zeros_in_front, padding=0),
     "causal, subclass": lambda: Net(lambda d: Block(CausalConv(WIDTH, WIDTH, 3, dilation=d))),
     "causal, chomp": lambda: Net(lambda d: Block(wide(d, padding=2 * d), Chomp(2 * d))),
     "causal, cropped to size": lambda: padded_twice(lambda s, x: finish(s, x, s.wide(x)[:, :, : x.size(2)])),
@@ -200,6 +232,24 @@ def overwrites_its_input(s, x):
     return x
 
 
+def adds_to_an_alias(s, x):
+    x = x * 1
+    out = x.contiguous()
+    out += s.mix(F.relu(s.wide(F.pad(x, (s.reach, 0)))))
+    return out * x
+
+
+def reads_the_clone_later(s, x):
+    out = x.clone()
+    out.add_(s.update(x))
+    return out
+
+
+def rounds_its_padding(s, x):
+    padding = x[:, :, :1].repeat(1, 1, s.reach).to(torch.bfloat16)
+    return finish(s, x, s.wide(torch.cat([padding, x], 2)))
+
+
 def uses_hidden_twice(s, x):
     hidden = F.relu(s.wide(x))
     return x + s.mix(hidden) + hidden
@@ -221,6 +271,13 @@ NEAR_MISSES = {
     "scaled update": (replaced(lambda s, x: x + 0.5 * s.update(x)), "mul"),
     "weighted sum": (replaced(lambda s, x: torch.add(x, s.update(x), alpha=2)), "residual"),
     "overwritten input": (replaced(overwrites_its_input), "residual"),
+    "input overwritten through an alias": (lambda: net_of(adds_to_an_alias, padding=0), "residual"),
+    "clone read later": (replaced(reads_the_clone_later), "used elsewhere"),
+    "rounded padding": (lambda: net_of(rounds_its_padding, padding=0), "pads with neither"),
+    "branch on an unknown size": (
+        replaced(lambda s, x: x + s.update(x) if x.nonzero().shape[0] > 0 else x),
+        "size that the inputs' shapes do not show",
+    ),
     "hidden value used twice": (replaced(uses_hidden_twice), "used elsewhere"),
     "wide mix": (lambda: edited(lambda m: setattr(m, "mix", wide(1, padding=1))), "1x1"),
     "grouped": (lambda: Net(lambda d: Layer(d, groups=2)), "grouped"),

@@ -1,11 +1,15 @@
 """Layers join into the longest stacks that keep every value the model uses."""
 
+from itertools import permutations, product
+from unittest import mock
+
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
 
 from bench import plain
+from fastdil import ops
 from tests.support import relative_error
 from tests.swapping.support import (
     CLASSES,
@@ -156,10 +160,90 @@ def test_tensors_that_backward_did_not_need_may_still_be_overwritten():
     assert Twins(model).compare(frames()) == [1, 1]
 
 
-def test_a_transposed_input_gives_an_output_that_can_be_viewed_as_before():
-    twins, x = Twins(Layer()), frames(WIDTH).mT.contiguous().mT
+SUMS = {
+    "input first": lambda s, x, _: x + s.update(x),
+    "update first": lambda s, x, _: s.update(x) + x,
+    "keywords": lambda s, x, _: torch.add(other=x, input=s.update(x)),
+    "contiguous": lambda s, x, _: x.contiguous() + s.update(x),
+    "clone": lambda s, x, _: x.clone() + s.update(x),
+    "contiguous clone": lambda s, x, _: x.clone(memory_format=torch.contiguous_format) + s.update(x),
+    "clone, in place": lambda s, x, _: x.clone().add_(s.update(x)),
+    "mask last": lambda s, x, mask: (x + s.update(x)) * mask,
+    "mask first": lambda s, x, mask: mask * (x + s.update(x)),
+}
+
+
+def laid_out(tensor, order):
+    return torch.empty_permuted(tensor.shape, order).copy_(tensor)
+
+
+@pytest.mark.parametrize("name", SUMS)
+def test_the_output_can_be_viewed_as_before_in_any_layout(name):
+    twins = Twins(written(Layer, SUMS[name]))
+    for order, mask_order in product(permutations(range(3)), [(0, 1, 2), (2, 1, 0)]):
+        args = laid_out(frames(WIDTH), order), laid_out(frame_mask(1), mask_order)
+        assert twins.compare(*args) == [1]
+        assert twins.swapped(*args).stride() == twins.plain(*args).stride()
+
+
+def cropped_layers(s, x, length):
+    for layer in s.layers:
+        x = x + layer.update(x)[:, :, :length]
+    return x
+
+
+def padded_twice(forward):
+    return written(Net, forward, lambda dilation: Layer(dilation, padding=2 * dilation))
+
+
+def length_of_the_input(s, x):
+    length = x.shape[-1]
+    return s.last(cropped_layers(s, s.first(x), length))
+
+
+def length_of_the_projection(s, x):
+    x = s.first(x)
+    return s.last(cropped_layers(s, x, x.size(2)))
+
+
+@pytest.mark.parametrize("forward", [length_of_the_input, length_of_the_projection])
+def test_a_length_that_is_read_once_serves_every_crop(forward):
+    twins = Twins(padded_twice(forward))
+    assert twins.compare(frames()) == [3]
+    assert twins.specs[0].causal
+    assert twins.specs[0].project_in
+
+
+def test_a_crop_to_another_tensors_length_is_fused_only_where_that_is_the_same():
+    twins = Twins(padded_twice(lambda s, x, other: cropped_layers(s, s.first(x), other.shape[-1])))
+    assert twins.compare(frames(), frames()) == [3]
+    assert twins.compare(frames(), frames(count=1)) == []  # one frame of the update is broadcast
+
+
+@pytest.mark.parametrize("error", [TypeError, ValueError])
+def test_an_error_in_a_back_end_is_not_hidden(error, native):
+    twins, x = Twins(Layer().to(native.device)), frames(WIDTH).to(native.device)
     assert twins.compare(x) == [1]
-    assert twins.swapped(x).stride() == twins.plain(x).stride()
+    with mock.patch.object(ops, "stage", side_effect=error("launch")), pytest.raises(error, match="launch"):
+        twins.swapped(x)
+
+
+@pytest.mark.parametrize("projected", [False, True])
+def test_the_input_may_be_overwritten_under_autocast(projected, native):
+    def gradient(model, autocast=True):
+        leaf = x.clone().requires_grad_()
+        with torch.autocast(native.device, torch.bfloat16, autocast):
+            out = leaf * 1
+            out += model(out if autocast else out.clone())
+        return torch.autograd.grad(out.square().sum(), leaf)[0]
+
+    model = nn.Sequential(nn.Conv1d(WIDTH, WIDTH, 1), Layer()) if projected else Layer()
+    twins, x = Twins(model.to(native.device)), frames(WIDTH, 200).to(native.device)
+    with fused_calls() as specs:
+        actual = gradient(twins.swapped)
+    assert [spec.project_in for spec in specs] == [projected]
+    exact = gradient(twins.plain, autocast=False)
+    assert relative_error(actual, exact) <= 2 * relative_error(gradient(twins.plain), exact)
 
 
 def test_dropout_keeps_each_layers_rate_and_follows_later_changes(native):
@@ -178,10 +262,10 @@ def test_dropout_keeps_each_layers_rate_and_follows_later_changes(native):
     assert float(dropped) == pytest.approx(0.39, abs=0.02)
 
 
-@pytest.mark.parametrize("masked", [False, True])
-def test_autocast_gives_the_dtype_and_accuracy_of_the_written_code(masked, native):
+@pytest.mark.parametrize("mask_dtype", [None, torch.float32, torch.bool, torch.int64])
+def test_autocast_gives_the_dtype_and_accuracy_of_the_written_code(mask_dtype, native):
     twins = Twins(MODELS["MS-TCN"]().to(native.device))
-    args = (frames().to(native.device), frame_mask().to(native.device) if masked else None)
+    args = (frames().to(native.device), frame_mask().to(native.device, mask_dtype) if mask_dtype else None)
     exact = twins.plain(*args)
     with torch.autocast(native.device, torch.bfloat16), fused_calls() as specs:
         actual, expected = twins.swapped(*args), twins.plain(*args)

@@ -4,11 +4,12 @@ import random
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch import nn
 
 import fastdil
 from tests.support import assert_identical
-from tests.swapping.support import WIDTH, Layer, Net, Twins, frames, written
+from tests.swapping.support import WIDTH, Layer, Net, Twins, frame_mask, frames, written
 
 CALLS = 0
 
@@ -139,6 +140,76 @@ def test_identity_and_type_tests_see_the_real_objects():
         return s.layers[1](x) if same else s.layers[2](x)
 
     assert Twins(written(Net, forward)).compare(frames()) == [1]
+
+
+def attend(s, x, mask=None):
+    """The output, and None for the weights."""
+    h, a = s.layers[1](s.layers[0](s.first(x), mask), mask).permute(2, 0, 1), s.attention
+    weights = a.in_proj_weight, a.in_proj_bias, None, None, False, 0.0, a.out_proj.weight, a.out_proj.bias
+    return F.multi_head_attention_forward(h, h, h, WIDTH, 2, *weights, need_weights=False)
+
+
+def doubled_if(out, weights):
+    return out if weights is None else out * 2
+
+
+def checks_a_local(s, x):
+    out, weights = attend(s, x)
+    return out if weights is None else out * 2
+
+
+def checks_an_item(s, x):
+    pair = attend(s, x)
+    return pair[0] * (1 + (pair[1] is not None))
+
+
+def checks_in_a_helper(s, x):
+    out, weights = attend(s, x)
+    return doubled_if(out, weights=weights)
+
+
+def checks_in_a_generator(s, x):
+    out, weights = attend(s, x)
+    return out * sum(one is None for one in (out, weights))
+
+
+def checks_an_attribute(s, x):
+    out, s.weights = attend(s, x)
+    return out if s.weights is None else out * 2
+
+
+def looks_with_a_default(s, x):
+    out, weights = attend(s, x)
+    return out * getattr(weights, "T", 2)
+
+
+def keeps_a_flag(s, x):
+    s.is_wide = x.shape[1] > 1
+    return attend(s, x)[0] * (2 if s.is_wide is True else 1)
+
+
+def with_attention(forward):
+    return Twins(written(Net, forward, extra={"attention": nn.MultiheadAttention(WIDTH, 2)}))
+
+
+@pytest.mark.parametrize(
+    "forward",
+    [
+        *(checks_a_local, checks_an_item, checks_in_a_helper, checks_in_a_generator, checks_an_attribute),
+        *(looks_with_a_default, keeps_a_flag),
+    ],
+    ids=lambda forward: forward.__name__,
+)
+def test_a_result_that_is_no_tensor_takes_its_own_branch(forward):
+    twins = with_attention(forward)
+    assert twins.compare(frames()) == [1, 1]
+    assert [name for name, _ in twins.report.untraced] == ["Net"]
+
+
+def test_an_optional_argument_is_no_obstacle_beside_a_result_that_is_none():
+    twins = with_attention(lambda s, x, mask=None: attend(s, x, mask)[0])
+    assert twins.compare(frames()) == [2]
+    assert twins.compare(frames(), frame_mask()) == [2]
 
 
 def test_children_of_an_untraceable_parent_are_fused():
