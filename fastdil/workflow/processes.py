@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from importlib import import_module
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -69,6 +70,9 @@ def joined_team(device_name: str) -> Iterator[Team]:
         torch.cuda.set_device(device)
     starts = int(os.environ.get("WORLD_SIZE", 1)) > 1 and not dist.is_initialized()
     if starts:
+        # Torch loads this later anyway, and its default arguments would then keep the group alive.
+        # The group's threads would outlast the interpreter, which sometimes aborts the process.
+        import_module("torch.distributed.nn")
         dist.init_process_group("nccl" if gpus else "gloo")
     try:
         with torch.random.fork_rng(gpus):

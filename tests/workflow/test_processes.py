@@ -1,5 +1,7 @@
 """Training under torchrun, with gloo on the loopback interface."""
 
+import sys
+
 import pytest
 import torch
 
@@ -40,3 +42,18 @@ def test_non_finite_features_stop_every_process_with_one_message(data, out):
     result = torchrun("train", data, "--out", out, *TINY_FLAGS)
     assert result.returncode != 0
     assert result.stderr.count("c.npy: non-finite features") == 1
+
+
+THREADS_AFTER_TRAINING = """
+import pathlib, sys
+from fastdil.workflow.training import train
+train(*sys.argv[1:], epochs=1, layers=1, stages=1, device="cpu")
+print("threads:", *(path.read_text() for path in pathlib.Path("/proc/self/task").glob("*/comm")))
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_no_thread_of_the_process_group_is_left_to_abort_the_exit(data, out):
+    result = torchrun(data, out, program=("--no-python", sys.executable, "-c", THREADS_AFTER_TRAINING))
+    assert result.stdout.count("threads:") == 2, result.stderr
+    assert "gloo" not in result.stdout
