@@ -33,7 +33,7 @@ AVX512 = [*AVX2, "-mavx512f", "-mavx512vl", "-mavx512bw", "-mavx512dq"]
 
 HELP = """
 fastdil could not build its CPU kernels: {error}
-They need a C++17 compiler (GCC 11 or Clang 13, or later; set CXX to choose one) and Python's headers.
+They need a C++17 compiler (GCC 11 or Clang 14, or later; set CXX to choose one) and Python's headers.
 To install without them, set FASTDIL_NO_EXTENSION=1. CPU tensors then run in plain PyTorch, at its speed."""
 
 

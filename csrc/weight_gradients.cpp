@@ -6,7 +6,6 @@ WeightGradients::WeightGradients(const StageCall& call, Arena& arena)
     : call_(call), gradients_(call, call.parameter_gradients), layout_{call.width, call.kernel_size} {
   const int64_t width = call.parameter_gradients ? call.width : 0;
   const int64_t slots = min(call.threads.count, ceil_div(width, kWeightChunk));
-
   scratch_ = arena.matrices(slots, kWeightChunk * call.kernel_size + 1, width);
 }
 
