@@ -139,6 +139,7 @@ class Share(NamedTuple):
     start: Wide
     size: Wide
     splits: int
+    least_tiles: int = 1  # for each split: a copy of a large region costs more than it saves on fewer
 
 
 class Backward(_Pass):
@@ -222,7 +223,7 @@ class Backward(_Pass):
 
         group_programs = self.weight_grad_jobs() * min(depth, self.group_size)
         return [
-            Share(Wide(inputs), Wide(own), layers_wanted * splits(group_programs)),
+            Share(Wide(inputs), Wide(own), layers_wanted * splits(group_programs), least_tiles=3),
             Share(Wide(0), Wide(inputs), input_wanted * splits(_pieces(plan.inputs or width) * width.blocks)),
             Share(
                 Wide(inputs + own),

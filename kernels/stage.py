@@ -54,8 +54,8 @@ def backward(call: StageCall, saved: Sequence[Tensor], incoming: StageOutputs, g
     )
 
     regions, used = [], 0
-    for start, size, most_splits in work.shares:
-        regions.append(Region(start, size, Wide(used), min(most_splits, row_tiles)))
+    for start, size, most_splits, least_tiles in work.shares:
+        regions.append(Region(start, size, Wide(used), min(most_splits, ceil_div(row_tiles, least_tiles))))
         used += size * regions[-1].splits
     partials = scratch.new_empty(used, dtype=torch.float32)
     parameters = Tensors(call.parameters) if kinds.folded else None

@@ -23,7 +23,6 @@ OMP_NUM_THREADS=1 timeout 200 "${pytest[@]}" -n auto --maxprocesses 11 -k 'trito
 sanitize() {
   # Without torch's caching allocator each buffer is an allocation of its own, so that overruns show.
   PYTORCH_NO_CUDA_MEMORY_CACHING=1 timeout 70 compute-sanitizer --tool "$1" --error-exitcode 1 \
-    --kernel-name 'regex=^(enter|leave|pack|unfold|edge_sums|add_splits|(layer|hidden|loss|projection)_.*)_kernel$' \
     "$python" -m tests.kernels.every_kernel >"$results/$1.log" 2>&1
 }
 if command -v compute-sanitizer >/dev/null; then

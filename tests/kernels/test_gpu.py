@@ -1,7 +1,9 @@
 """What only a GPU can show."""
 
+import copy
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -112,6 +114,32 @@ def test_one_graph_serves_any_shorter_length():
     step.lengths.fill_(1234)
     graph.replay()
     assert_identical(results, step())
+
+
+def test_the_manuals_graphed_loop_trains_as_a_plain_loop_does():
+    manual = (Path(__file__).parents[2] / "docs/gpu.md").read_text()
+    videos = [
+        (torch.randn(2048, n, device="cuda"), torch.randint(19, (n,), device="cuda")) for n in (300, 500, 77)
+    ]
+    model, criterion = fastdil.MS_TCN2(11, 10, 3, 64, 2048, 19).cuda().eval(), fastdil.SegmentationLoss()
+    names = {
+        "torch": torch,
+        "model": copy.deepcopy(model),
+        "criterion": criterion,
+        "videos": videos,
+        "longest": 500,
+    }
+    exec(manual.split("```python")[1].split("```")[0], names)
+
+    optimizer = torch.optim.Adam(model.parameters(), 5e-4, fused=True, capturable=True)
+    for video in (videos[0], *videos):
+        names["load"](*video)
+        optimizer.zero_grad()
+        criterion(
+            model(names["x"], lengths=names["lengths"]), names["target"], lengths=names["lengths"]
+        ).backward()
+        optimizer.step()
+    assert_identical(names["model"].state_dict(), model.state_dict())
 
 
 def test_kernels_run_on_the_current_stream():
