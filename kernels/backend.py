@@ -23,9 +23,7 @@ def refusal(device: torch.device) -> str | None:
     if find_spec("triton") is None:
         return 'Triton is not installed: pip install "fastdil[triton]"'
     if device.type == "cpu":
-        return (
-            None if _module("launch").interpreting() else "it takes CPU tensors only with TRITON_INTERPRET=1"
-        )
+        return None if _module("launch").INTERPRETED else "it takes CPU tensors only with TRITON_INTERPRET=1"
     if device.type != "cuda" or torch.version.hip is not None:
         return f"it needs tensors on an NVIDIA GPU, not on {device}"
     if torch.cuda.get_device_capability(device) < (8, 0):

@@ -69,10 +69,7 @@ _TYPE_NAMES = {
 _NUMBERS = frozenset((int, Wide, float))
 _BY_TYPE = {*_NUMBERS, type(None)}  # their types say all there is to say of them
 compiled_kernels: dict[tuple[Any, ...], Any] = {}
-
-
-def interpreting() -> bool:
-    return bool(triton.knobs.runtime.interpret)
+INTERPRETED = bool(triton.knobs.runtime.interpret)  # fixed as the kernels are defined
 
 
 def _lowered(args: Sequence[Any], kinds: list[Any]) -> tuple[Any, ...]:
@@ -159,7 +156,7 @@ class Program:
 
     def run(self, device: torch.device, inputs: Sequence[Any]) -> None:
         """Launches everything on the current stream of `device`."""
-        if device.type != "cuda":
+        if INTERPRETED:
             for launch in self.launches:
                 kernel, _, grid, args = launch.given(inputs)
                 kernel[grid](*args)
