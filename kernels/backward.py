@@ -169,7 +169,7 @@ class Backward(Pass):
         tiles = weight_grad_tiles(self.tiles)
         self.program.add(
             weight_grads.layer_weight_grad_kernel,
-            Options(4, 3),
+            Options(4, 4 if tiles.columns == 128 else 3),
             (self.weight_grad_jobs(), len(members), AT.layer_splits),
             *(group, AT.layer_region, AT.partials, AT.activations, AT.hidden, AT.scratch),
             *(AT.batch, self.plan.layers, tiles),
@@ -217,7 +217,7 @@ class Backward(Pass):
         if unfold:
             self.program.add(
                 packing.unfold_kernel,
-                Options(8),
+                self.packing_options(),
                 (plan.width.blocks**2, 2 * (plan.layers.size + 1), plan.stage.depth),
                 *(AT.flat, self.shares[0].start, AT.partials, AT.parameters, 2 * plan.stage.project_in),
                 *(plan.layers, plan.width),

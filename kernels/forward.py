@@ -3,7 +3,6 @@
 from fastdil.kernels import layers, packing
 from fastdil.kernels.device import Chip
 from fastdil.kernels.frames import ABSENT
-from fastdil.kernels.launch import Options
 from fastdil.kernels.plan import (
     Plan,
     Tiles,
@@ -38,7 +37,7 @@ class Forward(Pass):
         projected = sum(outside.blocks for outside in (plan.inputs, plan.classes) if outside)
         self.program.add(
             packing.pack_kernel,
-            Options(8),
+            self.packing_options(),
             (blocks * (projected + plan.stage.depth * plan.layers.matrices * blocks), 1, 1),
             *(AT.weights, plan.transposes_start if save else 0, AT.biases, AT.parameters),
             *(plan.inputs, projection_tiles(tiles, plan.inputs)),

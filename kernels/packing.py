@@ -27,11 +27,18 @@ class Packed(NamedTuple):
 
 
 @triton.jit
+def _pointers(matrix: Matrix, rows: tl.tensor, columns: tl.tensor) -> tl.tensor:
+    # A tap's columns are only nearly contiguous. As in frames.py, the hint steers coalescing alone.
+    across = tl.max_contiguous(columns * matrix.column_stride, columns.shape[0])
+    return (matrix.ptr + rows * matrix.row_stride)[:, None] + across[None, :]
+
+
+@triton.jit
 def _load(
     matrix: Matrix, rows: tl.tensor, columns: tl.tensor, HEIGHT: tl.constexpr, WIDTH: tl.constexpr
 ) -> tl.tensor:
-    pointers = matrix.ptr + rows[:, None] * matrix.row_stride + columns[None, :] * matrix.column_stride
-    return tl.load(pointers, (rows < HEIGHT)[:, None] & (columns < WIDTH)[None, :], 0.0).to(tl.float32)
+    inside = (rows < HEIGHT)[:, None] & (columns < WIDTH)[None, :]
+    return tl.load(_pointers(matrix, rows, columns), inside, 0.0).to(tl.float32)
 
 
 @triton.jit
@@ -40,34 +47,46 @@ def _load_vector(ptr: tl.tensor, indices: tl.tensor, SIZE: tl.constexpr) -> tl.t
 
 
 @triton.jit
-def _transposed(matrix: Matrix) -> Matrix:
-    return Matrix(matrix.ptr, matrix.column_stride, matrix.row_stride)
+def _load_square(
+    matrix: Matrix, rows: tl.tensor, columns: tl.tensor, TRANSPOSE: tl.constexpr, WIDTH: tl.constexpr
+) -> tl.tensor:
+    if TRANSPOSE:
+        block = tl.trans(_load(matrix, columns, rows, WIDTH.size, WIDTH.size))
+    else:
+        block = _load(matrix, rows, columns, WIDTH.size, WIDTH.size)
+    return block
 
 
 @triton.jit
 def _multiply(
-    left: Matrix, right: Matrix, rows: tl.tensor, columns: tl.tensor, total: tl.tensor, WIDTH: tl.constexpr
+    left: Matrix,
+    right: Matrix,
+    rows: tl.tensor,
+    columns: tl.tensor,
+    total: tl.tensor,
+    TRANSPOSE: tl.constexpr,
+    WIDTH: tl.constexpr,
 ) -> tl.tensor:
-    """A block of `total + left @ right`, for square matrices, as accurate as float32."""
+    """A block of `total + left @ right`, as accurate as float32. `TRANSPOSE` is "left", "right" or "neither"."""
     STEP: tl.constexpr = min(WIDTH.block, 32)
     for step in range(WIDTH.padded // STEP):
         inner = block_range(step, STEP)
-        a, b = (
-            _load(left, rows, inner, WIDTH.size, WIDTH.size),
-            _load(right, inner, columns, WIDTH.size, WIDTH.size),
-        )
+        a = _load_square(left, rows, inner, TRANSPOSE == "left", WIDTH)
+        b = _load_square(right, inner, columns, TRANSPOSE == "right", WIDTH)
         total = tl.dot(a, b, total, input_precision="tf32x3")
     return total
 
 
 @triton.jit
-def _apply(matrix: Matrix, vector_ptr: tl.tensor, rows: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
+def _apply(
+    matrix: Matrix, vector_ptr: tl.tensor, rows: tl.tensor, TRANSPOSE: tl.constexpr, WIDTH: tl.constexpr
+) -> tl.tensor:
     """A block of `matrix @ vector`."""
     total = tl.zeros(rows.shape, tl.float32)
     for block in range(WIDTH.blocks):
         inner = block_range(block, WIDTH.block)
         vector = _load_vector(vector_ptr, inner, WIDTH.size)
-        total += tl.sum(_load(matrix, rows, inner, WIDTH.size, WIDTH.size) * vector[None, :], 1)
+        total += tl.sum(_load_square(matrix, rows, inner, TRANSPOSE, WIDTH) * vector[None, :], 1)
     return total
 
 
@@ -137,7 +156,7 @@ def _pack_layer(
         block = tl.zeros((WIDTH.block, WIDTH.block), tl.float32)
         for side in range(conv, tl.where(place == LAYERS.anchor, 2, conv + 1)):
             tap = _tap(pick(parameters, first + 2 * side), place, LAYERS, WIDTH)
-            block = _multiply(_mix(mix_ptr, side, LAYERS, WIDTH), tap, rows, columns, block, WIDTH)
+            block = _multiply(_mix(mix_ptr, side, LAYERS, WIDTH), tap, rows, columns, block, "neither", WIDTH)
     elif index < LAYERS.taps:
         block = _load(
             _tap(pick(parameters, first + 2 * conv), place, LAYERS, WIDTH),
@@ -161,7 +180,7 @@ def _pack_layer(
         for own in tl.static_range(LAYERS.convs):
             own_ptr = pick(parameters, first + 2 * own + 1)
             if LAYERS.folded:
-                mix_bias += _apply(_mix(mix_ptr, own, LAYERS, WIDTH), own_ptr, rows, WIDTH)
+                mix_bias += _apply(_mix(mix_ptr, own, LAYERS, WIDTH), own_ptr, rows, False, WIDTH)
             else:
                 tl.store(bias_ptr + own * WIDTH.padded, _load_vector(own_ptr, rows, WIDTH.size))
         tl.store(bias_ptr + (0 if LAYERS.folded else 2 * WIDTH.padded), mix_bias)
@@ -243,22 +262,19 @@ def unfold_kernel(
     conv_start, grad_bias_ptr = side * LAYERS.conv_span, folded_ptr + (LAYERS.span - WIDTH.size)
     total = tl.zeros((WIDTH.block, WIDTH.block), tl.float32)
     if place < LAYERS.size:
-        mix = _transposed(_mix(pick(parameters, first + 4), side, LAYERS, WIDTH))
+        mix = _mix(pick(parameters, first + 4), side, LAYERS, WIDTH)
         total = _multiply(
-            mix, _folded_tap(folded_ptr + conv_start, place, WIDTH), rows, columns, total, WIDTH
+            mix, _folded_tap(folded_ptr + conv_start, place, WIDTH), rows, columns, total, "left", WIDTH
         )
-        offsets = (rows[:, None] * WIDTH.size + columns[None, :]) * LAYERS.size + place
-        tl.store(flat_ptr + conv_start + offsets, total, inside)
+        tl.store(_pointers(_tap(flat_ptr + conv_start, place, LAYERS, WIDTH), rows, columns), total, inside)
         if (place == 0) & (job % WIDTH.blocks == 0):
             bias_ptr = flat_ptr + conv_start + (LAYERS.conv_span - WIDTH.size)
-            tl.store(bias_ptr + rows, _apply(mix, grad_bias_ptr, rows, WIDTH), rows < WIDTH.size)
+            tl.store(bias_ptr + rows, _apply(mix, grad_bias_ptr, rows, True, WIDTH), rows < WIDTH.size)
     else:
         conv_ptr = pick(parameters, first + 2 * side)
         for tap in range(LAYERS.size):
             grad = _folded_tap(folded_ptr + conv_start, tap, WIDTH)
-            total = _multiply(
-                grad, _transposed(_tap(conv_ptr, tap, LAYERS, WIDTH)), rows, columns, total, WIDTH
-            )
+            total = _multiply(grad, _tap(conv_ptr, tap, LAYERS, WIDTH), rows, columns, total, "right", WIDTH)
         bias = _load_vector(pick(parameters, first + 2 * side + 1), columns, WIDTH.size)
         total += _load_vector(grad_bias_ptr, rows, WIDTH.size)[:, None] * bias[None, :]
         mix_ptr = flat_ptr + 2 * LAYERS.conv_span + side * WIDTH.size

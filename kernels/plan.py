@@ -45,11 +45,16 @@ class Tiles:
     step: int  # of the summed axis
 
 
+def _widest_columns(width: Axis, precision: str) -> int:
+    return 128 if width.padded % 128 == 0 and precision != "tf32x3" else width.block
+
+
 @cache
 def tiles(width: int, dtype: torch.dtype, tf32: bool, hopper: bool) -> Tiles:
     channels = axis(width)
     precision = "ieee" if dtype != torch.float32 else "tf32" if tf32 else "tf32x3"
-    columns = 128 if channels.padded % 128 == 0 and precision != "tf32x3" else channels.block
+    # Below a width of 512, wider tiles are too few to fill the chip at the length of a video.
+    columns = _widest_columns(channels, precision) if channels.padded >= 512 else channels.block
     # Three products a step triple the registers that operands need, and wide tiles fill shared memory.
     step = min(channels.block, 32 if precision == "tf32x3" or columns * dtype.itemsize > 256 else 64)
     # 64 rows are one wgmma. Other chips hold operands in registers too, and would spill at that height.
@@ -79,9 +84,9 @@ def weight_grad_tiles(layer_tiles: Tiles) -> Tiles:
     Hopper's wgmma cannot transpose float32 operands, and copying them transposed is slower than
     the older instruction that Triton uses for tiles under 64 high.
     """
-    return replace(
-        layer_tiles, step=min(layer_tiles.width.block, 64 if layer_tiles.precision == "ieee" else 32)
-    )
+    width, precision = layer_tiles.width, layer_tiles.precision
+    columns, step = _widest_columns(width, precision), min(width.block, 64 if precision == "ieee" else 32)
+    return replace(layer_tiles, rows=32 if columns == 128 else layer_tiles.rows, columns=columns, step=step)
 
 
 @dataclass(frozen=True, eq=False)

@@ -63,6 +63,10 @@ class Pass:
         stages = min(3, self.chip.shared_memory // step_bytes - 1 - self.plan.layers.replicate)
         return Options(8 if tiles.columns == (64 if self.chip.hopper else 128) else 4, max(stages, 1))
 
+    def packing_options(self) -> Options:
+        """A narrow stage has few programs, each of which must be quick; a wide one has many."""
+        return Options(8 if self.plan.width.blocks == 1 else 4)
+
     def layer(self, index: int, source: int, result: int, hidden: int, grads: int = 0) -> Layer:
         stage, convs = self.plan.stage, self.plan.layers.convs
         dilations = [min(d, MAX_ROWS) for d in stage.dilations[index * convs : (index + 1) * convs]]
