@@ -67,7 +67,7 @@ def _multiply(
     TRANSPOSE: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> tl.tensor:
-    """A block of `total + left @ right`, as accurate as float32. `TRANSPOSE` is "left", "right" or "neither"."""
+    """A block of `total + left @ right` to float32 accuracy. `TRANSPOSE`: "left", "right" or "neither"."""
     STEP: tl.constexpr = min(WIDTH.block, 32)
     for step in range(WIDTH.padded // STEP):
         inner = block_range(step, STEP)
