@@ -1,6 +1,7 @@
 """The `fastdil` command. Each subcommand imports its libraries when it runs."""
 
 import io
+import re
 import sys
 
 import typer
@@ -8,6 +9,11 @@ import typer
 from fastdil.cli import info, results, training
 from fastdil.cli.output import report_to_terminal, show_error
 from fastdil.workflow.reporting import InputError, PeerError
+
+# On the CPU, torch reports a failed allocation as a plain RuntimeError.
+_OUT_OF_MEMORY = re.compile(
+    "out of memory|not enough memory|can't allocate memory|bad_alloc|size calculation overflowed"
+)
 
 app = typer.Typer(
     help="Temporal action segmentation with MS-TCN and MS-TCN++ on fused kernels.",
@@ -38,4 +44,11 @@ def main(arguments: list[str] | None = None) -> None:
     except OSError as error:
         path = error.filename2 or error.filename
         show_error(f"{path}: {error.strerror}" if path else error)
+        sys.exit(1)
+    except (MemoryError, RuntimeError) as error:
+        if isinstance(error, RuntimeError) and not _OUT_OF_MEMORY.search(str(error)):
+            raise
+        show_error(
+            "out of memory; use shorter videos, or train a new run with a smaller --width or --batch-size"
+        )
         sys.exit(1)

@@ -27,7 +27,7 @@ Background = Annotated[
     list[str] | None,
     Option(
         metavar="CLASS",
-        show_default="background",
+        show_default="the run's, or background",
         help="A class that Edit and F1 leave out. Repeat it for several; '' for none.",
     ),
 ]

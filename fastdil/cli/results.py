@@ -46,7 +46,9 @@ def predict(
 def evaluate(
     data: Data,
     predictions: Annotated[Path, Argument(help="A folder of predictions, or a run folder.")],
-    split: Annotated[str, split_option("The split; all averages over PREDICTIONS/split_<n>.")] = "1",
+    split: Annotated[
+        str | None, split_option("By default the run's, or 1; all averages over PREDICTIONS/split_<n>.")
+    ] = None,
     background: Background = None,
     as_json: Annotated[bool, Option("--json", help="Print one JSON object.")] = False,
     per_video: Annotated[bool, Option("--per-video", help="Also score each video.")] = False,
@@ -62,7 +64,10 @@ def evaluate(
     from fastdil.workflow.dataset import DataFolder
     from fastdil.workflow.metrics import mean_scores, scores_of
 
-    numbers = DataFolder(data).splits() if split == ALL_SPLITS else [int(split)]
+    if split == ALL_SPLITS:
+        numbers = DataFolder(data).splits()
+    else:
+        numbers = [int(split) if split else evaluation.find_predictions(predictions, None).split]
     splits = {n: evaluation.tally_videos(data, predictions, split=n, background=background) for n in numbers}
     videos = {video: one for tallies in splits.values() for video, one in tallies.items()}
     details: dict[str, Any] = {}
@@ -86,7 +91,9 @@ def plot(
     data: Data,
     predictions: Annotated[list[Path], Argument(help="Folders of predictions, or run folders.")],
     out: Annotated[Path, Option(help="The picture to write: .png, .pdf, .svg and so on.")],
-    split: Annotated[int, Option(help="The split whose test videos are drawn.")] = 1,
+    split: Annotated[
+        int | None, Option(help="The split whose test videos are drawn.", show_default="the run's, or 1")
+    ] = None,
     video: Annotated[list[str] | None, Option(help="A video to draw; repeat it.", show_default="6")] = None,
     name: Annotated[list[str] | None, Option(help="A caption for each folder, in their order.")] = None,
     fps: Annotated[float | None, Option(help="Labels per second, for an axis in seconds.")] = None,

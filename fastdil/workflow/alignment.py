@@ -7,6 +7,7 @@ from typing import NamedTuple
 from fastdil.workflow.reporting import InputError, log
 
 MOST_SURPLUS_FRAMES = 20  # what a 21-frame I3D window can lose at the ends
+ALREADY_SAMPLED = (None, "features", "labels")
 
 
 class Sampling(NamedTuple):
@@ -21,10 +22,38 @@ class Sampling(NamedTuple):
         return cls(*(1 if already_sampled == files else rate for files in ("features", "labels")))
 
     def comparable(self, features: int, labels: int) -> tuple[int, int]:
-        """Both counts at the lower of the two files' frame rates."""
+        """Both counts at the higher frame rate, where one in N stands for its frames give or take N-1."""
         if self.feature_step == self.label_step:
             return features, labels
-        return -(-features // self.feature_step), -(-labels // self.label_step)
+        return _spanned(features, self.label_step, labels), _spanned(labels, self.feature_step, features)
+
+    def fit(self, features: int, labels: int) -> int:
+        """2 for lengths that agree, 1 for those that nearly do, else 0."""
+        ours, theirs = self.comparable(features, labels)
+        return (ours == theirs) + nearly_equal(ours, theirs)
+
+    def predicted_frames(self, features: int, labels: int | None = None) -> int:
+        """How long a prediction is. It ends with the labels, if their count is known."""
+        frames = -(-features * self.label_step // self.feature_step)
+        if labels is None or not self.fit(features, labels):
+            return frames
+        if self.feature_step < self.label_step:
+            frames = _spanned(features, self.label_step, labels)
+        return min(frames, labels)
+
+
+def _spanned(count: int, step: int, other: int) -> int:
+    return min(max(other, count * step - (step - 1)), count * step + (step - 1))
+
+
+def find_already_sampled(
+    rate: int, lengths: Sequence[tuple[int, int]], usual: str | None = None
+) -> str | None:
+    """What best explains the videos' counts of features and labels, for `Sampling.at_rate`."""
+    return max(
+        (usual, *ALREADY_SAMPLED),
+        key=lambda files: sum(Sampling.at_rate(rate, files).fit(*pair) for pair in lengths),
+    )
 
 
 def official_sample_rate(*paths: Path) -> int:

@@ -85,6 +85,10 @@ def read_official(path: Path) -> tuple[Weights, Settings, int, int]:
             dual_layers=any(".layers.0.conv_fusion." in key for key in weights),
             pass_features=stages > 1 and weights[f"{later}.0.conv_1x1.weight"].shape[1] > num_classes,
         )
+    except InputError as error:
+        raise InputError(
+            f"{path}: records neither dilations nor causality, and the official ones do not fit it: {error}"
+        ) from None
     except (KeyError, ValueError, AttributeError, TypeError, IndexError) as error:
         raise InputError(
             f"{path}: not the state_dict of an official MS-TCN or MS-TCN++ model; "

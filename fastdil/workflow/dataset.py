@@ -41,8 +41,7 @@ class DataFolder:
         for number, line in enumerate(read_lines(path), 1):
             if not line or line.startswith("#"):
                 continue
-            # Only the last component counts, so no name leads out of a folder.
-            name = re.sub(r"\.(txt|npy)$", "", re.split(r"[/\\]", line)[-1])
+            name = video_name(line)
             if not is_file_name(name):
                 raise InputError(f"{path}, line {number}: {line[:80]!r} does not name a video")
             if name in lines:
@@ -58,6 +57,11 @@ class DataFolder:
         if not numbers:
             raise InputError(f"{self.path / 'splits'}: holds no test.split<n>.bundle")
         return numbers
+
+
+def video_name(text: str) -> str:
+    """Only the last component counts, so no name leads out of a folder."""
+    return re.sub(r"\.(txt|npy)$", "", re.split(r"[/\\]", text)[-1])
 
 
 def is_file_name(name: str) -> bool:

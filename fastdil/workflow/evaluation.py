@@ -4,36 +4,45 @@ from collections.abc import Mapping, Sequence
 from itertools import pairwise
 from math import inf
 from pathlib import Path
+from typing import NamedTuple
 
+from fastdil.workflow import runs
 from fastdil.workflow.alignment import length_mismatch, nearly_equal, report_cuts
 from fastdil.workflow.dataset import DataFolder, split_folder
 from fastdil.workflow.files import PathLike
 from fastdil.workflow.labels import Labels, canonical, read_prediction
 from fastdil.workflow.metrics import Scores, Tally, scores_of, tally
 from fastdil.workflow.reporting import InputError
-from fastdil.workflow.runs import PREDICTIONS, is_run
 
 DURATION_LIMITS = (60.0, 90.0)  # seconds, as in the MS-TCN++ paper
 
 
 def evaluate(
-    data: PathLike, predictions: PathLike, *, split: int = 1, background: Sequence[str] | None = None
+    data: PathLike,
+    predictions: PathLike,
+    *,
+    split: int | None = None,
+    background: Sequence[str] | None = None,
 ) -> Scores:
-    """F1@{10,25,50}, Edit and Acc on a split's test videos."""
+    """F1@{10,25,50}, Edit and Acc on a split's test videos. A run supplies its own split and background."""
     return scores_of(list(tally_videos(data, predictions, split=split, background=background).values()))
 
 
 def tally_videos(
-    data: PathLike, predictions: PathLike, *, split: int = 1, background: Sequence[str] | None = None
+    data: PathLike,
+    predictions: PathLike,
+    *,
+    split: int | None = None,
+    background: Sequence[str] | None = None,
 ) -> dict[str, Tally]:
     """Each test video's counts. `metrics.scores_of` scores any selection of them."""
     folder = DataFolder(data)
-    ignored = background_indices(folder, background)
-    source = predictions_folder(Path(predictions), split)
+    source = find_predictions(Path(predictions), split)
+    ignored = background_indices(folder, source.background if background is None else background)
     tallies, surplus = {}, []
-    for video in folder.videos("test", split):
+    for video in folder.videos("test", source.split):
         truth = folder.labels(video)
-        predicted = matching_prediction(folder, source, video, truth)
+        predicted = matching_prediction(folder, source.folder, video, truth)
         tallies[video] = tally(predicted, truth, ignored)
         surplus.append((video, len(predicted) - len(truth)))
     report_cuts("predictions", surplus)
@@ -65,12 +74,29 @@ def background_indices(data: DataFolder, names: Sequence[str] | None) -> list[in
     return [known.index(canonical(name)) for name in names if name]
 
 
-def predictions_folder(path: Path, split: int) -> Path:
-    """Looks inside a cross-validation and inside a run."""
-    if not path.is_dir():
-        raise InputError(f"{path}: no such folder of predictions")
-    path = split_folder(path, split) if split_folder(path, split).is_dir() else path
-    return path / PREDICTIONS if is_run(path) else path
+class Predictions(NamedTuple):
+    folder: Path
+    split: int
+    background: list[str] | None = None
+    of_run: bool = False
+
+
+def find_predictions(path: Path, split: int | None) -> Predictions:
+    """Looks inside a cross-validation and inside a run. The split is by default the run's, or 1."""
+    number = 1 if split is None else split
+    path = split_folder(path, number) if split_folder(path, number).is_dir() else path
+    home = path if runs.is_run(path) else runs.run_of_predictions(path)
+    if home is None:
+        if not path.is_dir():
+            raise InputError(f"{path}: no such folder of predictions")
+        return Predictions(path, number)
+    run = runs.read_run(home)
+    if not (home / runs.SCORES).exists():
+        command = "refine" if run.refiner else "train"
+        raise InputError(f"{home}: has not finished; continue it with `fastdil {command} --resume`")
+    if run.split is None or split not in (None, run.split):
+        raise InputError(f"{home}: holds the predictions of split {run.split}, not of split {split}")
+    return Predictions(home / runs.PREDICTIONS, run.split, run.background, of_run=True)
 
 
 def matching_prediction(data: DataFolder, source: Path, video: str, truth: Labels) -> Labels:
@@ -78,6 +104,6 @@ def matching_prediction(data: DataFolder, source: Path, video: str, truth: Label
     path = with_suffix if not path.exists() and with_suffix.exists() else path
     predicted = read_prediction(path, data.classes)
     if not nearly_equal(len(predicted), len(truth)):
-        remedy = "`predict --sample-rate {0}` repeats each prediction {0} times"
+        remedy = "`predict` on this data folder with --sample-rate {} writes at the labels' rate"
         raise length_mismatch(path, len(predicted), data.labels_path(video), len(truth), remedy)
     return predicted

@@ -1,5 +1,6 @@
 """Feature files: their headers are checked up front, and their contents mapped on demand."""
 
+import zlib
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -7,6 +8,8 @@ from typing import NamedTuple
 import numpy as np
 
 from fastdil.workflow.reporting import InputError
+
+_PROBES = 8  # along each axis, so that a fingerprint reads only a few pages
 
 
 class FeatureFile(NamedTuple):
@@ -18,6 +21,13 @@ class FeatureFile(NamedTuple):
         """Every `step`th frame, as a (D,T) view of the file."""
         array = map_array(self.path)
         return (array.T if self.transposed else array)[:, : self.frames : step]
+
+    def fingerprint(self) -> int:
+        """A checksum of a grid of values, which is the same in any layout and exact type."""
+        array = self.mapped()
+        grid = np.ix_(*(np.arange(_PROBES) * (size - 1) // (_PROBES - 1) for size in array.shape))
+        with np.errstate(over="ignore"):
+            return zlib.crc32(array[grid].astype("<f4").tobytes())
 
     def check_finite(self, step: int = 1) -> None:
         with np.errstate(over="ignore"):
@@ -44,18 +54,24 @@ def map_array(path: Path) -> np.ndarray:
     return np.asarray(array)
 
 
-def orient(paths: Sequence[Path], shapes: Sequence[tuple[int, ...]], dim: int) -> list[FeatureFile]:
-    """Finds each file's time axis. A square array is laid out like the files beside it."""
+def orient(
+    paths: Sequence[Path], shapes: Sequence[tuple[int, ...]], dim: int, usual: bool | None = False
+) -> list[FeatureFile]:
+    """Finds each file's time axis. A square array is laid out like the files beside it.
+
+    With none beside it, `usual` says whether it is (T,D); None means that either may be.
+    """
     for path, shape in zip(paths, shapes, strict=True):
         if dim not in shape:
             raise InputError(f"{path}: expected features of dimension {dim}, got the shape {shape}")
     layouts = {rows != dim for rows, columns in shapes if rows != columns}
+    layouts = layouts or ({False, True} if usual is None else {usual})
     files = []
     for path, (rows, columns) in zip(paths, shapes, strict=True):
         if rows == columns > 1 and len(layouts) > 1:
             raise InputError(
-                f"{path}: the shape {rows, columns} could be (D,T) or (T,D), and the other files "
-                "mix both; save them all as (D,T)"
+                f"{path}: the shape {rows, columns} could be (D,T) or (T,D), and the other files, "
+                "or those that the model trained on, mix both; pass it with files of only its own layout"
             )
         transposed = layouts == {True} if rows == columns else rows != dim
         files.append(FeatureFile(path, rows if transposed else columns, transposed))

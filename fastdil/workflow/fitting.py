@@ -23,6 +23,7 @@ from fastdil.workflow.videos import Video
 
 CHECK_EVERY = 64  # steps between reads of the losses, each of which waits for the GPU
 CHECKPOINT_SECONDS = 2.0  # epochs shorter than this share a checkpoint, which would outweigh them
+_IF_DIVERGED = "rescale the features or lower --learning-rate, and start again in a new --out"
 
 
 class Step(NamedTuple):
@@ -71,10 +72,18 @@ def plan_steps(samples: list[int], batch_size: int, team: Team) -> list[Step]:
     return steps
 
 
-class Trainer:
-    """Trains `model` in `folder`, continuing from the checkpoint there."""
+def check_not_past(folder: Path, epochs: int) -> None:
+    path = folder / runs.CHECKPOINT
+    if path.exists() and (done := len(read_tensors(path, "history")["history"])) > epochs:
+        raise InputError(f"{path}: is at epoch {done}, past --epochs {epochs}")
 
-    def __init__(self, model: nn.Module, task: Task, schedule: Schedule, folder: Path, team: Team) -> None:
+
+class Trainer:
+    """Trains `model` in `folder`. With `resume`, it continues from the checkpoint there, if there is one."""
+
+    def __init__(
+        self, model: nn.Module, task: Task, schedule: Schedule, folder: Path, team: Team, resume: bool
+    ) -> None:
         self.model, self.task, self.schedule, self.team = model.to(team.device), task, schedule, team
         self.checkpoint, self.log_file = folder / runs.CHECKPOINT, folder / runs.LOG
         self.optimizer = torch.optim.Adam(
@@ -83,7 +92,7 @@ class Trainer:
         self.history: list[dict[str, float]] = []
         self.saved_at = -math.inf
         with team.together():
-            if self.checkpoint.exists():
+            if resume and self.checkpoint.exists():
                 self._restore()
         self.parallel = self._replicate() if team.size > 1 else model
 
@@ -138,10 +147,7 @@ class Trainer:
             if not math.isfinite(loss):
                 with self.team.together():
                     videos = self.task.blame(step.samples)
-                    raise InputError(
-                        f"non-finite loss on {videos} in epoch {epoch}; "
-                        "check the scale of the features, or lower --learning-rate"
-                    )
+                    raise InputError(f"non-finite loss on {videos} in epoch {epoch}; {_IF_DIVERGED}")
         return [result[1:] for result in results]
 
     def _replicate(self) -> nn.Module:
@@ -158,7 +164,7 @@ class Trainer:
         if not nn.utils.parameters_to_vector(self.model.parameters()).isfinite().all():
             epoch = len(self.history)
             videos = self.task.blame(self._plan(epoch)[-1].samples)
-            raise InputError(f"non-finite weights after {videos} in epoch {epoch}; lower --learning-rate")
+            raise InputError(f"non-finite weights after {videos} in epoch {epoch}; {_IF_DIVERGED}")
         state = {
             "model": self.model.state_dict(),
             "optimizer": self.optimizer.state_dict(),
@@ -173,10 +179,6 @@ class Trainer:
         load_weights(self.model, state["model"], self.checkpoint)
         self.optimizer.load_state_dict(state["optimizer"])
         self.history = state["history"]
-        if len(self.history) > self.schedule.epochs:
-            raise InputError(
-                f"{self.checkpoint}: is at epoch {len(self.history)}, past --epochs {self.schedule.epochs}"
-            )
         if (processes := state["random"]["processes"]) != self.team.size:
             log.warning(f"{self.checkpoint}: was trained in {processes} processes, so batches now differ")
         if self.team.leads:

@@ -16,8 +16,8 @@ from matplotlib.patches import Patch
 from matplotlib.textpath import text_to_path
 
 from fastdil.intervals import runs_of
-from fastdil.workflow.dataset import DataFolder
-from fastdil.workflow.evaluation import background_indices, matching_prediction, predictions_folder
+from fastdil.workflow.dataset import DataFolder, video_name
+from fastdil.workflow.evaluation import background_indices, find_predictions, matching_prediction
 from fastdil.workflow.files import PathLike, replacing
 from fastdil.workflow.labels import Labels
 from fastdil.workflow.reporting import InputError, log, printable
@@ -38,13 +38,16 @@ def plot(
     predictions: Sequence[PathLike],
     out: PathLike,
     *,
-    split: int = 1,
+    split: int | None = None,
     videos: Sequence[str] | None = None,
     names: Sequence[str] | None = None,
     fps: float | None = None,
     background: Sequence[str] | None = None,
 ) -> Figure:
-    """Draws `videos`, by default a split's first test videos, in the format that `out`'s suffix names."""
+    """Draws `videos`, by default a split's first test videos, in the format that `out`'s suffix names.
+
+    The first run among `predictions` supplies the default split and background.
+    """
     folder, out = DataFolder(data), Path(out)
     file_format, formats = out.suffix[1:].lower(), FigureCanvasBase.get_supported_filetypes()
     if file_format not in formats:
@@ -53,7 +56,15 @@ def plot(
         raise InputError(f"--fps must be above 0, got {fps}")
     if names and len(names) != len(predictions):
         raise InputError(f"got {len(names)} of --name for {len(predictions)} folders of predictions")
-    if not videos:
+    if split is None:
+        found = (find_predictions(Path(path), None) for path in predictions if not _has_splits(Path(path)))
+        split = next((source.split for source in found if source.of_run), 1)
+    sources = [find_predictions(Path(path), split) for path in predictions]
+    if background is None:
+        background = next((source.background for source in sources if source.of_run), None)
+    if videos:
+        videos = [name if folder.labels_path(name).exists() else video_name(name) for name in videos]
+    else:
         available = folder.videos("test", split)
         videos = available[:DEFAULT_VIDEOS]
         if len(available) > len(videos):
@@ -61,11 +72,13 @@ def plot(
     if (bars := len(videos) * (1 + len(predictions))) > MOST_BARS:
         raise InputError(f"a plot holds at most {MOST_BARS} bars, got {bars}; choose fewer videos")
 
-    sources = [predictions_folder(Path(path), split) for path in predictions]
     timelines = {}
     for video in videos:
         truth = folder.labels(video)
-        timelines[video] = [truth, *(matching_prediction(folder, path, video, truth) for path in sources)]
+        timelines[video] = [
+            truth,
+            *(matching_prediction(folder, one.folder, video, truth) for one in sources),
+        ]
     rows = ["ground truth", *(names or _distinct_names([Path(path).absolute() for path in predictions]))]
     families = _font_families("".join([*folder.classes, *rows, *videos]))
     # Names are text, whatever dollar signs they hold.
@@ -78,9 +91,18 @@ def plot(
     with matplotlib.rc_context(style), warnings.catch_warnings():  # type: ignore[arg-type]
         warnings.filterwarnings("ignore", "Glyph .* missing")  # reported once, above
         figure = _draw(timelines, rows, folder.classes, background_indices(folder, background), fps)
-        with replacing(out) as file:
-            figure.savefig(file, format=file_format, dpi=150, bbox_inches="tight")
+        try:
+            with replacing(out) as file:
+                figure.savefig(file, format=file_format, dpi=150, bbox_inches="tight")
+        except (OSError, MemoryError):
+            raise
+        except Exception as error:  # each format's writer has errors of its own, as for a missing LaTeX
+            raise InputError(f"{out}: cannot be written as {file_format}: {str(error)[:200]}") from error
     return figure
+
+
+def _has_splits(path: Path) -> bool:
+    return any(path.glob("split_*/"))
 
 
 def class_colours(count: int, background: Collection[int]) -> list[Colour]:

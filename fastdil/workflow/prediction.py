@@ -9,11 +9,11 @@ import numpy as np
 
 from fastdil.intervals import runs_of
 from fastdil.workflow import runs
-from fastdil.workflow.alignment import Sampling, official_sample_rate
+from fastdil.workflow.alignment import Sampling, find_already_sampled, official_sample_rate
 from fastdil.workflow.checkpoints import read_official
 from fastdil.workflow.dataset import DataFolder, is_file_name
-from fastdil.workflow.features import map_array, orient
-from fastdil.workflow.files import PathLike, write_json
+from fastdil.workflow.features import FeatureFile, map_array, orient
+from fastdil.workflow.files import PathLike, read_lines, write_json
 from fastdil.workflow.labels import PREDICTION_HEADER, check_same_classes, read_mapping, write_prediction
 from fastdil.workflow.processes import choose_device
 from fastdil.workflow.reporting import InputError, log
@@ -42,6 +42,8 @@ def predict(
     for path in (model, *sources):
         if not path.exists():
             raise InputError(f"{path}: no such file or folder")
+    if owner := runs.run_of_predictions(out):
+        raise InputError(f"{out}: holds the predictions that the run {owner} scored; choose another --out")
     homes = [path if path.is_dir() else path.absolute().parent.parent for path in sources]
     standard = [home for home, path in zip(homes, sources, strict=True) if _is_in_data_folder(path)]
     mappings = [Path(mapping)] if mapping else [home / "mapping.txt" for home in dict.fromkeys(standard)]
@@ -51,29 +53,26 @@ def predict(
         segmenter = load_run(runs.find_run(model, split))
     else:
         segmenter = _load_official(model, mappings)
-        # The official code saves to models/<data set>/split_<n>/.
-        if (
-            sample_rate is None
-            and official_sample_rate(*homes, model, *list(model.absolute().parents)[:2]) == 2
-        ):
-            sample_rate = 2
-            log.warning("using --sample-rate 2, as the official code does for 50salads")
+        if sample_rate is None:
+            sample_rate = _guess_sample_rate(model, sources, mappings)
     run = segmenter.run
     for path in mappings:
         check_same_classes(model, run.classes, path, read_mapping(path))
-    sampling = run.sampling
-    if sample_rate not in (None, run.settings.sample_rate):
-        sampling = Sampling.at_rate(replace(run.settings, sample_rate=sample_rate).sample_rate)
 
     paths = _feature_paths(sources, next(n for n in (split, run.split, 1) if n is not None))
-    files = orient(list(paths.values()), [map_array(path).shape for path in paths.values()], run.feature_dim)
+    shapes = [map_array(path).shape for path in paths.values()]
+    files = orient(list(paths.values()), shapes, run.feature_dim, run.transposed)
+    sampling, label_counts = _find_sampling(run, files, sample_rate)
     for video in paths:
         _check_replaceable(out / video, PREDICTION_HEADER)
         if segments:
             _check_replaceable(out / f"{video}.json", _SEGMENTS_HEADER)
     if seen := sorted(set(paths) & set(run.train_videos)):
         log.warning(f"{model} was trained on {len(seen)} of these videos, such as {seen[0]}")
-    for video, result in zip(paths, segmenter.segment(files, sampling, choose_device(device)), strict=True):
+    results = segmenter.segment(files, sampling, choose_device(device), label_counts)
+    for video, result in zip(paths, results, strict=True):
+        if _starts_with(out / f"{video}.json", _SEGMENTS_HEADER):  # they describe the earlier labels
+            (out / f"{video}.json").unlink()
         write_prediction(out / video, result.labels, run.classes)
         if segments:
             write_json(out / f"{video}.json", describe_segments(result, run.classes))
@@ -92,6 +91,48 @@ def describe_segments(result: Segmentation, classes: Sequence[str]) -> list[dict
 
 def _is_in_data_folder(path: Path) -> bool:
     return path.is_dir() or path.absolute().parent.name == "features"
+
+
+def _guess_sample_rate(model: Path, sources: Sequence[Path], mappings: Sequence[Path]) -> int:
+    """For an official file. The official code keeps models/<data set>/split_<n>/ and <data set>/features/."""
+    clues = [model, *sources, *mappings, *(path.absolute().parent for path in mappings)]
+    clues += [
+        folder for path in (model, *sources) if path.is_file() for folder in path.absolute().parents[:2]
+    ]
+    rate = official_sample_rate(*clues)
+    if rate == 2:
+        log.warning("using --sample-rate 2, as the official code does for 50salads")
+    elif not any(map(_is_in_data_folder, sources)):
+        log.warning(f"{model} records no sample rate, so using 1; a 50salads model needs --sample-rate 2")
+    return rate
+
+
+def _find_sampling(
+    run: runs.Run, files: Sequence[FeatureFile], sample_rate: int | None
+) -> tuple[Sampling, list[int | None]]:
+    """Also each video's number of labels, where only that tells at which frame its prediction ends.
+
+    As in training, the lengths of a data folder's labels show whether any files are already sampled.
+    """
+    rate, already_sampled = run.settings.sample_rate, run.already_sampled
+    if sample_rate is not None:
+        rate, already_sampled = replace(run.settings, sample_rate=sample_rate).sample_rate, None
+    counts = [_label_count(file.path) if rate > 1 else None for file in files]
+    lengths = [(file.frames, count) for file, count in zip(files, counts, strict=True) if count]
+    already_sampled = find_already_sampled(rate, lengths, already_sampled)
+    if already_sampled and lengths:
+        log.warning(f"the {already_sampled} already hold only one frame in {rate}")
+    elif already_sampled:
+        log.warning(
+            f"assuming, as in training, that the {already_sampled} hold only one frame in {rate}; "
+            f"if they hold every frame, pass --sample-rate {rate}"
+        )
+    return Sampling.at_rate(rate, already_sampled), counts if already_sampled else [None] * len(files)
+
+
+def _label_count(features: Path) -> int | None:
+    path = DataFolder(features.absolute().parent.parent).labels_path(features.name.removesuffix(".npy"))
+    return len(read_lines(path)) or None if _is_in_data_folder(features) and path.is_file() else None
 
 
 def _load_official(path: Path, mappings: Sequence[Path]) -> Segmenter:
@@ -122,7 +163,12 @@ def _feature_paths(sources: Sequence[Path], split: int) -> dict[str, Path]:
 
 
 def _check_replaceable(path: Path, header: str) -> None:
-    if path.exists():
-        with path.open(encoding="utf-8-sig", errors="replace") as file:
-            if file.read(len(header)) != header:
-                raise InputError(f"{path}: exists and is not a prediction; choose another --out")
+    if path.exists() and not _starts_with(path, header):
+        raise InputError(f"{path}: exists and is not a prediction; choose another --out")
+
+
+def _starts_with(path: Path, header: str) -> bool:
+    if not path.is_file():
+        return False
+    with path.open(encoding="utf-8-sig", errors="replace") as file:
+        return file.read(len(header)) == header

@@ -17,9 +17,8 @@ from fastdil.refiner.segments import pack
 from fastdil.workflow import runs
 from fastdil.workflow.checkpoints import read_tensors, write_tensors
 from fastdil.workflow.dataset import DataFolder
-from fastdil.workflow.evaluation import background_indices
 from fastdil.workflow.files import PathLike
-from fastdil.workflow.fitting import Task, Trainer, reseed
+from fastdil.workflow.fitting import Task, Trainer, check_not_past, reseed
 from fastdil.workflow.loading import FeatureLoader
 from fastdil.workflow.metrics import Scores
 from fastdil.workflow.processes import Team, joined_team
@@ -29,8 +28,10 @@ from fastdil.workflow.settings import RefinerSettings
 from fastdil.workflow.training import (
     Job,
     backbone_trainer,
+    make_job,
     run_all_splits,
     score_run,
+    start_run,
     videos_of_run,
 )
 from fastdil.workflow.videos import Video
@@ -70,8 +71,8 @@ def refine_all_splits(
     **options: Any,
 ) -> dict[str, Scores]:
     """Refines every split of a cross-validation. Returns their scores, and last the "mean"."""
-    prepare = partial(_prepare, Path(run), DataFolder(data), resume, background)
-    return run_all_splits(DataFolder(data), Path(out), device, options, prepare, _refine)
+    prepare = partial(_prepare, Path(run), DataFolder(data), resume)
+    return run_all_splits(DataFolder(data), Path(out), device, background, options, prepare, _refine)
 
 
 def _prepare(
@@ -93,14 +94,19 @@ def _prepare(
     if len(base.train_videos) < 2:
         raise InputError(f"{source}: has one training video, and the refiner needs some to hold out")
     if earlier := runs.earlier_run(out, resume):
+        base = replace(base, background=earlier.background)
         if not earlier.refiner or replace(earlier, refiner=None) != base or not _holds(out, state["model"]):
             raise InputError(f"{out}: is not a refined run of {source}; choose another --out")
         settings = runs.continued(out, earlier.refiner, options)
+        check_not_past(out, settings.epochs)
     else:
         settings = RefinerSettings(**{"seed": base.settings.seed, **options})
     videos = videos_of_run(data, source, base, split)
     backbone = load_backbone(base, state["model"], source / runs.CHECKPOINT)
-    return Job(out, replace(base, refiner=settings), videos, background_indices(data, background), backbone)
+    job = make_job(
+        data, out, replace(base, refiner=settings), videos, background, resumed=earlier is not None
+    )
+    return job._replace(backbone=backbone)
 
 
 def _holds(folder: Path, weights: dict[str, Tensor]) -> bool:
@@ -114,15 +120,15 @@ def _refine(job: Job, team: Team) -> Scores:
     settings, backbone = job.run.refiner, job.backbone
     assert settings is not None
     assert backbone is not None
+    start_run(job, team)
     if team.leads:
-        runs.write_run(job.folder, job.run)
         write_tensors(job.folder / runs.BACKBONE, backbone.state_dict())
     loader = FeatureLoader(team.device, job.run.sampling.feature_step, reuse=True)
     drafts = held_out_drafts(job, settings, loader, team)
     task = RefinerTask(job.videos.train, loader, backbone.to(team.device).train(), drafts)
     reseed(settings.seed)
     refiner = build_refiner(job.run)
-    Trainer(refiner, task, settings, job.folder, team).train_until(settings.epochs)
+    Trainer(refiner, task, settings, job.folder, team, job.resumed).train_until(settings.epochs)
     return score_run(job, Segmenter(job.run, backbone, refiner), team)
 
 
@@ -144,7 +150,7 @@ def held_out_drafts(
         if missing:
             run = replace(job.run, settings=replace(job.run.settings, seed=settings.seed + number))
             rest = [*videos[: held_out[0]], *videos[held_out[-1] + 1 :]]
-            trainer = backbone_trainer(run, rest, loader, scratch, team)
+            trainer = backbone_trainer(run, rest, loader, scratch, team, job.resumed)
         for epoch in missing:
             trainer.train_until(epoch, f"fold {number}/{len(folds)}, epoch")
             with team.together():

@@ -1,7 +1,9 @@
 """The run folder, format 1. Every later release must open it: add fields only with defaults."""
 
 import json
+import shutil
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any, TypeVar
@@ -37,6 +39,9 @@ class Run:
     train_videos: list[str] = field(default_factory=list)
     already_sampled: str | None = None
     refiner: RefinerSettings | None = None
+    transposed: bool | None = False  # whether the feature files were (T,D); None if only some were
+    background: list[str] | None = None  # as named for the scores
+    fingerprints: list[str] = field(default_factory=list)  # of the training videos
 
     @property
     def sampling(self) -> Sampling:
@@ -45,6 +50,12 @@ class Run:
 
 def is_run(folder: Path) -> bool:
     return (folder / DESCRIPTION).is_file()
+
+
+def run_of_predictions(folder: Path) -> Path | None:
+    """The run whose own predictions `folder` holds, if any."""
+    folder = folder.resolve()
+    return folder.parent if folder.name == PREDICTIONS and is_run(folder.parent) else None
 
 
 def find_run(folder: Path, split: int | None) -> Path:
@@ -79,22 +90,43 @@ def read_run(folder: Path) -> Run:
     return run
 
 
+def claim(folder: Path) -> None:
+    """Takes a free folder for a new run. Of several processes that try, only one succeeds."""
+    folder.mkdir(parents=True, exist_ok=True)
+    if not is_run(folder):
+        check_free(folder)
+    try:
+        (folder / DESCRIPTION).touch(exist_ok=False)
+    except FileExistsError:
+        raise InputError(f"{folder}: another run has started here meanwhile; choose another --out") from None
+
+
 def write_run(folder: Path, run: Run) -> None:
-    """Starts or continues a run. Until it finishes, it has no scores."""
+    """Starts or continues a run. Until it finishes, it has no scores and no predictions."""
     for stale in [folder / SCORES, *folder.glob(PARTIAL_FILES)]:
         stale.unlink(missing_ok=True)
+    with suppress(FileNotFoundError):
+        shutil.rmtree(folder / PREDICTIONS)
     fields = {"format": FORMAT, "fastdil": fastdil.__version__, **asdict(run)}
     write_json(folder / DESCRIPTION, fields, durable=True)
 
 
 def earlier_run(folder: Path, resume: bool) -> Run | None:
     """The run to continue in `folder`, or None if the folder is free for a new one."""
+    with suppress(FileNotFoundError, NotADirectoryError):
+        if resume and (folder / DESCRIPTION).stat().st_size == 0:  # killed just after `claim`
+            (folder / DESCRIPTION).unlink()
     if is_run(folder):
         if not resume:
             raise InputError(
                 f"{folder}: a run exists here; continue it with --resume, or choose another --out"
             )
         return read_run(folder)
+    if any(map(is_run, folder.glob("split_*"))):
+        raise InputError(
+            f"{folder}: holds a cross-validation; continue it with --split all --resume, "
+            "or choose another --out"
+        )
     check_free(folder)
     return None
 

@@ -32,20 +32,24 @@ class Segmenter:
     refiner: TemporalSegmentTransformer | None = None
 
     def segment(
-        self, files: Sequence[FeatureFile], sampling: Sampling, device: torch.device
+        self,
+        files: Sequence[FeatureFile],
+        sampling: Sampling,
+        device: torch.device,
+        label_counts: Sequence[int | None],
     ) -> Iterator[Segmentation]:
-        """Each file's result, with every prediction repeated to the labels' frame rate."""
+        """Each file's result, at the labels' frame rate, and cut at their end if their count is given."""
         for model in filter(None, (self.backbone, self.refiner)):
             model.to(device).eval()
         inputs = FeatureLoader(device, sampling.feature_step).batches([file] for file in files)
-        for file, x in zip(with_progress(files, "predicting"), inputs, strict=True):
+        for file, x, count in zip(with_progress(files, "predicting"), inputs, label_counts, strict=True):
             try:
                 labels, confidence = self._label(x)
             except ValueError as error:
                 file.check_finite(sampling.feature_step)
                 raise InputError(f"{file.path}: {error}") from None
-            frames = -(-file.frames * sampling.label_step // sampling.feature_step)
-            source = np.arange(frames) // sampling.label_step
+            frames = sampling.predicted_frames(file.frames, count)
+            source = np.minimum(np.arange(frames) // sampling.label_step, labels.shape[1] - 1)
             yield Segmentation(labels[0].cpu().numpy()[source], confidence[0].cpu().numpy()[source])
 
     @torch.no_grad()

@@ -16,7 +16,7 @@ from fastdil.workflow.checkpoints import build_backbone
 from fastdil.workflow.dataset import DataFolder, split_folder
 from fastdil.workflow.evaluation import background_indices
 from fastdil.workflow.files import PathLike, write_json
-from fastdil.workflow.fitting import Task, Trainer, reseed
+from fastdil.workflow.fitting import Task, Trainer, check_not_past, reseed
 from fastdil.workflow.labels import check_same_classes, write_prediction
 from fastdil.workflow.loading import FeatureLoader, pad_batch
 from fastdil.workflow.metrics import Scores, mean_scores, scores_of, tally
@@ -36,6 +36,7 @@ class Job(NamedTuple):
     run: runs.Run
     videos: Split
     background: list[int]
+    resumed: bool  # the folder held this run when it was checked
     backbone: nn.Module | None = None  # the frozen one, for a refined run
 
 
@@ -69,16 +70,17 @@ def cross_validate(
     **options: Any,
 ) -> dict[str, Scores]:
     """Trains every split into `out/split_<n>`. Returns their scores, and last the "mean"."""
-    prepare = partial(_prepare, DataFolder(data), resume, background)
-    return run_all_splits(DataFolder(data), Path(out), device, options, prepare, _train)
+    prepare = partial(_prepare, DataFolder(data), resume)
+    return run_all_splits(DataFolder(data), Path(out), device, background, options, prepare, _train)
 
 
 def run_all_splits(
     data: DataFolder,
     out: Path,
     device: str,
+    background: Sequence[str] | None,
     options: dict[str, Any],
-    prepare: Callable[[dict[str, Any], Path, int], Job],
+    prepare: Callable[[Sequence[str] | None, dict[str, Any], Path, int], Job],
     execute: Callable[[Job, Team], Scores],
 ) -> dict[str, Scores]:
     """Checks every split before it trains any."""
@@ -91,9 +93,10 @@ def run_all_splits(
                 runs.check_free(out, *(folder.name for folder in folders.values()))
             jobs: dict[int, Job] = {}
             for split, folder in folders.items():
-                jobs[split] = prepare(options, folder, split)
+                jobs[split] = prepare(background, options, folder, split)
                 # Splits that have not started follow the settings of those that have.
                 options = vars(jobs[split].run.refiner or jobs[split].run.settings)
+                background = jobs[split].run.background
         if team.leads:
             (out / runs.SCORES).unlink(missing_ok=True)
         scores = {}
@@ -114,12 +117,15 @@ def _prepare(
     out: Path,
     split: int | None,
 ) -> Job:
-    ignored = background_indices(data, background)
     if earlier := runs.earlier_run(out, resume):
         if earlier.refiner:
             raise InputError(f"{out}: is a refined run; continue it with `fastdil refine --resume`")
         run = replace(earlier, settings=runs.continued(out, earlier.settings, options))
-        return Job(out, run, videos_of_run(data, out, run, split), ignored)
+        check_not_past(out, run.settings.epochs)
+        if not (out / runs.CHECKPOINT).exists():  # nothing has been learnt, so a file may have been repaired
+            run = replace(run, fingerprints=[])
+        videos = videos_of_run(data, out, run, split)
+        return make_job(data, out, _with_files(run, videos), videos, background, resumed=True)
     if "sample_rate" not in options and official_sample_rate(data.path) == 2:
         options = {**options, "sample_rate": 2}
         log.warning("using --sample-rate 2, as the official code does for 50salads")
@@ -127,7 +133,35 @@ def _prepare(
     videos = load_split(data, split, settings.sample_rate)
     names = [video.name for video in videos.train]
     run = runs.Run(settings, videos.feature_dim, data.classes, split, names, videos.already_sampled)
-    return Job(out, run, videos, ignored)
+    return make_job(data, out, _with_files(run, videos), videos, background, resumed=False)
+
+
+def _with_files(run: runs.Run, videos: Split) -> runs.Run:
+    fingerprints = [video.fingerprint() for video in videos.train]
+    return replace(run, transposed=videos.transposed, fingerprints=fingerprints)
+
+
+def make_job(
+    data: DataFolder,
+    out: Path,
+    run: runs.Run,
+    videos: Split,
+    background: Sequence[str] | None,
+    *,
+    resumed: bool,
+) -> Job:
+    """The run keeps its background classes unless others are named."""
+    if background is not None:
+        run = replace(run, background=list(background))
+    return Job(out, run, videos, background_indices(data, run.background), resumed)
+
+
+def start_run(job: Job, team: Team) -> None:
+    with team.together():
+        if team.leads:
+            if not job.resumed:
+                runs.claim(job.folder)
+            runs.write_run(job.folder, job.run)
 
 
 def videos_of_run(data: DataFolder, folder: Path, run: runs.Run, split: int | None) -> Split:
@@ -142,6 +176,12 @@ def videos_of_run(data: DataFolder, folder: Path, run: runs.Run, split: int | No
     videos = load_split(data, run.split, run.settings.sample_rate, run.feature_dim)
     if videos.already_sampled != run.already_sampled:
         raise InputError(f"{data.path}: its frame rates differ from those that {folder} trained on")
+    for video, fingerprint in zip(videos.train, run.fingerprints, strict=False):
+        if video.fingerprint() != fingerprint:
+            raise InputError(
+                f"{video.features.path} or {data.labels_path(video.name)}: differs from the file "
+                f"that {folder} trained on; pass that data, or train a new run"
+            )
     return videos
 
 
@@ -166,18 +206,17 @@ class BackboneTask(Task):
 
 
 def backbone_trainer(
-    run: runs.Run, videos: Sequence[Video], loader: FeatureLoader, folder: Path, team: Team
+    run: runs.Run, videos: Sequence[Video], loader: FeatureLoader, folder: Path, team: Team, resume: bool
 ) -> Trainer:
     reseed(run.settings.seed)
     model = build_backbone(run.settings, run.feature_dim, len(run.classes))
-    return Trainer(model, BackboneTask(videos, loader, run.settings), run.settings, folder, team)
+    return Trainer(model, BackboneTask(videos, loader, run.settings), run.settings, folder, team, resume)
 
 
 def _train(job: Job, team: Team) -> Scores:
     loader = FeatureLoader(team.device, job.run.sampling.feature_step, reuse=True)
-    trainer = backbone_trainer(job.run, job.videos.train, loader, job.folder, team)
-    if team.leads:
-        runs.write_run(job.folder, job.run)
+    trainer = backbone_trainer(job.run, job.videos.train, loader, job.folder, team, job.resumed)
+    start_run(job, team)
     trainer.train_until(job.run.settings.epochs)
     return score_run(job, Segmenter(job.run, trainer.model), team)
 
@@ -186,7 +225,8 @@ def score_run(job: Job, segmenter: Segmenter, team: Team) -> Scores:
     """Writes the test videos' predictions and their scores into the run."""
     videos, tallies = job.videos.test[team.rank :: team.size], []
     with team.together():
-        results = segmenter.segment([video.features for video in videos], job.run.sampling, team.device)
+        files, counts = [video.features for video in videos], [len(video.labels) for video in videos]
+        results = segmenter.segment(files, job.run.sampling, team.device, counts)
         for video, result in zip(videos, results, strict=True):
             write_prediction(job.folder / runs.PREDICTIONS / video.name, result.labels, job.run.classes)
             tallies.append(tally(result.labels, video.labels, job.background))

@@ -1,10 +1,18 @@
 """A split's features and labels, checked against each other before any training."""
 
+import zlib
 from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from fastdil.workflow.alignment import Sampling, length_mismatch, nearly_equal, report_cuts
+from fastdil.workflow.alignment import (
+    ALREADY_SAMPLED,
+    Sampling,
+    find_already_sampled,
+    length_mismatch,
+    nearly_equal,
+    report_cuts,
+)
 from fastdil.workflow.dataset import DataFolder
 from fastdil.workflow.features import FeatureFile, map_array, orient
 from fastdil.workflow.labels import Labels
@@ -16,12 +24,21 @@ class Video(NamedTuple):
     features: FeatureFile
     labels: Labels
 
+    def fingerprint(self) -> str:
+        return f"{zlib.crc32(self.labels.astype('<i4').tobytes(), self.features.fingerprint()):08x}"
+
 
 class Split(NamedTuple):
     train: list[Video]  # cut to equal lengths, with one label for each frame that the model sees
     test: list[Video]  # as stored
     feature_dim: int
     already_sampled: str | None  # see Sampling.at_rate
+
+    @property
+    def transposed(self) -> bool | None:
+        """Whether the files are (T,D), or None if only some are."""
+        layouts = {video.features.transposed for video in self.train + self.test}
+        return layouts.pop() if len(layouts) == 1 else None
 
 
 def load_split(data: DataFolder, split: int, sample_rate: int, feature_dim: int | None = None) -> Split:
@@ -34,13 +51,13 @@ def load_split(data: DataFolder, split: int, sample_rate: int, feature_dim: int 
     counts = [len(one) for one in labels]
     paths = [data.features_path(name) for name in names]
     shapes = [map_array(path).shape for path in paths]
-    samplings = {files: Sampling.at_rate(sample_rate, files) for files in (None, "features", "labels")}
-    feature_dim = feature_dim or _common_dimension(shapes, counts, list(samplings.values()))
+    samplings = [Sampling.at_rate(sample_rate, files) for files in ALREADY_SAMPLED]
+    feature_dim = feature_dim or _common_dimension(shapes, counts, samplings)
     files = orient(paths, shapes, feature_dim)
 
     lengths = [(file.frames, count) for file, count in zip(files, counts, strict=True)]
-    already_sampled = max(samplings, key=lambda key: sum(_fit(*pair, samplings[key]) for pair in lengths))
-    sampling = samplings[already_sampled]
+    already_sampled = find_already_sampled(sample_rate, lengths)
+    sampling = Sampling.at_rate(sample_rate, already_sampled)
     surplus = []
     for name, path, (frames, count) in zip(names, paths, lengths, strict=True):
         ours, theirs = sampling.comparable(frames, count)
@@ -57,12 +74,6 @@ def load_split(data: DataFolder, split: int, sample_rate: int, feature_dim: int 
     return Split(aligned, videos[len(train) :], feature_dim, already_sampled)
 
 
-def _fit(frames: int, labels: int, sampling: Sampling) -> int:
-    """2 for lengths that agree, 1 for those that nearly do, else 0."""
-    ours, theirs = sampling.comparable(frames, labels)
-    return (ours == theirs) + nearly_equal(ours, theirs)
-
-
 def _common_dimension(
     shapes: Sequence[tuple[int, ...]], counts: Sequence[int], samplings: Sequence[Sampling]
 ) -> int:
@@ -70,7 +81,7 @@ def _common_dimension(
     fits: Counter[int] = Counter()
     for (rows, columns), count in zip(shapes, counts, strict=True):
         for dim, frames in {(rows, columns), (columns, rows)}:
-            fits[dim] += 1 + max(_fit(frames, count, sampling) for sampling in samplings)
+            fits[dim] += 1 + max(sampling.fit(frames, count) for sampling in samplings)
     standard = Counter(rows for rows, _ in shapes)
     return max(fits, key=lambda dim: (fits[dim], standard[dim]))
 

@@ -5,6 +5,8 @@ import unicodedata
 import numpy as np
 import pytest
 
+from fastdil.workflow.evaluation import evaluate
+from fastdil.workflow.prediction import predict
 from fastdil.workflow.training import train
 from tests.workflow.support import (
     FEATURE_DIM,
@@ -103,6 +105,23 @@ def test_the_suggested_sample_rate_works(command, data, out, tmp_path, change, f
     assert_same_weights(out, tmp_path / "whole")
     command("predict", out, data, "--out", tmp_path / "predictions")
     assert len(predicted_names(tmp_path / "predictions" / "x")) == frames
+
+
+@pytest.mark.parametrize("start", [0, 29], ids=["first of 30", "last of 30"])
+def test_coarse_features_give_predictions_as_long_as_the_labels(data, out, tmp_path, start):
+    features(lambda x: x[:, start::30])(data)
+    scores = train(data, out, sample_rate=30, **TINY)
+    predict(out, data, tmp_path / "again", device="cpu")
+    assert [len(predicted_names(out / "predictions" / name)) for name in ("x", "y.take.2")] == [70, 95]
+    assert scores == evaluate(data, out) == evaluate(data, tmp_path / "again")
+
+
+def test_a_coarse_rate_does_not_widen_the_tolerance(command, data, out):
+    features(lambda x: x[:, ::15])(data)
+    features(lambda x: x[:, :3], "c.npy")(data)  # 45 frames of 90
+    command("train", data, "--out", out, "--sample-rate", 15, *TINY_FLAGS).assert_refused(
+        "c.npy has 3 frames"
+    )
 
 
 FATAL = {

@@ -5,7 +5,8 @@ import pytest
 from matplotlib.image import imread
 
 from fastdil.workflow.plotting import class_colours, plot
-from tests.workflow.support import TEST, copy_folder, edit_text
+from fastdil.workflow.training import train
+from tests.workflow.support import TEST, TINY, copy_folder, edit_text
 
 
 def test_bars_show_each_segment_in_its_legend_colour(data, clean_run, tmp_path):
@@ -46,3 +47,18 @@ def test_names_are_drawn_as_text(command, data, tmp_path):
 def test_bad_requests_write_nothing(command, data, clean_run, out, name, flags, phrase):
     command("plot", data, clean_run, "--out", out / name, *flags).assert_refused(phrase)
     assert not out.exists()
+
+
+def test_a_run_is_shown_on_its_own_split(command, data, out, tmp_path):
+    train(data, out, split=2, **TINY)
+    for videos in (None, ["a.txt", "c"]):
+        figure = plot(data, [data / "groundTruth", out], tmp_path / "plot.svg", videos=videos)
+        assert [axes.get_title("left") for axes in figure.axes] == ["a", "c"]
+    assert "split_2" in command("eval", data, out).out
+    command("eval", data, out, "--split", 1).assert_refused(out, "of split 2")
+
+
+def test_a_format_whose_program_is_missing_gets_a_message(command, monkeypatch, data, clean_run, tmp_path):
+    monkeypatch.setenv("PATH", str(tmp_path))
+    command("plot", data, clean_run, "--out", tmp_path / "plot.pgf").assert_refused("plot.pgf", "not found")
+    assert list(tmp_path.iterdir()) == [data]

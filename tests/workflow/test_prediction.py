@@ -160,3 +160,69 @@ def test_the_official_gtea_model_gives_its_labels(shared, out, tmp_path):
     predict(shared / "golden" / "mstcn_gtea.model", tmp_path / "x.npy", out, mapping=mapping, device="cpu")
     labels = np.load(shared / "golden" / "mstcn_gtea_logits.npy")[-1, 0].argmax(0)
     assert predicted_names(out / "x") == [mapping.read_text().split()[1::2][label] for label in labels]
+
+
+def test_a_square_file_is_laid_out_as_in_training(command, data, out, clean_run, tmp_path):
+    square = tmp_path / "square.npy"
+    np.save(square, np.load(data / "features" / "x.npy")[:, 11:17])
+    predict(clean_run, square, tmp_path / "standard", segments=True, device="cpu")
+    edit_features([square, *data.glob("features/*")], np.transpose)
+    train(data, tmp_path / "run", **TINY)
+    predict(tmp_path / "run", square, out, segments=True, device="cpu")
+    assert contents(out) == contents(tmp_path / "standard")
+
+    edit_features([data / "features" / "a.npy"], np.transpose)
+    train(data, tmp_path / "mixed", **TINY)
+    command("predict", tmp_path / "mixed", square, "--out", out).assert_refused(square, "could be")
+
+
+def test_a_runs_own_predictions_are_not_replaced(command, data, out, clean_run, official):
+    copy_folder(clean_run, out)
+    command("predict", official, data, "--out", out / "predictions").assert_refused(out, "another --out")
+    assert contents(out / "predictions") == contents(clean_run / "predictions")
+
+
+def test_earlier_segments_go_with_their_labels(data, out, clean_run, official):
+    predict(official, data, out, segments=True)
+    write_lines(out / "x.json", ["my notes"])
+    predict(clean_run, data, out)
+    assert contents(out).keys() == {"x", "x.json", "y.take.2"}
+
+
+@pytest.mark.parametrize(
+    ("features", "mapping", "phrase"),
+    [
+        ("50salads", "data", "using --sample-rate 2"),
+        ("a", "50salads", "using --sample-rate 2"),
+        ("a", "data", "using 1"),
+    ],
+)
+def test_the_rate_of_loose_features_is_never_guessed_silently(
+    command, data, out, official, tmp_path, features, mapping, phrase
+):
+    copy_folder(data / "features", tmp_path / features)
+    data = data.rename(tmp_path / mapping)
+    outcome = command(
+        "predict", official, tmp_path / features / "x.npy", "--out", out, "--mapping", data / "mapping.txt"
+    )
+    assert phrase in "".join(outcome.notes)
+
+
+def test_features_may_be_sampled_otherwise_than_in_training(data, out, tmp_path):
+    sampled, loose = (
+        copy_folder(data, tmp_path / "sampled"),
+        copy_folder(data / "features", tmp_path / "loose"),
+    )
+    edit_features(sampled.glob("features/*"), lambda x: x[:, ::2])
+    for trained, given in ((sampled, data), (data, sampled)):
+        run = tmp_path / f"run-{trained.name}"
+        train(trained, run, sample_rate=2, **TINY)
+        predict(run, given, out, device="cpu")
+        predict(run, loose / "x.npy", out, sample_rate=2, device="cpu")
+        assert contents(out) == contents(run / "predictions")
+        assert len(predicted_names(out / "y.take.2")) == 95
+
+
+def test_too_deep_an_official_model_is_refused_for_its_depth(command, data, out, official):
+    saved(SingleStageModel(25, 2, 6, 4, max_dilation=4), official)
+    command("predict", official, data, "--out", out).assert_refused(official, "at most 24")

@@ -95,6 +95,16 @@ def test_every_split_of_a_cross_validation_is_refined(command, data, out, tmp_pa
     assert outcome.out == command("eval", data, out, "--split", "all").out
 
 
+def test_a_run_keeps_its_background_and_split(data, out, tmp_path):
+    run, named = tmp_path / "run", {"background": ["cut"], "split": 2}
+    scores = train(data, run, **named, **TINY)
+    plain = copy_folder(run / "predictions", tmp_path / "plain")
+    assert scores == evaluate(data, plain, **named) != evaluate(data, plain, split=2)
+    assert scores == evaluate(data, run) == train(data, run, resume=True, device="cpu")
+    assert refine(run, data, out, **TINY_REFINER) == evaluate(data, out, **named) == evaluate(data, out)
+    assert load_run(out).run.background == ["cut"]
+
+
 def test_two_processes_refine(data, out, clean_run):
     result = torchrun("refine", clean_run, data, "--out", out, *FLAGS)
     assert result.returncode == 0, result.stderr

@@ -5,8 +5,10 @@ import subprocess
 import sys
 import time
 
+import numpy as np
 import pytest
 
+from fastdil.workflow import training
 from fastdil.workflow.training import cross_validate, train
 from tests.workflow.support import (
     STORED,
@@ -16,8 +18,10 @@ from tests.workflow.support import (
     checkpoint,
     contents,
     copy_folder,
+    edit_features,
     edit_text,
     interrupt_write,
+    poison,
     write_lines,
 )
 
@@ -128,3 +132,56 @@ def test_runs_of_format_1_still_predict_and_resume(command, data, out, tmp_path,
     start = ["train"] if name == "backbone" else ["refine", stored / "backbone"]
     assert command(*start, data, "--out", stored / name, "--resume", "--epochs", epochs).status == 0
     assert len(checkpoint(stored / name)["history"]) == epochs
+
+
+def test_an_interrupted_extension_leaves_nothing_to_score(command, monkeypatch, data, out, clean_run):
+    copy_folder(clean_run, out)
+    interrupt_write(monkeypatch, 5)
+    with pytest.raises(KeyboardInterrupt):
+        train(data, out, resume=True, epochs=9)
+    assert not (out / "predictions").exists()
+    for path in (out, out / "predictions"):
+        command("eval", data, path).assert_refused(out, "has not finished")
+    command("plot", data, out, "--out", out / "plot.png").assert_refused(out, "has not finished")
+
+
+def test_a_run_that_appears_meanwhile_is_not_adopted(monkeypatch, data, out, clean_run):
+    score = training.score_run
+
+    def overtaken(*arguments):
+        copy_folder(clean_run, out / "split_2")
+        return score(*arguments)
+
+    monkeypatch.setattr(training, "score_run", overtaken)
+    with pytest.raises(ValueError, match="split_2: another run"):
+        cross_validate(data, out, **TINY)
+    assert contents(out / "split_2") == contents(clean_run)
+
+
+def test_a_refused_cross_validation_loses_nothing(command, data, out):
+    cross_validate(data, out, **TINY)
+    train(data, out / "split_2", resume=True, epochs=3)
+    before = contents(out), contents(out / "split_1")
+    command("train", data, "--out", out, "--resume", "--split", "all").assert_refused("split_2", "epoch 3")
+    command("train", data, "--out", out, "--resume").assert_refused("--split all")
+    assert (contents(out), contents(out / "split_1")) == before
+
+
+def test_other_contents_under_the_same_names_are_refused(command, data, out, clean_run, tmp_path):
+    copy_folder(clean_run, out)
+    edit_features(data.glob("features/*"), lambda x: x.T.astype(np.float64))  # the same values
+    edit_features([data / "features" / "d.npy"], np.negative)
+    command("train", data, "--out", out, "--resume", "--epochs", 3).assert_refused("d.npy", "differs")
+    edit_text([data / "groundTruth" / "c.txt"], lambda text: text.replace("cut", "pour"))
+    command("refine", out, data, "--out", tmp_path / "refined").assert_refused("c.txt", "differs")
+    assert contents(out) == contents(clean_run)
+
+
+def test_a_file_may_be_repaired_before_the_first_checkpoint(command, data, out, clean_run):
+    path = data / "features" / "c.npy"
+    sound = path.read_bytes()
+    poison(path, frame=0)
+    command("train", data, "--out", out, *TINY_FLAGS).assert_refused(path)
+    path.write_bytes(sound)
+    train(data, out, resume=True, device="cpu")
+    assert_same_weights(out, clean_run)

@@ -144,7 +144,9 @@ def test_non_finite_features_are_named_and_leave_the_last_checkpoint(command, da
 
 def test_a_non_finite_loss_names_its_video(command, data, out):
     edit_features([data / "features" / "d.npy"], lambda x: np.sign(x) * np.float32(3e38))
-    command("train", data, "--out", out, *TINY_FLAGS).assert_refused("non-finite loss on d in epoch 1")
+    command("train", data, "--out", out, *TINY_FLAGS).assert_refused(
+        "non-finite loss on d in epoch 1", "new --out"
+    )
     assert not (out / "checkpoint.pt").exists()
 
 
@@ -161,4 +163,9 @@ def test_a_non_finite_loss_names_its_video(command, data, out):
 )
 def test_impossible_settings_are_refused(command, data, out, flags):
     command("train", data, "--out", out, *flags.split()).assert_refused(flags.split()[0])
+    assert not out.exists()
+
+
+def test_running_out_of_memory_gets_a_message(command, data, out):
+    command("train", data, "--out", out, "--width", 10**14).assert_refused("out of memory", "--width")
     assert not out.exists()
