@@ -7,7 +7,7 @@ import numpy as np
 import torch.nn.functional as F
 from torch import Tensor
 
-from fastdil.intervals import Overlaps, Runs, overlaps
+from fastdil.intervals import Overlaps, Runs, overlaps, runs_of
 from fastdil.refiner.segments import Segments, accumulator, to_device
 
 IGNORED = -100  # as a true label, marks frames with no class
@@ -36,17 +36,42 @@ def video_targets(predicted: Runs, truth: Runs) -> tuple[np.ndarray, np.ndarray]
     """An unmatched segment should take the class that it overlaps most, and stay where it is.
 
     Its mask votes like any other, so with untrained offsets it would spill over its neighbours.
+    Unlabelled frames count for nothing, and a segment that has no others has no target.
     """
-    pairs = overlaps(predicted, truth)
+    classes = np.full(len(predicted.starts), IGNORED, np.int64)
+    offsets = np.zeros((len(classes), 2), np.float32)
+    squeezed = _without_unlabelled(predicted, truth)
+    (seen,) = np.nonzero(squeezed.ends > squeezed.starts)
+    if len(seen) == 0:
+        return classes, offsets
+    actions = _actions(truth)
+    pairs = overlaps(Runs(*(field[seen] for field in squeezed)), _without_unlabelled(actions, truth))
     partner = pairs.best_of_each(pairs.shared).second
-    ours, theirs = hungarian(pairs, len(predicted.starts), len(truth.starts))
+    ours, theirs = hungarian(pairs, len(seen), len(actions.starts))
     partner[ours] = theirs
-    starts, ends, classes = (field[partner] for field in truth)
-    sizes = predicted.ends - predicted.starts
-    shift = (starts + ends - predicted.starts - predicted.ends) / (2 * sizes)
-    offsets = np.stack([shift, np.log((ends - starts) / sizes)], 1)
-    offsets[~np.isin(np.arange(len(sizes)), ours)] = 0
-    return classes.astype(np.int64), offsets.astype(np.float32)
+    classes[seen] = actions.labels[partner]
+
+    # Next to unlabelled frames, a bound is right anywhere among them.
+    first, last = predicted.starts[seen[ours]], predicted.ends[seen[ours]]
+    starts = first.clip(np.append(0, actions.ends)[theirs], actions.starts[theirs])
+    ends = last.clip(actions.ends[theirs], np.append(actions.starts, truth.ends[-1])[theirs + 1])
+    shift = (starts + ends - first - last) / (2 * (last - first))
+    offsets[seen[ours]] = np.stack([shift, np.log((ends - starts) / (last - first))], 1)
+    return classes, offsets
+
+
+def _actions(truth: Runs) -> Runs:
+    """The labelled runs, joined where only unlabelled frames part two of one class."""
+    starts, ends, labels = (field[truth.labels != IGNORED] for field in truth)
+    groups = runs_of(labels)
+    return Runs(starts[groups.starts], ends[groups.ends - 1], groups.labels)
+
+
+def _without_unlabelled(runs: Runs, truth: Runs) -> Runs:
+    """On a time axis that counts only labelled frames."""
+    counted = np.append(0, np.cumsum((truth.ends - truth.starts) * (truth.labels != IGNORED)))
+    starts, ends = np.interp([runs.starts, runs.ends], np.append(0, truth.ends), counted).astype(np.int64)
+    return Runs(starts, ends, runs.labels)
 
 
 def match(segments: Segments, truth: Sequence[Runs]) -> Targets:

@@ -11,6 +11,7 @@ from fastdil.intervals import runs_of
 from fastdil.refiner import matching, voting
 from fastdil.refiner.layers import DECODER_LAYERS, DecoderLayer, FrameEncoder, SegmentEncoder, sinusoids
 from fastdil.refiner.segments import Segments, pack
+from fastdil.spec import KERNEL_DTYPES
 
 MAX_SEGMENTS = 20_000  # in one video; attention among segments takes quadratic time
 
@@ -73,6 +74,14 @@ class TemporalSegmentTransformer(nn.Module):
             raise ValueError(
                 f"features must have shape (B,{self.feature_dim},T), got {tuple(features.shape)}"
             )
+        weight = self.norm.weight
+        if features.device != weight.device:
+            raise ValueError(
+                f"features must be on the parameters' device {weight.device}, got {features.device}"
+            )
+        castable = torch.is_autocast_enabled(weight.device.type) and weight.dtype in KERNEL_DTYPES
+        if features.dtype not in (KERNEL_DTYPES if castable else (weight.dtype,)):
+            raise TypeError(f"features must have the parameters' dtype {weight.dtype}, got {features.dtype}")
         segments = logits if isinstance(logits, Segments) else self._find_segments(features, logits, lengths)
         padded = any(runs.ends[-1] < segments.frames for runs in segments.runs)
         encoded = self.frame_encoder(features, segments.lengths if padded else None)

@@ -51,3 +51,17 @@ def test_the_loss_is_cross_entropy_plus_smooth_l1_and_skips_unlabelled_frames():
         small_refiner().loss(proposals, target + 2)
     with pytest.raises(ValueError, match=r"target must have shape \(1,15\)"):
         small_refiner().loss(proposals, target[:, :9])
+
+
+@pytest.mark.parametrize(
+    ("sizes", "labels", "counts", "classes", "offsets"),
+    [
+        ([100], [-100, 2], [60, 40], [2], [[0, 0]]),
+        ([100], [1, -100, 1], [50, 2, 48], [1], [[0, 0]]),
+        ([30, 50, 20], [-100, 2], [60, 40], [-100, 2, 2], [[0, 0], [10 / 50, math.log(70 / 50)], [0, 0]]),
+    ],
+)
+def test_unlabelled_frames_are_no_segment(sizes, labels, counts, classes, offsets):
+    found = video_targets(runs_of(labels_of(sizes)), runs_of(np.repeat(labels, counts)))
+    assert found[0].tolist() == classes
+    np.testing.assert_allclose(found[1], offsets, rtol=1e-6)

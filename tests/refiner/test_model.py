@@ -148,3 +148,9 @@ print(megabytes("VmHWM:") - before)
 def test_an_hour_with_5000_segments_needs_less_than_one_dense_matrix():
     used = subprocess.run([sys.executable, "-c", HOUR_OF_SEGMENTS], capture_output=True, check=True).stdout
     assert int(used) < 54_000 * 5_000 * 4 / 2**20
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float64])
+def test_features_of_another_dtype_are_refused(dtype):
+    with pytest.raises(TypeError, match="features must have the parameters' dtype"):
+        small_refiner().predict(*video([3, 4], dtype))
