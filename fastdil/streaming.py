@@ -1,7 +1,8 @@
 """Runs a causal model on live frames, in constant memory and constant time per frame."""
 
 from collections.abc import Sequence
-from itertools import chain, islice
+from itertools import chain, islice, repeat
+from operator import contains
 from typing import Any, NamedTuple
 
 import torch
@@ -120,6 +121,7 @@ class _Plan:
         ]
         modules = list(model.modules())
         self._hooks = [hooks for m in modules for hooks in (m._forward_hooks, m._forward_pre_hooks)]
+        self._attributes = [m.__dict__ for m in modules]
         self._children = [m._modules for m in modules if m._modules]
         self._parameters: list[Any] = [m._parameters for m in modules if m._parameters]
         self._known_children = [children.copy() for children in self._children]
@@ -128,12 +130,16 @@ class _Plan:
     def is_current(self) -> bool:
         return (
             not (any(self._hooks) or has_global_hooks())
+            and not any(map(contains, self._attributes, repeat("forward")))
             and self._children == self._known_children
             and self._addresses() == self._known_addresses
         )
 
     def _addresses(self) -> list[int]:
-        return list(map(Tensor.data_ptr, chain.from_iterable(map(dict.values, self._parameters))))
+        try:
+            return list(map(Tensor.data_ptr, chain.from_iterable(map(dict.values, self._parameters))))
+        except TypeError:  # a parameter is None
+            return [0 if p is None else p.data_ptr() for own in self._parameters for p in own.values()]
 
 
 def _read_model(model: Any) -> list[_PlannedStage]:

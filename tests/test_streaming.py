@@ -186,6 +186,8 @@ def test_a_model_that_reads_later_frames_is_refused(model):
         lambda model: model.Rs[0].layers[1].register_forward_hook(lambda *args: None),
         lambda model: prune.l1_unstructured(model.PG.conv_fusion[0], "weight", 0.5),
         lambda model: nn.utils.parametrizations.weight_norm(model.PG.conv_out),
+        lambda model: setattr(model.PG.conv_out, "bias", None),
+        lambda model: setattr(model.PG.conv_out, "forward", torch.relu),
     ],
 )
 def test_a_hook_is_refused_and_never_bypassed(model, x, alter):
