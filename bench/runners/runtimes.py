@@ -82,7 +82,8 @@ class OpenVinoRunner(RuntimeRunner):
         core = openvino.Core()
         compiled = core.compile_model(core.read_model(export(trial)), "CPU", config)
         self.request = compiled.create_infer_request()
-        self.input_names = [one.any_name for one in compiled.inputs]
+        # An input also takes the name of any operation on it that OpenVINO removes.
+        self.input_names = [name for one in compiled.inputs for name in one.names if name.startswith("input")]
 
     def infer(self, feed: dict[str, Any]) -> Sequence[Any]:
         return self.request.infer(feed, share_inputs=True, share_outputs=True).to_tuple()
