@@ -102,7 +102,8 @@ def test_a_child_gets_the_environment_of_its_case_and_the_parent_does_not():
     assert "BENCH_TEST_SWITCH" not in os.environ
 
 
-def test_the_cases_run_under_pytest_benchmark(tmp_path):
+def test_the_cases_run_under_pytest_benchmark(tmp_path, monkeypatch):
+    monkeypatch.delenv("PYTEST_XDIST_WORKER", raising=False)  # it switches benchmarks off
     options = [
         f"--bench=--suite quick --case {LOSS}",
         "--benchmark-max-time=0",
