@@ -1,5 +1,6 @@
 """The small models of the ecosystem tests. Under torchrun, saves their DistributedDataParallel gradients."""
 
+import os
 import sys
 
 import torch
@@ -38,4 +39,6 @@ if __name__ == "__main__":
     }
     if distributed.get_rank() == 0:
         torch.save(results, sys.argv[1])
-    distributed.destroy_process_group()
+    distributed.barrier()
+    # gloo's threads can outlive the group, and abort the process if they run while Python shuts down.
+    os._exit(0)
