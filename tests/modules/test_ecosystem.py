@@ -1,8 +1,6 @@
 """fastdil's own modules and swapped ones, with the rest of PyTorch."""
 
 import copy
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -14,6 +12,7 @@ import fastdil
 from bench import plain
 from tests.modules.data_parallel import KINDS, batch, build, gradients
 from tests.support import assert_agree, assert_identical, model_results, relative_error
+from tests.workflow.support import torchrun
 
 
 @pytest.fixture(params=KINDS)
@@ -138,10 +137,10 @@ def test_inference_mode_gives_the_same_logits(native, model):
     assert relative_error(logits, model(x)) < 1e-6
 
 
-def test_two_processes_give_the_gradients_of_one(tmp_path):
-    launcher = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
-    command = [sys.executable, *launcher, "-m", "tests.modules.data_parallel", tmp_path / "grads.pt"]
-    subprocess.run(command, check=True, cwd=Path(__file__).parents[2], timeout=300)
+def test_two_processes_give_the_gradients_of_one(tmp_path, monkeypatch):
+    monkeypatch.chdir(Path(__file__).parents[2])
+    run = torchrun(tmp_path / "grads.pt", program=("-m", "tests.modules.data_parallel"))
+    assert run.returncode == 0, run.stderr
     for kind, distributed in torch.load(tmp_path / "grads.pt").items():
         assert_agree(distributed, gradients(build(kind), *batch()))
 
