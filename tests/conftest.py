@@ -12,7 +12,9 @@ import fastdil
 from fastdil import backends
 from fastdil.backends import cpu
 
-pytest.register_assert_rewrite("tests.support")
+pytest.register_assert_rewrite(
+    "tests.processes", "tests.support", "tests.swapping.support", "tests.workflow.support"
+)
 
 TRITON_DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 if TRITON_DEVICE == "cpu":

@@ -1,7 +1,6 @@
 """fastdil's own modules and swapped ones, with the rest of PyTorch."""
 
 import copy
-from pathlib import Path
 
 import pytest
 import torch
@@ -10,9 +9,9 @@ from torch.utils.checkpoint import checkpoint
 
 import fastdil
 from bench import plain
-from tests.modules.data_parallel import KINDS, batch, build, gradients
+from tests.modules.support import KINDS, batch, build, gradients
+from tests.processes import assert_clean_exit, torchrun
 from tests.support import assert_agree, assert_identical, model_results, relative_error
-from tests.workflow.support import torchrun
 
 
 @pytest.fixture(params=KINDS)
@@ -137,10 +136,8 @@ def test_inference_mode_gives_the_same_logits(native, model):
     assert relative_error(logits, model(x)) < 1e-6
 
 
-def test_two_processes_give_the_gradients_of_one(tmp_path, monkeypatch):
-    monkeypatch.chdir(Path(__file__).parents[2])
-    run = torchrun(tmp_path / "grads.pt", program=("-m", "tests.modules.data_parallel"))
-    assert run.returncode == 0, run.stderr
+def test_two_processes_give_the_gradients_of_one(tmp_path):
+    assert_clean_exit(torchrun(tmp_path / "grads.pt", program=("-m", "tests.modules.data_parallel")))
     for kind, distributed in torch.load(tmp_path / "grads.pt").items():
         assert_agree(distributed, gradients(build(kind), *batch()))
 

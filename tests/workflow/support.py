@@ -1,9 +1,6 @@
 """A tiny data folder, and ways to run commands on it."""
 
-import os
 import shutil
-import subprocess
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -97,11 +94,3 @@ def interrupt_write(monkeypatch, number):
 
     monkeypatch.setattr(Path, "replace", interrupted)
     monkeypatch.setattr(fitting, "CHECKPOINT_SECONDS", 0)
-
-
-def torchrun(*arguments, program=("-m", "fastdil")):
-    launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--local-addr=127.0.0.1"]
-    rendezvous = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
-    loopback = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
-    command = [*launcher, *rendezvous, *program, *map(str, arguments)]
-    return subprocess.run(command, env=os.environ | loopback, capture_output=True, text=True, timeout=300)

@@ -1,4 +1,4 @@
-"""Training under torchrun, with gloo on the loopback interface."""
+"""Training under torchrun."""
 
 import sys
 
@@ -9,7 +9,8 @@ from fastdil.workflow.evaluation import evaluate
 from fastdil.workflow.fitting import plan_steps
 from fastdil.workflow.processes import Team
 from fastdil.workflow.training import train
-from tests.workflow.support import TINY, TINY_FLAGS, checkpoint, edit_features, edit_text, poison, torchrun
+from tests.processes import assert_clean_exit, torchrun
+from tests.workflow.support import TINY, TINY_FLAGS, checkpoint, edit_features, edit_text, poison
 
 
 @pytest.mark.parametrize(("samples", "batch_size", "size"), [(5, 1, 2), (7, 2, 3), (1, 4, 3), (8, 2, 2)])
@@ -45,15 +46,15 @@ def test_non_finite_features_stop_every_process_with_one_message(data, out):
 
 
 THREADS_AFTER_TRAINING = """
-import pathlib, sys
+import sys
 from fastdil.workflow.training import train
+from tests.processes import print_threads
 train(*sys.argv[1:], epochs=1, layers=1, stages=1, device="cpu")
-print("threads:", *(path.read_text() for path in pathlib.Path("/proc/self/task").glob("*/comm")))
+print_threads()
 """
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_no_thread_of_the_process_group_is_left_to_abort_the_exit(data, out):
     result = torchrun(data, out, program=("--no-python", sys.executable, "-c", THREADS_AFTER_TRAINING))
-    assert result.stdout.count("threads:") == 2, result.stderr
-    assert "gloo" not in result.stdout
+    assert_clean_exit(result)

@@ -11,6 +11,7 @@ from fastdil.workflow.prediction import predict
 from fastdil.workflow.refinement import refine
 from fastdil.workflow.segmenter import load_run
 from fastdil.workflow.training import cross_validate, train
+from tests.processes import torchrun
 from tests.workflow.support import (
     CLASSES,
     TEST,
@@ -26,7 +27,6 @@ from tests.workflow.support import (
     edit_text,
     interrupt_write,
     predicted_names,
-    torchrun,
     write_data,
 )
 
