@@ -23,7 +23,9 @@ BACKBONE = "backbone.pt"  # in a refined run, the frozen weights
 FOLDS = "folds"  # in a refined run, the predictions that the refiner learns from
 LOG = "log.csv"
 PREDICTIONS = "predictions"
-SCORES = "scores.json"
+SCORES = "scores.json"  # beside the runs of a cross-validation, it holds theirs by folder, and MEAN
+
+MEAN = "mean"
 
 AnySchedule = TypeVar("AnySchedule", bound=Schedule)
 
@@ -102,13 +104,27 @@ def claim(folder: Path) -> None:
 
 
 def write_run(folder: Path, run: Run) -> None:
-    """Starts or continues a run. Until it finishes, it has no scores and no predictions."""
-    for stale in [folder / SCORES, *folder.glob(PARTIAL_FILES)]:
+    """Starts or continues a run. Until it finishes, it has no scores and no predictions.
+
+    The mean of a cross-validation that includes it goes too, as that would describe its earlier weights.
+    """
+    for stale in [*_means_over(folder), folder / SCORES, *folder.glob(PARTIAL_FILES)]:
         stale.unlink(missing_ok=True)
     with suppress(FileNotFoundError):
         shutil.rmtree(folder / PREDICTIONS)
     fields = {"format": FORMAT, "fastdil": fastdil.__version__, **asdict(run)}
     write_json(folder / DESCRIPTION, fields, durable=True)
+
+
+def _means_over(folder: Path) -> list[Path]:
+    """The scores of the cross-validations that count this run. If `folder` is a link, it has two parents."""
+    found = []
+    for run in (folder.absolute(), folder.resolve()):
+        with suppress(OSError, ValueError):  # absent, or someone else's file
+            scores = json.loads((run.parent / SCORES).read_bytes())
+            if isinstance(scores, dict) and {run.name, MEAN} <= scores.keys():
+                found.append(run.parent / SCORES)
+    return found
 
 
 def earlier_run(folder: Path, resume: bool) -> Run | None:

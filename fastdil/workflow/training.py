@@ -103,7 +103,7 @@ def run_all_splits(
         for split, job in jobs.items():
             log.info(f"split {split}")
             scores[job.folder.name] = execute(job, team)
-        scores["mean"] = mean_scores(scores.values())
+        scores[runs.MEAN] = mean_scores(scores.values())
         if team.leads:
             write_json(out / runs.SCORES, scores)
         return scores

@@ -93,6 +93,9 @@ def test_every_split_of_a_cross_validation_is_refined(command, data, out, tmp_pa
         "refine", tmp_path / "backbones", data, "--out", out, "--split", "all", "--batch-size", 2, *FLAGS
     )
     assert outcome.out == command("eval", data, out, "--split", "all").out
+    assert (out / "scores.json").exists()
+    refine(tmp_path / "backbones", data, out / "split_1", resume=True, epochs=3, device="cpu")
+    assert not (out / "scores.json").exists(), "the mean is older than the extended split"
 
 
 def test_a_run_keeps_its_background_and_split(data, out, tmp_path):

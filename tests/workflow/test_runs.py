@@ -160,11 +160,35 @@ def test_a_run_that_appears_meanwhile_is_not_adopted(monkeypatch, data, out, cle
 
 def test_a_refused_cross_validation_loses_nothing(command, data, out):
     cross_validate(data, out, **TINY)
-    train(data, out / "split_2", resume=True, epochs=3)
     before = contents(out), contents(out / "split_1")
-    command("train", data, "--out", out, "--resume", "--split", "all").assert_refused("split_2", "epoch 3")
     command("train", data, "--out", out, "--resume").assert_refused("--split all")
+    command("train", data, "--out", out / "split_1", "--resume", "--width", 16).assert_refused("--width 8")
     assert (contents(out), contents(out / "split_1")) == before
+    train(data, out / "split_2", resume=True, epochs=3)
+    command("train", data, "--out", out, "--resume", "--split", "all").assert_refused("split_2", "epoch 3")
+    assert contents(out / "split_1") == before[1]
+
+
+@pytest.mark.parametrize("way", ["from outside", "from inside", "through a link"])
+def test_extending_one_split_removes_the_mean_until_all_are_resumed(monkeypatch, data, out, way):
+    cross_validate(data, out, **TINY)
+    split = out / "split_2"
+    if way == "from inside":
+        monkeypatch.chdir(split)
+        split = "."
+    elif way == "through a link":
+        split.symlink_to(split.rename(out.with_name("elsewhere")))
+    scores = train(data, split, resume=True, epochs=3, device="cpu")
+    assert not (out / "scores.json").exists()
+    cross_validate(data, out, resume=True, epochs=3, device="cpu")
+    assert json.loads((out / "scores.json").read_bytes())["split_2"] == scores
+
+
+@pytest.mark.parametrize("text", ["my notes", '{"mean": 1}', '{"split_1": 1}', '["split_1", "mean"]'])
+def test_other_scores_beside_a_run_are_left_alone(data, out, text):
+    write_lines(out / "scores.json", [text])
+    train(data, out / "split_1", **TINY)
+    assert (out / "scores.json").read_text().strip() == text
 
 
 def test_other_contents_under_the_same_names_are_refused(command, data, out, clean_run, tmp_path):
