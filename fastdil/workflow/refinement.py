@@ -19,21 +19,14 @@ from fastdil.workflow.checkpoints import read_tensors, write_tensors
 from fastdil.workflow.dataset import DataFolder
 from fastdil.workflow.files import PathLike
 from fastdil.workflow.fitting import Task, Trainer, check_not_past, reseed
+from fastdil.workflow.jobs import Job, make_job, run_all_splits, score_run, start_run, videos_of_run
 from fastdil.workflow.loading import FeatureLoader
 from fastdil.workflow.metrics import Scores
 from fastdil.workflow.processes import Team, joined_team
 from fastdil.workflow.reporting import InputError
 from fastdil.workflow.segmenter import Segmenter, build_refiner, load_backbone
 from fastdil.workflow.settings import RefinerSettings
-from fastdil.workflow.training import (
-    Job,
-    backbone_trainer,
-    make_job,
-    run_all_splits,
-    score_run,
-    start_run,
-    videos_of_run,
-)
+from fastdil.workflow.training import backbone_trainer
 from fastdil.workflow.videos import Video
 
 SNAPSHOTS = 10  # of each fold's backbone, evenly spaced over its epochs
