@@ -94,7 +94,9 @@ def plot(
     split: Annotated[
         int | None, Option(help="The split whose test videos are drawn.", show_default="the run's, or 1")
     ] = None,
-    video: Annotated[list[str] | None, Option(help="A video to draw; repeat it.", show_default="6")] = None,
+    video: Annotated[
+        list[str] | None, Option(help="A video to draw; repeat it.", show_default="the first 6")
+    ] = None,
     name: Annotated[list[str] | None, Option(help="A caption for each folder, in their order.")] = None,
     fps: Annotated[float | None, Option(help="Labels per second, for an axis in seconds.")] = None,
     background: Background = None,

@@ -27,7 +27,7 @@ class Sampling(NamedTuple):
             return features, labels
         return _spanned(features, self.label_step, labels), _spanned(labels, self.feature_step, features)
 
-    def fit(self, features: int, labels: int) -> int:
+    def agreement(self, features: int, labels: int) -> int:
         """2 for lengths that agree, 1 for those that nearly do, else 0."""
         ours, theirs = self.comparable(features, labels)
         return (ours == theirs) + nearly_equal(ours, theirs)
@@ -35,7 +35,7 @@ class Sampling(NamedTuple):
     def predicted_frames(self, features: int, labels: int | None = None) -> int:
         """How long a prediction is. It ends with the labels, if their count is known."""
         frames = -(-features * self.label_step // self.feature_step)
-        if labels is None or not self.fit(features, labels):
+        if labels is None or not self.agreement(features, labels):
             return frames
         if self.feature_step < self.label_step:
             frames = _spanned(features, self.label_step, labels)
@@ -43,6 +43,7 @@ class Sampling(NamedTuple):
 
 
 def _spanned(count: int, step: int, other: int) -> int:
+    """Of the lengths that `count` samples, one in `step` frames, may stand for: the nearest to `other`."""
     return min(max(other, count * step - (step - 1)), count * step + (step - 1))
 
 
@@ -52,7 +53,7 @@ def find_already_sampled(
     """What best explains the videos' counts of features and labels, for `Sampling.at_rate`."""
     return max(
         (usual, *ALREADY_SAMPLED),
-        key=lambda files: sum(Sampling.at_rate(rate, files).fit(*pair) for pair in lengths),
+        key=lambda files: sum(Sampling.at_rate(rate, files).agreement(*pair) for pair in lengths),
     )
 
 

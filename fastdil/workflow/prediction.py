@@ -1,5 +1,6 @@
 """Writes the standard prediction files."""
 
+import os
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -10,16 +11,15 @@ import numpy as np
 from fastdil.intervals import runs_of
 from fastdil.workflow import runs
 from fastdil.workflow.alignment import Sampling, find_already_sampled, official_sample_rate
-from fastdil.workflow.checkpoints import read_official
 from fastdil.workflow.dataset import DataFolder, is_file_name
 from fastdil.workflow.features import FeatureFile, map_array, orient
 from fastdil.workflow.files import PathLike, read_lines, write_json
 from fastdil.workflow.labels import PREDICTION_HEADER, check_same_classes, read_mapping, write_prediction
 from fastdil.workflow.processes import choose_device
 from fastdil.workflow.reporting import InputError, log
-from fastdil.workflow.segmenter import Segmentation, Segmenter, load_backbone, load_run
+from fastdil.workflow.segmenter import Segmentation, load_official, load_run
 
-_SEGMENTS_HEADER = '[\n {\n  "start": 0,'
+_SEGMENTS_HEADER = '[\n {\n  "start": 0,'  # how `write_json` begins any `describe_segments`
 
 
 def predict(
@@ -38,21 +38,18 @@ def predict(
     `model` is a run folder, whose split and sample rate are the defaults, or an official `.model` file.
     """
     model, out = Path(model), Path(out)
-    sources = [Path(one) for one in (inputs if isinstance(inputs, list | tuple) else [inputs])]  # type: ignore[arg-type]
+    sources = [Path(inputs)] if isinstance(inputs, str | os.PathLike) else [Path(one) for one in inputs]
     for path in (model, *sources):
         if not path.exists():
             raise InputError(f"{path}: no such file or folder")
     if owner := runs.run_of_predictions(out):
         raise InputError(f"{out}: holds the predictions that the run {owner} scored; choose another --out")
-    homes = [path if path.is_dir() else path.absolute().parent.parent for path in sources]
-    standard = [home for home, path in zip(homes, sources, strict=True) if _is_in_data_folder(path)]
-    mappings = [Path(mapping)] if mapping else [home / "mapping.txt" for home in dict.fromkeys(standard)]
-    mappings = [path for path in mappings if mapping or path.exists()]
+    mappings = [Path(mapping)] if mapping else _find_mappings(sources)
 
     if model.is_dir():
         segmenter = load_run(runs.find_run(model, split))
     else:
-        segmenter = _load_official(model, mappings)
+        segmenter = load_official(model, mappings[0] if mappings else None)
         if sample_rate is None:
             sample_rate = _guess_sample_rate(model, sources, mappings)
     run = segmenter.run
@@ -89,8 +86,17 @@ def describe_segments(result: Segmentation, classes: Sequence[str]) -> list[dict
     ]
 
 
-def _is_in_data_folder(path: Path) -> bool:
-    return path.is_dir() or path.absolute().parent.name == "features"
+def _data_folder_of(source: Path) -> Path | None:
+    """The input itself if it is a folder, or the data folder whose `features/` holds it."""
+    if source.is_dir():
+        return source
+    parent = source.absolute().parent
+    return parent.parent if parent.name == "features" else None
+
+
+def _find_mappings(sources: Sequence[Path]) -> list[Path]:
+    folders = dict.fromkeys(filter(None, map(_data_folder_of, sources)))
+    return [path for folder in folders if (path := DataFolder(folder).mapping).exists()]
 
 
 def _guess_sample_rate(model: Path, sources: Sequence[Path], mappings: Sequence[Path]) -> int:
@@ -102,7 +108,7 @@ def _guess_sample_rate(model: Path, sources: Sequence[Path], mappings: Sequence[
     rate = official_sample_rate(*clues)
     if rate == 2:
         log.warning("using --sample-rate 2, as the official code does for 50salads")
-    elif not any(map(_is_in_data_folder, sources)):
+    elif not any(map(_data_folder_of, sources)):
         log.warning(f"{model} records no sample rate, so using 1; a 50salads model needs --sample-rate 2")
     return rate
 
@@ -131,19 +137,12 @@ def _find_sampling(
 
 
 def _label_count(features: Path) -> int | None:
-    path = DataFolder(features.absolute().parent.parent).labels_path(features.name.removesuffix(".npy"))
-    return len(read_lines(path)) or None if _is_in_data_folder(features) and path.is_file() else None
-
-
-def _load_official(path: Path, mappings: Sequence[Path]) -> Segmenter:
-    weights, settings, feature_dim, num_classes = read_official(path)
-    if not mappings:
-        raise InputError(f"{path}: holds no class names; pass a data folder with a mapping.txt, or --mapping")
-    classes = read_mapping(mappings[0])
-    if len(classes) != num_classes:
-        raise InputError(f"{path}: has {num_classes} classes, but {mappings[0]} lists {len(classes)}")
-    run = runs.Run(settings, feature_dim, classes)
-    return Segmenter(run, load_backbone(run, weights, path))
+    """None unless the file's data folder has labels for it."""
+    folder = _data_folder_of(features)
+    if folder is None:
+        return None
+    path = DataFolder(folder).labels_path(features.name.removesuffix(".npy"))
+    return (len(read_lines(path)) or None) if path.is_file() else None
 
 
 def _feature_paths(sources: Sequence[Path], split: int) -> dict[str, Path]:
@@ -157,7 +156,7 @@ def _feature_paths(sources: Sequence[Path], split: int) -> dict[str, Path]:
         for video, path in found.items():
             if not is_file_name(video):
                 raise InputError(f"{path}: its name gives no name for the prediction")
-            if not paths.setdefault(video, path).resolve() == path.resolve():
+            if paths.setdefault(video, path).resolve() != path.resolve():
                 raise InputError(f"{path} and {paths[video]} would share the prediction file {video}")
     return paths
 

@@ -12,10 +12,10 @@ from torch import Tensor, nn
 from fastdil import TemporalSegmentTransformer
 from fastdil.workflow import runs
 from fastdil.workflow.alignment import Sampling
-from fastdil.workflow.checkpoints import Weights, build_backbone, load_weights, read_tensors
+from fastdil.workflow.checkpoints import Weights, build_backbone, load_weights, read_official, read_tensors
 from fastdil.workflow.features import FeatureFile
 from fastdil.workflow.files import PathLike
-from fastdil.workflow.labels import Labels
+from fastdil.workflow.labels import Labels, read_mapping
 from fastdil.workflow.loading import FeatureLoader
 from fastdil.workflow.reporting import InputError, log, with_progress
 
@@ -84,6 +84,18 @@ def load_run(folder: PathLike) -> Segmenter:
     load_weights(refiner, state["model"], path)
     frozen = folder / runs.BACKBONE
     return Segmenter(run, load_backbone(run, read_tensors(frozen), frozen), refiner)
+
+
+def load_official(path: Path, mapping: Path | None) -> Segmenter:
+    """An official `.model` file, with the class names in `mapping`."""
+    weights, settings, feature_dim, num_classes = read_official(path)
+    if mapping is None:
+        raise InputError(f"{path}: holds no class names; pass a data folder with a mapping.txt, or --mapping")
+    classes = read_mapping(mapping)
+    if len(classes) != num_classes:
+        raise InputError(f"{path}: has {num_classes} classes, but {mapping} lists {len(classes)}")
+    run = runs.Run(settings, feature_dim, classes)
+    return Segmenter(run, load_backbone(run, weights, path))
 
 
 def build_refiner(run: runs.Run) -> TemporalSegmentTransformer:

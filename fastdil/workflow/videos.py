@@ -81,7 +81,7 @@ def _common_dimension(
     fits: Counter[int] = Counter()
     for (rows, columns), count in zip(shapes, counts, strict=True):
         for dim, frames in {(rows, columns), (columns, rows)}:
-            fits[dim] += 1 + max(sampling.fit(frames, count) for sampling in samplings)
+            fits[dim] += 1 + max(sampling.agreement(frames, count) for sampling in samplings)
     standard = Counter(rows for rows, _ in shapes)
     return max(fits, key=lambda dim: (fits[dim], standard[dim]))
 
