@@ -84,7 +84,7 @@ def test_projections_of_any_size_match_the_reference(target, inputs, classes, so
 
 
 @pytest.mark.parametrize("form", FORMS)
-def test_inference_equals_the_training_forward(target, form):
+def test_a_forward_pass_that_saves_nothing_matches_the_reference(target, form):
     spec = whole_stage(form, [1, 2, 4, 8, 16, 32], return_features=True)
     case = StageCase.draw(spec, 2, 40, 16, padding="lengths")
     assert_agree(*(run(target.device, wanted=lambda name: False) for run in (case.fused, case.plain)))

@@ -32,7 +32,3 @@ def video(sizes, dtype=torch.float32):
 def packed(*videos):
     runs = [runs_of(labels_of(sizes)) for sizes in videos]
     return pack(runs, max(map(sum, videos)), torch.device("cpu"))
-
-
-def relative_error(found, expected):
-    return ((found.cpu().double() - expected).norm() / expected.norm()).item()

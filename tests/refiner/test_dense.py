@@ -10,7 +10,8 @@ from hypothesis import strategies as st
 from bench.cases.refiner import dense_proposals, dense_votes
 from fastdil.refiner.attention import NeighbourAttention
 from fastdil.refiner.voting import refined_bounds, vote
-from tests.refiner.support import CLASSES, packed, relative_error, segment_sizes, small_refiner, video
+from tests.refiner.support import CLASSES, packed, segment_sizes, small_refiner, video
+from tests.support import relative_error
 
 
 def values_and_gradients(propose, refiner, features, logits):

@@ -83,7 +83,7 @@ def test_a_model_wrapped_in_data_parallel_is_found():
     assert set(twins.compare(frames().double().to(device))) == {3}
 
 
-def test_the_models_own_methods_use_fused_layers():
+def test_a_layer_called_alone_is_fused_and_its_other_methods_run_as_written():
     twins, x = Twins(Net()), frames(WIDTH)
     with fused_calls() as specs:
         torch.testing.assert_close(twins.swapped.layers[0](x), twins.plain.layers[0](x))

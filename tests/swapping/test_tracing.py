@@ -222,7 +222,7 @@ def test_children_of_an_untraceable_parent_are_fused():
     assert twins.compare(frames()) == [3]
 
 
-def test_layers_in_a_plain_list_whose_forward_is_called_directly():
+def test_layers_in_a_plain_list_are_fused_even_through_their_forward():
     def forward(s, x):
         for layer in s.held:
             x = layer.forward(x)

@@ -35,7 +35,7 @@ def test_eval_loads_neither_torch_nor_matplotlib(data, predictions):
     assert "91.52" in result.stdout
 
 
-def test_scores_per_video_and_by_duration(command, data, predictions):
+def test_each_video_and_each_group_of_durations_gets_its_scores(command, data, predictions):
     options = ["--json", "--per-video", "--by-duration", "--fps", 1]
     scores = json.loads(command("eval", data, predictions, *options).out)
     assert scores["videos"]["x"]["Acc"] == pytest.approx(80)
@@ -64,7 +64,7 @@ def test_all_splits_are_averaged(command, data, predictions, out):
     ],
     ids=["windows", "no final newline", "one name per line"],
 )
-def test_predictions_as_people_save_them(data, predictions, change):
+def test_predictions_score_the_same_however_they_are_saved(data, predictions, change):
     clean = evaluate(data, predictions)
     edit_text(predictions.iterdir(), change)
     (predictions / "x").rename(predictions / "x.txt")

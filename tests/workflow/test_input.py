@@ -60,7 +60,7 @@ HARMLESS = {
 
 
 @pytest.mark.parametrize("change", HARMLESS.values(), ids=HARMLESS)
-def test_gives_the_result_of_clean_files(data, out, clean_run, tmp_path, change):
+def test_a_harmless_variant_gives_the_result_of_clean_files(data, out, clean_run, tmp_path, change):
     change(data)
     train(data, out, **TINY)
     assert_same_weights(out, clean_run)
@@ -170,7 +170,7 @@ FATAL = {
 
 
 @pytest.mark.parametrize("case", FATAL.values(), ids=FATAL)
-def test_stops_before_any_training(command, data, out, case):
+def test_a_faulty_file_is_named_before_any_training(command, data, out, case):
     change, *phrases = case
     change(data)
     command("train", data, "--out", out, *TINY_FLAGS).assert_refused(*phrases)

@@ -108,7 +108,7 @@ def test_a_run_keeps_its_background_and_split(data, out, tmp_path):
     assert load_run(out).run.background == ["cut"]
 
 
-def test_two_processes_refine(data, out, clean_run):
+def test_two_processes_refine_into_one_run(data, out, clean_run):
     result = torchrun("refine", clean_run, data, "--out", out, *FLAGS)
     assert result.returncode == 0, result.stderr
     assert f"{evaluate(data, out)['Acc']:.2f}" in result.stdout
