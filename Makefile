@@ -36,7 +36,7 @@ gpu-check:
 	PYTHON="$(PYTHON)" bash tests/gpu_check.sh
 
 clean:
-	rm -rf build dist fastdil/*.so fastdil/backends/*.so
+	rm -rf build dist fastdil/backends/*.so
 
 $(VENV)/.base: pyproject.toml requirements/base.txt
 	$(PYTHON) -m venv $(VENV)

@@ -1,11 +1,9 @@
 """Trains MS-TCN++ with the paper's settings on a data folder in the field's standard layout.
 
-Usage: python examples/train.py DATA [EPOCHS]
-
 `fastdil train` does the same with checkpoints, every metric, and checks on the files.
 """
 
-import sys
+import argparse
 from pathlib import Path
 
 import numpy as np
@@ -13,16 +11,21 @@ import torch
 
 from fastdil import MS_TCN2, SegmentationLoss
 
-data, epochs = Path(sys.argv[1]), int(sys.argv[2]) if len(sys.argv) > 2 else 50
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("data", type=Path)
+parser.add_argument("epochs", type=int, nargs="?", default=50)
+arguments = parser.parse_args()
+
+data, epochs = arguments.data, arguments.epochs
 device = "cuda" if torch.cuda.is_available() else "cpu"
 mapping = [line.split() for line in (data / "mapping.txt").read_text("utf-8-sig").splitlines() if line]
 classes = {name: int(index) for index, name in mapping}
 
 
-def load(split: str) -> list[tuple[torch.Tensor, torch.Tensor]]:
-    """Each video's features (1,D,T) and labels (1,T)."""
+def load(part: str) -> list[tuple[torch.Tensor, torch.Tensor]]:
+    """The features (1,D,T) and labels (1,T) of each "train" or "test" video of split 1."""
     videos = []
-    for name in (data / "splits" / f"{split}.split1.bundle").read_text("utf-8-sig").split():
+    for name in (data / "splits" / f"{part}.split1.bundle").read_text("utf-8-sig").split():
         features = torch.from_numpy(np.load(data / "features" / f"{Path(name).stem}.npy")).float()
         names = (data / "groundTruth" / name).read_text("utf-8-sig").split()
         labels = torch.tensor([classes[label] for label in names])

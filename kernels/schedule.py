@@ -74,6 +74,7 @@ class Pass:
         return Layer(index, start, dilations[0], dilations[-1], rate, source, result, hidden, grads)
 
     def add_layer_kernel(self, kernel: Any, depth: int, *args: Any, first: Any = AT.row_tiles) -> None:
+        """`first` and `depth` are the first and third axes of its grid. The column tiles are the second."""
         grid = (first, self.column_tiles, depth)
         self.program.add(kernel, self.layer_options(), grid, *args, self.plan.layers, self.tiles)
 
