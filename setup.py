@@ -28,7 +28,7 @@ FLAGS = [
     *("-std=c++17", "-O3", "-ffp-contract=fast", "-fno-trapping-math"),
     *("-fPIC", "-fvisibility=hidden", "-fno-exceptions", "-fno-rtti", "-DPy_LIMITED_API=0x030a0000"),
 ]
-AVX2 = ["-mavx2", "-mfma", "-mbmi2", "-mprfchw"]
+AVX2 = ["-mavx2", "-mfma", "-mbmi", "-mbmi2", "-mprfchw"]
 AVX512 = [*AVX2, "-mavx512f", "-mavx512vl", "-mavx512bw", "-mavx512dq"]
 
 HELP = """

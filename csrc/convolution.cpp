@@ -34,13 +34,6 @@ Convolution plan_with(Method method, const StageCall& call, int64_t dilation, Ra
   });
 }
 
-// In products of a row with a term. Sequences are taken to have the mean length.
-int64_t cost(const Convolution& convolution, const Batch& batch) {
-  const int64_t tiles =
-      batch.size * tiles_in(ceil_div(batch.rows, batch.size), convolution.dilation, convolution.outputs);
-  return convolution.terms() * (tiles + rows_per_term(convolution.width));
-}
-
 // The tap at `position` of the window, or -1 if it is not live.
 int64_t tap_at(const Convolution& convolution, int64_t position) {
   const int64_t tap =
@@ -50,6 +43,12 @@ int64_t tap_at(const Convolution& convolution, int64_t position) {
 
 }  // namespace
 
+// Sequences are taken to have the mean length.
+double Convolution::products_per_row(const Batch& batch) const {
+  const int64_t tiles = batch.size * tiles_in(ceil_div(batch.rows, batch.size), dilation, outputs);
+  return static_cast<double>(terms() * (tiles + rows_per_term(width))) / batch.rows;
+}
+
 Convolution Convolution::plan(const StageCall& call, int64_t dilation) {
   const int64_t steps =
       call.replicate ? call.kernel_size : (call.past.frames + call.batch.longest - 1) / dilation;
@@ -57,7 +56,7 @@ Convolution Convolution::plan(const StageCall& call, int64_t dilation) {
   Convolution best = plan_with(Method::direct, call, dilation, live_taps);
   const auto consider = [&](Method method) {
     const Convolution other = plan_with(method, call, dilation, live_taps);
-    if (cost(other, call.batch) < cost(best, call.batch)) best = other;
+    if (other.products_per_row(call.batch) < best.products_per_row(call.batch)) best = other;
   };
   consider(Method::f2_3);
   if (call.causal) return best;  // the rest let later frames into the rounding of earlier ones
@@ -231,9 +230,7 @@ void transform_filter(const Packed& filter, Taps taps, Range rows, Range columns
 void transform_filter_gradient(Taps taps, Matrices terms, const Convolution& convolution) {
   const int64_t width = convolution.width;
   for (int64_t tap = 0; tap < convolution.kernel_size; ++tap) {
-    if (tap < convolution.live_taps.begin || tap >= convolution.live_taps.end) {
-      fill_zero(taps[tap], width, width);
-    }
+    if (!convolution.live_taps.holds(tap)) fill_zero(taps[tap], width, width);
   }
   with_method(convolution.method, [&](auto method) {
     using M = decltype(method);

@@ -32,6 +32,7 @@ struct Convolution {
   Convolution transposed() const;
 
   int64_t terms() const { return points * groups; }
+  double products_per_row(const Batch& batch) const;  // of width x width, with the preparing of the terms
   int64_t count_tiles(const Batch& batch) const;
 };
 

@@ -12,8 +12,8 @@ namespace baseline { extern const Kernels kKernels; }
 InstructionSet usable_instruction_set(int rank) {
 #if defined(__x86_64__)
   // These also ask whether the operating system saves the wider registers.
-  const bool has_avx2 =
-      __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && __builtin_cpu_supports("bmi2");
+  const bool has_avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") &&
+                        __builtin_cpu_supports("bmi") && __builtin_cpu_supports("bmi2");
 #if defined(FASTDIL_EMULATE_AVX512)
   const bool has_avx512 = has_avx2;
 #else

@@ -18,6 +18,13 @@ inline Vec hidden_floor(const StageCall& call) {
   return splat(call.form == Form::official ? -__builtin_inff() : 0);
 }
 
+// The expected share of nonzeros in the hidden activation, and in the gradient of the layer's update. Half
+// pass a fresh ReLU, and about a third a trained one.
+inline double hidden_density(const StageCall& call) { return call.form == Form::official ? 1 : 0.5; }
+inline double update_density(const StageCall& call, int64_t layer) {
+  return (1 - call.dropout[layer]) * (call.form == Form::official ? 0.5 : 1);
+}
+
 struct LayerBackward {
   Matrix x;
   Matrix gradient;  // of the layer's output on entry, and of its input on return if `propagate`

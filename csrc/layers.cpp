@@ -37,6 +37,9 @@ Layers::Layers(const StageCall& call, Arena& arena)
       Worker(call, branch, branch.convolution, measured.weights, rest);
       slot_spacing_ = max(slot_spacing_, rest.bytes() / sizeof(float));
     }
+    Arena rest = measured.rest;
+    if (folded_ && call.parameter_gradients) SparseBackward(call, layer, rest);
+    slot_spacing_ = max(slot_spacing_, rest.bytes() / sizeof(float));
   }
   slots_ = arena.floats(threads_.count * slot_spacing_);
   const bool backward = call.parameter_gradients;
@@ -59,7 +62,7 @@ Layers::Slot Layers::slot_at(int64_t slot) const {
 // Calls prepare(weights) on each copy of them, and body(worker, tiles, sums) for each slot. Returns the
 // number of slots, which is the same for every pass of a branch.
 template <class Prepare, class Body>
-int64_t Layers::run_pass(const Branch& branch, const Convolution& convolution, bool sums,
+int64_t Layers::run_pass(const Branch& branch, const Convolution& convolution, Sharing sharing,
                          const Prepare& prepare, const Body& body) {
   if (shares_weights_) {
     Slot first = slot_at(0);
@@ -67,7 +70,7 @@ int64_t Layers::run_pass(const Branch& branch, const Convolution& convolution, b
   }
   const int64_t work = (convolution.terms() + convolution.outputs) * call_.width * call_.width;
   const Split split(threads_, convolution.count_tiles(call_.batch), kTileRows, work);
-  Dealer dealer(split, Worker::block_tiles(call_, convolution), !sums);
+  Dealer dealer(split, Worker::block_tiles(call_, convolution), sharing);
   parallel(threads_, split, [&](int64_t index, Range) {
     Slot slot = slot_at(index);
     if (!shares_weights_) prepare(slot.weights);
@@ -81,12 +84,13 @@ void Layers::forward(int64_t layer, Matrix x, Matrix out) {
   for (int64_t index = 0; index < count_branches(call_, layer, folded_); ++index) {
     const Branch branch(call_, layer, index, folded_);
     run_pass(
-        branch, branch.convolution, false, [&](Weights& weights) { weights.load(branch, true); },
+        branch, branch.convolution, Sharing::helped, [&](Weights& weights) { weights.load(branch, true); },
         [&](Worker& worker, Tiles tiles, const Sums&) { worker.forward(tiles, x, out); });
   }
 }
 
 void Layers::backward(int64_t layer, const LayerBackward& pass) {
+  if (folded_ && SparseBackward::suits(call_, layer)) return sparse_backward(layer, pass);
   const int64_t branches = count_branches(call_, layer, folded_);
   for (int64_t index = 0; index < branches; ++index) {
     branch_backward(Branch(call_, layer, index, folded_), pass);
@@ -96,13 +100,53 @@ void Layers::backward(int64_t layer, const LayerBackward& pass) {
   }
 }
 
+void Layers::sparse_backward(int64_t layer, const LayerBackward& pass) {
+  const int64_t width = call_.width, branches = count_branches(call_, layer, true);
+  const int64_t copy_work = branches * call_.kernel_size * width * kWorkPerCopy;
+  const Matrix update = hidden_gradient_[0];
+  Slot first = slot_at(0);
+  SparseBackward total(call_, layer, first.rest);
+  const auto load = [&](Weights& weights) {
+    for (int64_t index = 0; index < branches; ++index) weights.load(Branch(call_, layer, index, true), false);
+  };
+
+  const Split split(threads_, call_.batch.rows, 1, total.work_per_row());
+  if (shares_weights_) load(first.weights);
+  parallel(threads_, split, [&](int64_t index, Range rows) {
+    Slot slot = slot_at(index);
+    if (!shares_weights_) load(slot.weights);
+    SparseBackward(call_, layer, slot.rest).sum_gradients(rows, pass, update);
+  });
+  for_weight_chunks(call_.threads, width, split.slots * copy_work,
+                    [&](Range channels, int64_t) { total.add_slots(channels, slot_spacing_, split.slots); });
+  for (int64_t index = 0; index < branches; ++index) {
+    const Branch branch(call_, layer, index, true);
+    for_weight_chunks(call_.threads, width, copy_work / branches,
+                      [&](Range channels, int64_t) { total.collect(branch, first.sums, channels); });
+    weight_gradients_.write(branch, first.weights, first.sums, 0, 1);
+  }
+  if (!pass.propagate) return;
+
+  if (shares_weights_) {
+    for_weight_chunks(call_.threads, width, copy_work,
+                      [&](Range channels, int64_t) { total.load_filters(first.weights, channels); });
+  }
+  Dealer dealer(split, SparseBackward::kPropagatedRows, Sharing::helped);
+  parallel(threads_, split, [&](int64_t index, Range) {
+    Slot slot = slot_at(index);
+    SparseBackward own(call_, layer, slot.rest);
+    if (!shares_weights_) own.load_filters(slot.weights, {0, width});
+    own.propagate(dealer, index, shares_weights_ ? total : own, update, pass.gradient);
+  });
+}
+
 void Layers::branch_backward(const Branch& branch, const LayerBackward& pass) {
   const bool wanted = Wanted(call_, branch).any();
   if (!wanted && !pass.propagate && !pass.out) return;
   const bool keeps = pass.propagate && !(folded_ && branch.index > 0);
   const BackwardRows rows{pass.x, pass.gradient, keeps ? hidden_gradient_[branch.index] : Matrix{}, pass.out};
   const int64_t slots = run_pass(
-      branch, branch.convolution, true, [&](Weights& weights) { weights.load(branch, !folded_); },
+      branch, branch.convolution, Sharing::fixed, [&](Weights& weights) { weights.load(branch, !folded_); },
       [&](Worker& worker, Tiles tiles, const Sums& sums) { worker.backward(tiles, rows, sums); });
   const Slot first = slot_at(0);
   if (wanted) weight_gradients_.write(branch, first.weights, first.sums, slot_spacing_, slots);
@@ -111,7 +155,7 @@ void Layers::branch_backward(const Branch& branch, const LayerBackward& pass) {
 void Layers::propagate(const Branch& branch, Matrix hidden_gradient, Matrix gradient) {
   const Convolution convolution = branch.convolution.transposed();
   run_pass(
-      branch, convolution, false, [&](Weights& weights) { weights.transform(branch, convolution); },
+      branch, convolution, Sharing::helped, [&](Weights& weights) { weights.transform(branch, convolution); },
       [&](Worker& worker, Tiles tiles, const Sums&) { worker.propagate(tiles, hidden_gradient, gradient); });
   if (call_.replicate) propagate_padding(branch, hidden_gradient, gradient);
 }

@@ -1,6 +1,7 @@
 // A stage's layers, one at a time, with the frames of each pass divided among the slots.
 #pragma once
 
+#include "sparse_backward.h"
 #include "worker.h"
 
 namespace fastdil::FASTDIL_ISA {
@@ -17,14 +18,15 @@ class Layers {
   struct Slot {
     Weights weights;
     Sums sums;
-    Arena rest;  // for a Worker
+    Arena rest;  // for a Worker or a SparseBackward
   };
 
   Slot lay_out_slot(Arena arena) const;
   Slot slot_at(int64_t slot) const;
   template <class Prepare, class Body>
-  int64_t run_pass(const Branch& branch, const Convolution& convolution, bool sums, const Prepare& prepare,
-                   const Body& body);
+  int64_t run_pass(const Branch& branch, const Convolution& convolution, Sharing sharing,
+                   const Prepare& prepare, const Body& body);
+  void sparse_backward(int64_t layer, const LayerBackward& pass);
   void branch_backward(const Branch& branch, const LayerBackward& pass);
   void propagate(const Branch& branch, Matrix hidden_gradient, Matrix gradient);
   void propagate_padding(const Branch& branch, Matrix hidden_gradient, Matrix gradient);

@@ -129,8 +129,7 @@ void multiply_unpacked(Matrix out, Matrix left, View right, Shape shape) {
 void multiply(Matrix out, Left left, Right right, Shape shape, bool accumulate, Prefetcher& prefetcher) {
   for (int64_t k = 0; k < shape.depth; k += kPanelDepth) {
     const int64_t depth = min(kPanelDepth, shape.depth - k);
-    Left part = left;
-    part.data += left.is_transposed ? k * left.stride : k;
+    const Left part = left.from(0, k);
     for (int64_t column = 0; column < shape.columns; column += kPanelColumns) {
       const Matrix panel{right.at(k, column), right.stride};
       multiply_panel({out.from(0, column), part, panel, shape.rows, depth, accumulate || k > 0, prefetcher},

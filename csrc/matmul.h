@@ -14,12 +14,19 @@ constexpr int kPanelColumns = kTileVectors * kLanes;
 
 // The left operand, (rows, depth). Its elements are broadcast, so either axis may be the adjacent one.
 struct Left {
-  const float* data;
+  float* data;
   int64_t stride;
   bool is_transposed;
 
   Left(Matrix matrix, bool is_transposed = false)
       : data(matrix.data), stride(matrix.stride), is_transposed(is_transposed) {}
+
+  Left from(int64_t row, int64_t step = 0) const {
+    const Matrix stored{data, stride};
+    return {is_transposed ? stored.from(step, row) : stored.from(row, step), is_transposed};
+  }
+  Left flipped() const { return {{data, stride}, !is_transposed}; }
+  View view() const { return is_transposed ? View({data, stride}).transposed() : View({data, stride}); }
 };
 
 inline Left transposed(Matrix matrix) { return {matrix, true}; }
@@ -70,9 +77,11 @@ struct Shape {
 // out = left right, or out += left right. Columns are rounded up to whole vectors.
 void multiply(Matrix out, Left left, Right right, Shape shape, bool accumulate, Prefetcher& prefetcher);
 
+constexpr int64_t kMostUnpackedRows = 4;
+
 // Whether multiply_unpacked applies, and beats packing `right` first.
 inline bool prefers_unpacked(View right, int64_t rows) {
-  return rows <= 4 && right.dtype == Dtype::float32 && right.row_stride == 1;
+  return rows <= kMostUnpackedRows && right.dtype == Dtype::float32 && right.row_stride == 1;
 }
 
 // out = left right, as dot products with the columns of `right`. It writes no column past the shape.

@@ -74,6 +74,14 @@ inline void add_matrix(Matrix to, Matrix from, int64_t rows, int64_t columns) {
   }
 }
 
+inline void scale_rows(Matrix matrix, const float* factors, int64_t rows, int64_t columns) {
+  for (int64_t row = 0; row < rows; ++row) {
+    for (int64_t column = 0; column < columns; column += kLanes) {
+      store(matrix[row] + column, load(matrix[row] + column) * factors[row]);
+    }
+  }
+}
+
 // Adds the sum of the rows of `from` to `total`.
 inline void add_rows(float* total, Matrix from, int64_t rows, int64_t columns) {
   for (int64_t column = 0; column < columns; column += kLanes) {

@@ -7,7 +7,22 @@ namespace {
 
 // A chunk of the outside tensor. Its rows are long enough to stream from memory, and it fits the L2 cache
 // beside its product and the chunk after it.
-constexpr int64_t kChunkFrames = 384, kChunkChannels = 64;
+constexpr int64_t kChunkFrames = 504, kChunkChannels = 48;
+
+// A part of a chunk that stays in the L1 cache for all panels of the weight. Where each channel is a stream
+// of its own, the processor follows few at once.
+struct Patch {
+  int64_t frames, channels;
+};
+constexpr Patch kPatchByChannel{96, 32}, kPatchByFrame{24, 128};
+
+// Rows near a multiple of 4 KB apart crowd a few sets of the L1 cache.
+bool crowds_cache(int64_t stride) {
+  for (int64_t apart = 1; apart <= 8; ++apart) {
+    if ((apart * stride + kLineFloats - 1) % 1024 < 2 * kLineFloats - 1) return true;
+  }
+  return false;
+}
 
 }  // namespace
 
@@ -15,30 +30,46 @@ Projections::Projections(const StageCall& call, Arena& arena)
     : call_(call),
       rows_(call.batch.rows),
       threads_{call.threads.parallel_for, min(call.threads.count, ceil_div(rows_, kTileRows))} {
-  const int64_t slots = threads_.count, backward = call.parameter_gradients != nullptr;
-  const int64_t channels = max(call.project_in * call.inputs, call.project_out * call.classes);
-  const int64_t frames = min(rows_, kChunkFrames), chunk = max(kChunkChannels, call.softmax * call.inputs);
-  packed_ = arena.floats(round_up(channels, kPanelColumns) * round_up(call.width, kPanelColumns));
-  bias_ = arena.floats(max(channels, call.width));
-  chunks_ = arena.matrices(slots, chunk, frames);
-  probabilities_ = arena.matrices(slots * backward * call.softmax, chunk, frames);
-  products_ = arena.matrices(slots, frames, max(chunk, call.width));
-  sums_ = arena.matrices(slots * backward, channels + 1, call.width);
-  outside_sums_ = arena.matrices(slots * backward, 1, channels);
+  Arena measured(nullptr);
+  lay_out_scratch(measured);
+  slot_spacing_ = measured.bytes() / sizeof(float);
+  slots_ = arena.floats(threads_.count * slot_spacing_);
+}
+
+Projections::Scratch Projections::lay_out_scratch(Arena& arena) const {
+  const int64_t width = call_.width, backward = call_.parameter_gradients != nullptr;
+  const int64_t channels = max(call_.project_in * call_.inputs, call_.project_out * call_.classes);
+  const int64_t frames = min(rows_, kChunkFrames);
+  const int64_t chunk = max(min(channels, kPatchByFrame.channels), call_.softmax * call_.inputs);
+  const int64_t deepest = max(round_up(chunk, kPanelColumns), backward * frames);
+  return {.chunk = arena.matrix(chunk, frames),
+          .probabilities = arena.matrix(backward * call_.softmax * chunk, frames),
+          .product = arena.matrix(frames, max(chunk, width)),
+          .packed = arena.floats(
+              max(deepest * round_up(width, kPanelColumns), min(rows_, kMostUnpackedRows) * channels)),
+          .bias = arena.matrix(1, max(channels, width)),
+          .sums = arena.matrix(backward * (channels + 1), width),
+          .outside_sums = arena.matrix(backward, channels)};
+}
+
+Projections::Scratch Projections::scratch_of(int64_t slot) const {
+  Arena arena(slots_ + slot * slot_spacing_);
+  return lay_out_scratch(arena);
 }
 
 // Calls body(piece) on blocks of rows. Returns the number of slots.
 template <class Body>
-int64_t Projections::for_blocks(int64_t work_per_row, const Body& body, bool sums) {
+int64_t Projections::for_blocks(int64_t work_per_row, const Body& body, Sharing sharing) {
   const Split split(threads_, rows_, kTileRows, work_per_row);
   // Equal blocks, as a short one would use each weight for few rows.
   const int64_t share = ceil_div(rows_, split.slots * kTileRows) * kTileRows;
-  Dealer dealer(split, round_up(ceil_div(share, ceil_div(share, kChunkFrames)), kTileRows), !sums);
-  parallel(threads_, split, [&](int64_t slot, Range own) {
-    Span span{&call_.batch, 0, 0, 0, 0};
-    for (Range rows; (rows = dealer.take(slot)).size() > 0;) {
-      span = span.moved_to(rows);
-      body(Piece{span, span.moved_to(dealer.peek(slot)), slot, rows.begin == own.begin});
+  Dealer dealer(split, round_up(ceil_div(share, ceil_div(share, kChunkFrames)), kTileRows), sharing);
+  parallel(threads_, split, [&](int64_t slot, Range) {
+    Piece piece{{&call_.batch, 0, 0, 0, 0}, {}, scratch_of(slot), true};
+    for (Range rows; (rows = dealer.take(slot)).size() > 0; piece.is_first = false) {
+      piece.span = piece.span.moved_to(rows);
+      piece.next = piece.span.moved_to(dealer.peek(slot));
+      body(piece);
     }
   });
   return split.slots;
@@ -46,8 +77,9 @@ int64_t Projections::for_blocks(int64_t work_per_row, const Body& body, bool sum
 
 // Calls body(channels, prefetcher) on the chunks of a piece, with the chunk after each one queued.
 template <class Body>
-void Projections::for_chunks(const Outside& outside, const Piece& piece, const Body& body) const {
-  const int64_t size = outside.softmax_of ? outside.channels : kChunkChannels;
+void Projections::for_chunks(const Outside& outside, const Piece& piece, int64_t size,
+                             const Body& body) const {
+  if (outside.softmax_of) size = outside.channels;
   Prefetcher prefetcher;
   for_pieces({0, outside.channels}, size, [&](Range channels) {
     const bool last = channels.end == outside.channels;
@@ -69,75 +101,102 @@ void Projections::apply_mask(Matrix chunk, int64_t channels, const Span& span) c
   }
 }
 
-Matrix Projections::read_chunk(const Outside& outside, Range channels, const Span& span, int64_t slot) const {
-  const Matrix chunk = chunks_[slot];
-  read_span(chunk, outside.tensor, channels, span);
-  if (outside.softmax_of) softmax(chunk, {}, chunk, channels.size(), span.count);
-  if (outside.masked) apply_mask(chunk, channels.size(), span);
+Matrix Projections::read_chunk(const Outside& outside, Range channels, const Piece& piece) const {
+  const Matrix chunk = piece.scratch.chunk;
+  read_span(chunk, outside.tensor, channels, piece.span);
+  if (outside.softmax_of) softmax(chunk, {}, chunk, channels.size(), piece.span.count);
+  if (outside.masked) apply_mask(chunk, channels.size(), piece.span);
   return chunk;
 }
 
-Right Projections::pack_weight(View weight, int64_t depth, int64_t columns) {
-  const Right packed(packed_, kPanelColumns, depth * kPanelColumns);
-  parallel(call_.threads, Split(call_.threads, depth, kLineFloats, columns * kWorkPerCopy),
-           [&](int64_t, Range rows) {
-             pack(packed.from(rows.begin), weight.from(rows.begin), rows.size(), columns);
-           });
-  return packed;
+// Whether a product could take the tensor as it is, without many runs that end in a part of a register tile.
+bool Projections::is_usable(const Outside& outside) const {
+  return outside.tensor.dtype == Dtype::float32 && !outside.softmax_of &&
+         !(outside.masked && call_.batch.mask) && rows_ >= 4 * kTileRows * call_.batch.size;
 }
 
-// For a few frames of a stream. They are laid out as rows where the packed weight would be.
-void Projections::inward_unpacked(Matrix rows, const Outside& outside, View weight, bool biased) {
-  const Matrix frames{packed_, outside.channels};
-  for_blocks(1, [&](const Piece& piece) {
-    for_chunks(outside, piece, [&](Range channels, Prefetcher&) {
-      const View chunk = read_chunk(outside, channels, piece.span, piece.slot);
-      copy(frames.from(0, channels.begin), chunk.transposed(), rows_, channels.size());
-    });
-    multiply_unpacked(rows, frames, weight, {rows_, call_.width, outside.channels});
-    if (biased) add_matrix(rows, {bias_, 0}, rows_, call_.width);
+// Calls body(a left operand of (frames, channels), which frames of the piece it has) until it has had all.
+template <class Body>
+void Projections::for_parts(const Outside& outside, Range channels, const Piece& piece, bool in_place,
+                            const Body& body) const {
+  if (!in_place) {
+    return body(transposed(read_chunk(outside, channels, piece)), Range{0, piece.span.count});
+  }
+  piece.span.for_runs([&](const Run& run) {
+    const View view = sequence_of(outside.tensor, run.sequence).from(channels.begin, run.frame);
+    const bool by_frame = view.row_stride == 1;
+    const Matrix matrix{static_cast<float*>(view.data), by_frame ? view.column_stride : view.row_stride};
+    body(Left(matrix, !by_frame), Range{run.offset, run.offset + run.count});
   });
 }
 
+// For a few frames of a stream. They are laid out as rows where the packed weight would be.
+void Projections::inward_unpacked(const Piece& piece, Matrix rows, const Outside& outside,
+                                  View weight) const {
+  const Matrix frames{piece.scratch.packed, outside.channels};
+  for_chunks(outside, piece, kChunkChannels, [&](Range channels, Prefetcher&) {
+    const View chunk = read_chunk(outside, channels, piece);
+    copy(frames.from(0, channels.begin), chunk.transposed(), rows_, channels.size());
+  });
+  multiply_unpacked(rows, frames, weight, {rows_, call_.width, outside.channels});
+}
+
+// A slot packs each chunk of the weight as it comes to it. That is quicker than fetching it from another
+// core.
 void Projections::inward(Matrix rows, const Outside& outside, View weight, View bias) {
   const int64_t width = call_.width;
-  if (bias) copy(Matrix{bias_, 0}, bias, 1, width);
-  if (prefers_unpacked(weight, rows_)) return inward_unpacked(rows, outside, weight, bool(bias));
-  const Right packed = pack_weight(weight, outside.channels, width);
-  for_blocks(outside.channels * (width + kWorkPerCopy), [&](const Piece& piece) {
-    const Span& span = piece.span;
-    const Matrix out = rows.from(span.row);
-    for_chunks(outside, piece, [&](Range channels, Prefetcher& prefetcher) {
-      const Matrix chunk = read_chunk(outside, channels, span, piece.slot);
-      multiply(out, transposed(chunk), packed.from(channels.begin), {span.count, width, channels.size()},
-               channels.begin > 0, prefetcher);
+  const Tensor& tensor = outside.tensor;
+  const bool by_frame = tensor.channel_stride == 1;
+  const bool in_place =
+      is_usable(outside) && (by_frame || (tensor.frame_stride == 1 && !crowds_cache(tensor.channel_stride)));
+  const Patch patch = by_frame ? kPatchByFrame : kPatchByChannel;
+  const auto multiply_chunks = [&](const Piece& piece, Matrix out) {
+    for_chunks(outside, piece, patch.channels, [&](Range channels, Prefetcher& prefetcher) {
+      const Right packed(piece.scratch.packed, kPanelColumns, channels.size() * kPanelColumns);
+      pack(packed, weight.from(channels.begin), channels.size(), width);
+      for_parts(outside, channels, piece, in_place, [&](Left left, Range frames) {
+        for_pieces({0, frames.size()}, patch.frames, [&](Range group) {
+          multiply(out.from(frames.begin + group.begin), left.from(group.begin), packed,
+                   {group.size(), width, channels.size()}, channels.begin > 0, prefetcher);
+        });
+      });
     });
-    if (bias) add_matrix(out, {bias_, 0}, span.count, width);
+  };
+  for_blocks(outside.channels * (width + kWorkPerCopy), [&](const Piece& piece) {
+    const Matrix out = rows.from(piece.span.row);
+    prefers_unpacked(weight, rows_) ? inward_unpacked(piece, out, outside, weight)
+                                    : multiply_chunks(piece, out);
+    if (!bias) return;
+    copy(piece.scratch.bias, bias, 1, width);
+    add_matrix(out, {piece.scratch.bias.data, 0}, piece.span.count, width);
   });
 }
 
 void Projections::outward(const Outside& outside, Matrix rows, View weight, View bias) {
   const int64_t width = call_.width;
-  const Right packed = pack_weight(weight, width, outside.channels);
-  if (bias) copy(Matrix{bias_, 0}, bias, 1, outside.channels);
   for_blocks(outside.channels * (width + kWorkPerCopy), [&](const Piece& piece) {
     const Span& span = piece.span;
-    for_chunks(outside, piece, [&](Range channels, Prefetcher& prefetcher) {
-      const int64_t count = channels.size();
-      const Matrix product = products_[piece.slot], chunk = chunks_[piece.slot];
-      multiply(product, rows.from(span.row), packed.from(0, channels.begin), {span.count, count, width},
-               false, prefetcher);
-      if (bias) add_matrix(product, {bias_ + channels.begin, 0}, span.count, count);
-      copy(chunk, View(product).transposed(), count, span.count);
-      if (outside.masked) apply_mask(chunk, count, span);
-      if (outside.softmax_of) {
-        const Matrix probabilities = probabilities_[piece.slot];
-        read_span(probabilities, *outside.softmax_of, channels, span);
-        softmax(probabilities, {}, probabilities, count, span.count);
-        softmax_backward(chunk, probabilities, count, span.count);
-      }
-      write_span(outside.tensor, chunk, channels, span);
-    });
+    const Scratch& scratch = piece.scratch;
+    for_chunks(outside, piece, round_up(kChunkChannels, kPanelColumns),
+               [&](Range channels, Prefetcher& prefetcher) {
+                 const int64_t count = channels.size();
+                 const Right packed(scratch.packed, kPanelColumns, width * kPanelColumns);
+                 pack(packed, weight.from(0, channels.begin), width, count);
+                 multiply(scratch.product, rows.from(span.row), packed, {span.count, count, width}, false,
+                          prefetcher);
+                 if (bias) {
+                   copy(scratch.bias, bias.from(0, channels.begin), 1, count);
+                   add_matrix(scratch.product, {scratch.bias.data, 0}, span.count, count);
+                 }
+                 copy(scratch.chunk, View(scratch.product).transposed(), count, span.count);
+                 if (outside.masked) apply_mask(scratch.chunk, count, span);
+                 if (outside.softmax_of) {
+                   read_span(scratch.probabilities, *outside.softmax_of, channels, span);
+                   softmax(scratch.probabilities, {}, scratch.probabilities, count, span.count);
+                   softmax_backward(scratch.chunk, scratch.probabilities, count, span.count);
+                 }
+                 write_span(outside.tensor, scratch.chunk, channels, span);
+               });
   });
 }
 
@@ -145,41 +204,46 @@ void Projections::write_gradients(const Gradients& gradients, const Outside& out
   const int64_t width = call_.width, total = outside.channels;
   const bool reads_outside = gradients.weight || gradients.outside_bias;
   if (!reads_outside && !gradients.inside_bias) return;
-  const int64_t slots = for_blocks(
-      total * (width + kWorkPerCopy),
-      [&](const Piece& piece) {
-        const Span& span = piece.span;
-        const Matrix sums = sums_[piece.slot], outside_sums = outside_sums_[piece.slot];
-        if (piece.is_first) {
-          fill_zero(sums.from(total), 1, width);
-          fill_zero(outside_sums, 1, total);
+  const bool in_place = is_usable(outside) && outside.tensor.frame_stride == 1;
+  const auto sum_piece = [&](const Piece& piece) {
+    const Span& span = piece.span;
+    const Scratch& scratch = piece.scratch;
+    if (piece.is_first) {
+      fill_zero(scratch.sums.from(total), 1, width);
+      fill_zero(scratch.outside_sums, 1, total);
+    }
+    if (gradients.inside_bias) add_rows(scratch.sums[total], rows.from(span.row), span.count, width);
+    if (!reads_outside) return;
+    const Right packed(scratch.packed, kPanelColumns, span.count * kPanelColumns);
+    if (gradients.weight) pack(packed, rows.from(span.row), span.count, width);
+    for_chunks(outside, piece, kChunkChannels, [&](Range channels, Prefetcher& prefetcher) {
+      for_parts(outside, channels, piece, in_place, [&](Left part, Range frames) {
+        if (gradients.weight) {
+          multiply(scratch.sums.from(channels.begin), part.flipped(), packed.from(frames.begin),
+                   {channels.size(), width, frames.size()}, !piece.is_first || frames.begin > 0, prefetcher);
         }
-        if (gradients.inside_bias) add_rows(sums[total], rows.from(span.row), span.count, width);
-        if (!reads_outside) return;
-        for_chunks(outside, piece, [&](Range channels, Prefetcher& prefetcher) {
-          const Matrix chunk = read_chunk(outside, channels, span, piece.slot);
-          if (gradients.weight) {
-            multiply(sums.from(channels.begin), chunk, rows.from(span.row),
-                     {channels.size(), width, span.count}, !piece.is_first, prefetcher);
-          }
-          if (gradients.outside_bias) {
-            copy(products_[piece.slot], View(chunk).transposed(), span.count, channels.size());
-            add_rows(outside_sums[0] + channels.begin, products_[piece.slot], span.count, channels.size());
-          }
-        });
-      },
-      true);
-
-  const auto add_up = [&](Matrices partial, Range rows, int64_t columns) {
-    return sum_slots(partial[0].from(rows.begin), partial.spacing, slots, rows.size(), columns);
+        if (gradients.outside_bias) {
+          copy(scratch.product, part.view(), frames.size(), channels.size());
+          add_rows(scratch.outside_sums[0] + channels.begin, scratch.product, frames.size(), channels.size());
+        }
+      });
+    });
   };
-  if (gradients.inside_bias) copy(gradients.inside_bias, add_up(sums_, {total, total + 1}, width), 1, width);
-  if (gradients.outside_bias) copy(gradients.outside_bias, add_up(outside_sums_, {0, 1}, total), 1, total);
+  const int64_t slots = for_blocks(total * (width + kWorkPerCopy), sum_piece, Sharing::fixed);
+
+  const Scratch first = scratch_of(0);
+  const auto add_up = [&](Matrix partial, Range rows, int64_t columns) {
+    return sum_slots(partial.from(rows.begin), slot_spacing_, slots, rows.size(), columns);
+  };
+  if (gradients.inside_bias)
+    copy(gradients.inside_bias, add_up(first.sums, {total, total + 1}, width), 1, width);
+  if (gradients.outside_bias)
+    copy(gradients.outside_bias, add_up(first.outside_sums, {0, 1}, total), 1, total);
   if (!gradients.weight) return;
   const Split split(call_.threads, total, kLineFloats, slots * width * kWorkPerCopy);
   parallel(call_.threads, split, [&](int64_t, Range range) {
     for_pieces(range, kChunkChannels, [&](Range channels) {
-      const View sum = add_up(sums_, channels, width);
+      const View sum = add_up(first.sums, channels, width);
       const View target = gradients.weight.from(channels.begin);
       if (target.column_stride == 1) return copy(target, sum, channels.size(), width);
       copy(target.transposed(), sum.transposed(), width, channels.size());
@@ -190,7 +254,7 @@ void Projections::write_gradients(const Gradients& gradients, const Outside& out
 void Projections::read(Matrix rows, const Tensor& tensor, bool accumulate) {
   for_blocks(call_.width * kWorkPerCopy, [&](const Piece& piece) {
     const Span& span = piece.span;
-    const Matrix target = accumulate ? products_[piece.slot] : rows.from(span.row);
+    const Matrix target = accumulate ? piece.scratch.product : rows.from(span.row);
     span.for_runs([&](const Run& run) {
       const View source = sequence_of(tensor, run.sequence).transposed().from(run.frame);
       copy(target.from(run.offset), source, run.count, call_.width);

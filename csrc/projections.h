@@ -39,31 +39,43 @@ class Projections {
   void write(const Tensor& tensor, Matrix rows);
 
  private:
+  // One slot's memory. The chunk comes first: the processor prefetches well past the end of its columns, and
+  // would take lines from the core that is writing the next slot.
+  struct Scratch {
+    Matrix chunk, probabilities;  // (channels, frames)
+    Matrix product;               // (frames, channels or width)
+    float* packed;                // the right operand of a chunk's product
+    Matrix bias;
+    Matrix sums;          // (channels + 1, width): the weight's gradient, then the inside bias's
+    Matrix outside_sums;  // (1, channels)
+  };
+
   // A block of one slot's rows.
   struct Piece {
     Span span, next;
-    int64_t slot;
+    Scratch scratch;
     bool is_first;
   };
 
+  Scratch lay_out_scratch(Arena& arena) const;
+  Scratch scratch_of(int64_t slot) const;
   template <class Body>
-  int64_t for_blocks(int64_t work_per_row, const Body& body, bool sums = false);
+  int64_t for_blocks(int64_t work_per_row, const Body& body, Sharing sharing = Sharing::helped);
   template <class Body>
-  void for_chunks(const Outside& outside, const Piece& piece, const Body& body) const;
-  Matrix read_chunk(const Outside& outside, Range channels, const Span& span, int64_t slot) const;
+  void for_chunks(const Outside& outside, const Piece& piece, int64_t size, const Body& body) const;
+  template <class Body>
+  void for_parts(const Outside& outside, Range channels, const Piece& piece, bool in_place,
+                 const Body& body) const;
+  bool is_usable(const Outside& outside) const;
+  Matrix read_chunk(const Outside& outside, Range channels, const Piece& piece) const;
   void apply_mask(Matrix chunk, int64_t channels, const Span& span) const;
-  void inward_unpacked(Matrix rows, const Outside& outside, View weight, bool biased);
-  Right pack_weight(View weight, int64_t depth, int64_t columns);
+  void inward_unpacked(const Piece& piece, Matrix rows, const Outside& outside, View weight) const;
 
   const StageCall& call_;
   const int64_t rows_;
   Threads threads_;
-  float* packed_;
-  float* bias_;
-  Matrices chunks_, probabilities_;  // [slot] (channels, frames)
-  Matrices products_;                // [slot] (frames, channels or width)
-  Matrices sums_;                    // [slot] (channels + 1, width): the weight's gradient, the inside bias's
-  Matrices outside_sums_;            // [slot] (1, channels)
+  float* slots_;
+  int64_t slot_spacing_;
 };
 
 }  // namespace fastdil::FASTDIL_ISA

@@ -19,17 +19,6 @@ FASTDIL_INLINE void with_flags(const Body& body, bool flag, Rest... rest) {
   with_flags([&](auto... flags) { body(Flag<false>{}, flags...); }, rest...);
 }
 
-// Calls body(bit) for each vector of the word of channels that begins at `first`.
-template <class Body>
-FASTDIL_INLINE void for_vectors(int64_t first, int64_t width, const Body& body) {
-  if (first + kWordChannels <= width) {
-    FASTDIL_UNROLL
-    for (int64_t bit = 0; bit < kWordChannels; bit += kLanes) body(bit);
-  } else {
-    for (int64_t bit = 0; first + bit < width; bit += kLanes) body(bit);
-  }
-}
-
 }  // namespace
 
 Residual::Residual(const StageCall& call, int64_t layer)
@@ -56,10 +45,10 @@ void Residual::forward(Matrix out, Matrix x, Matrix update, const float* bias, R
         float* outputs = out[row] + first;
         const uint64_t kept = training ? dropout_.kept(row * words_ + word) : 0;
         uint64_t open = 0;
-        for_vectors(first, width_, [&](int64_t bit) FASTDIL_INLINE_LAMBDA {
+        for_vectors(width_ - first, [&](int64_t bit) FASTDIL_INLINE_LAMBDA {
           Vec value = load(updates + bit) + load(biases + bit);
           if (second) value += load(outputs + bit);
-          if (gated && training) open |= relu_bits(value) << bit;
+          if (gated && training) open |= lane_bits(~(value <= 0)) << bit;
           if (gated) value = at_least(Vec{}, value);
           if (training) value *= where_bits(kept, bit, scale);
           store(outputs + bit, (load(inputs + bit) + value) * factor);
@@ -81,7 +70,7 @@ void Residual::backward(Matrix update, Matrix gradient, RowList rows) const {
         float* updates = update[index] + first;
         const uint64_t kept = dropout_.kept(row * words_ + word),
                        open = gated ? gates_[row * words_ + word] : 0;
-        for_vectors(first, width_, [&](int64_t bit) FASTDIL_INLINE_LAMBDA {
+        for_vectors(width_ - first, [&](int64_t bit) FASTDIL_INLINE_LAMBDA {
           const Vec value = load(incoming + bit) * where_bits(kept, bit, scale);
           store(updates + bit, gated ? where_bits(open, bit, value) : value);
         });

@@ -166,11 +166,7 @@ void ShortLayers::backward(int64_t layer, const LayerBackward& pass) {
   };
   linear(hidden_gradient_, update_, parameters_.mix(layer).weight, width, sides_ * width, gate);
 
-  for (int64_t row = 0; pass.propagate && call_.batch.mask && row < rows_; ++row) {
-    for (int64_t channel = 0; channel < width; ++channel) {
-      pass.gradient[row][channel] *= call_.batch.mask[row];
-    }
-  }
+  if (pass.propagate && call_.batch.mask) scale_rows(pass.gradient, call_.batch.mask, rows_, width);
   for (int64_t side = 0; side < sides_; ++side) {
     write_gradients(wanted.dilated(layer, side), hidden_gradient_.from(0, side * width), windows_[side],
                     window_);

@@ -86,24 +86,37 @@ FASTDIL_INLINE Vec where_bits(uint64_t bits, int64_t first, Vec value) {
 #else
   // One broadcast serves all the vectors of half a word.
   const Ints half = Ints{} + static_cast<int32_t>(bits >> (first & 32));
-  const Ints lane_bits = (Ints{} + 1) << (lane_indices() + static_cast<int32_t>(first & 31));
-  return (half & lane_bits) == lane_bits ? value : Vec{};
+  const Ints own = (Ints{} + 1) << (lane_indices() + static_cast<int32_t>(first & 31));
+  return (half & own) == own ? value : Vec{};
 #endif
 }
 
-// Bit i is set where relu_gradient lets lane i through.
-FASTDIL_INLINE uint64_t relu_bits(Vec x) {
+// Bit i is lane i of a comparison.
+FASTDIL_INLINE uint64_t lane_bits(Ints comparison) {
 #if defined(__AVX512F__)
-  return _mm512_cmp_ps_mask(x, Vec{}, _CMP_NLE_UQ);
+  return _mm512_movepi32_mask(reinterpret_cast<__m512i>(comparison));
 #elif FASTDIL_LANES == 8
-  return _mm256_movemask_ps(_mm256_cmp_ps(x, Vec{}, _CMP_NLE_UQ));
+  return _mm256_movemask_ps(reinterpret_cast<Vec>(comparison));
+#elif FASTDIL_LANES == 4 && defined(__x86_64__)
+  return _mm_movemask_ps(reinterpret_cast<Vec>(comparison));
 #else
-  const Ints set = ~(x <= 0) & ((Ints{} + 1) << lane_indices());
+  const Ints set = comparison & ((Ints{} + 1) << lane_indices());
   int32_t bits = 0;
   FASTDIL_UNROLL
   for (int lane = 0; lane < kLanes; ++lane) bits |= set[lane];
   return bits;
 #endif
+}
+
+// Calls body(first column) for each vector of `count` columns, or of the first 64: one word of bits.
+template <class Body>
+FASTDIL_INLINE void for_vectors(int64_t count, const Body& body) {
+  if (count >= 64) {
+    FASTDIL_UNROLL
+    for (int64_t column = 0; column < 64; column += kLanes) body(column);
+  } else {
+    for (int64_t column = 0; column < count; column += kLanes) body(column);
+  }
 }
 
 constexpr float kLn2High = 0.693359375f, kLn2Low = -2.12194440e-4f;  // few bits, so multiples are exact

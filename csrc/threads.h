@@ -39,6 +39,7 @@ class FlushDenormals {
 struct Range {
   int64_t begin, end;
   int64_t size() const { return end - begin; }
+  bool holds(int64_t item) const { return begin <= item && item < end; }
 };
 
 // About 5 microseconds of multiply-adds, which is a few times the cost of waking the threads.
@@ -64,12 +65,14 @@ struct Split {
   }
 };
 
-// Deals out each slot's items in pieces. Where no sum depends on who took a piece, a slot that has finished
-// helps its neighbours, which evens out page faults, slower cores and other processes.
+// Whether a slot that has finished may take its neighbours' items: only where no sum depends on who did.
+enum class Sharing { fixed, helped };
+
+// Deals out each slot's items in pieces. Helping evens out page faults, slower cores and other processes.
 class Dealer {
  public:
-  Dealer(const Split& split, int64_t piece, bool helps)
-      : split_(split), piece_(piece), reach_(helps ? min(split.slots, kReach) : 1) {
+  Dealer(const Split& split, int64_t piece, Sharing sharing)
+      : split_(split), piece_(piece), reach_(sharing == Sharing::helped ? min(split.slots, kReach) : 1) {
     for (int64_t slot = 0; slot < split.slots; ++slot) shares_[slot].rest = split[slot];
   }
 

@@ -26,8 +26,9 @@ void WeightGradients::write(const Branch& branch, const Weights& weights, const 
     write_filter(branch, weights, sums, channels, slot);
     if (wanted.mix && branch.folded) unfold_mix(branch, weights, sums, channels, slot);
     if (wanted.mix && !branch.folded) {
-      copy(mix.weight.from(channels.begin, branch.index * width), sums.mix.from(channels.begin),
-           channels.size(), width);
+      const View sum = call_.form == Form::official ? View(sums.mix) : View(sums.mix).transposed();
+      copy(mix.weight.from(channels.begin, branch.index * width), sum.from(channels.begin), channels.size(),
+           width);
     }
   });
 }

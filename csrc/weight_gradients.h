@@ -10,7 +10,7 @@ struct Sums {
   int64_t rows;
   Matrix filter;  // as it is run, in FilterLayout
   Matrix bias;    // the last row of that
-  Matrix mix;     // (output channel, hidden channel)
+  Matrix mix;     // a row for each channel of the sparser factor: output in the official form, else hidden
   Matrix mix_bias;
 
   Sums(const StageCall& call, Arena& arena) : rows(call.width * (call.kernel_size + 1) + 2) {

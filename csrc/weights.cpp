@@ -9,8 +9,8 @@ Weights::Weights(const StageCall& call, const Threads& threads, bool folded, int
   plain_ = arena.matrices(sides, rows, width);
   effective_ = folded ? arena.matrices(sides, rows, width) : plain_;
   filter_ = Packed(arena, most_terms, width, width);
-  mix_ = Packed(arena, sides, width, width);
-  transposed_mix_ = Packed(arena, backward * sides, width, width);
+  mix_ = arena.matrices(sides, width, width);
+  transposed_mix_ = arena.matrices(backward * sides, width, width);
   mix_bias_ = arena.floats(width);
   scratch_ = arena.matrices(backward * min(threads.count, ceil_div(width, kWeightChunk)), rows, kWeightChunk);
 }
@@ -42,9 +42,9 @@ void Weights::load_mix(const Branch& branch, Range channels) {
   const int64_t width = call_.width;
   for (int64_t side = branch.sides.begin; side < branch.sides.end; ++side) {
     const View weight = Parameters(call_, call_.parameters).mix(branch.layer).weight.from(0, side * width);
-    pack(mix_[side].from(channels.begin), weight.transposed().from(channels.begin), channels.size(), width);
+    copy(mix_[side].from(channels.begin), weight.transposed().from(channels.begin), channels.size(), width);
     if (call_.parameter_gradients) {
-      pack(transposed_mix_[side].from(channels.begin), weight.from(channels.begin), channels.size(), width);
+      copy(transposed_mix_[side].from(channels.begin), weight.from(channels.begin), channels.size(), width);
     }
   }
 }

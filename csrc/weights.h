@@ -47,8 +47,8 @@ class Weights {
   // Of the convolution as it is run, so folded if the branch is.
   Taps taps(const Branch& branch) const { return layout_.taps(effective_[branch.index]); }
   const float* bias(const Branch& branch) const { return effective_[branch.index][layout_.bias_row()]; }
-  Right mix(int64_t side) const { return mix_[side]; }                        // (hidden, output)
-  Right transposed_mix(int64_t side) const { return transposed_mix_[side]; }  // (output, hidden)
+  Matrix mix(int64_t side) const { return mix_[side]; }                        // (hidden, output)
+  Matrix transposed_mix(int64_t side) const { return transposed_mix_[side]; }  // (output, hidden)
   const float* mix_bias() const { return mix_bias_; }
 
  private:
@@ -60,7 +60,8 @@ class Weights {
   const Threads threads_;
   const FilterLayout layout_;
   Matrices plain_, effective_;  // [side], [branch]
-  Packed filter_, mix_, transposed_mix_;
+  Packed filter_;
+  Matrices mix_, transposed_mix_;  // [side]
   float* mix_bias_;
   Matrices scratch_;  // [slot]
 };

@@ -5,7 +5,7 @@ namespace fastdil::FASTDIL_ISA {
 // A block is long enough to repay streaming the filter's terms through the L1 cache, and short enough to
 // stay in the L2 cache beside them. A backward pass also streams their gradients.
 int64_t Worker::block_tiles(const StageCall& call, const Convolution& convolution) {
-  constexpr int64_t kForwardFrames = kLanes == 16 ? 192 : 96, kBackwardFrames = kLanes == 16 ? 216 : 144;
+  constexpr int64_t kForwardFrames = kLanes == 16 ? 192 : 96, kBackwardFrames = kLanes == 16 ? 216 : 180;
   constexpr int64_t kLeastWideTiles = 24;  // when the terms come from further than the L2 cache
   static_assert(kForwardFrames <= kMaxBlockFrames && kBackwardFrames <= kMaxBlockFrames);
   const int64_t frames = call.parameter_gradients ? kBackwardFrames : kForwardFrames;
@@ -57,6 +57,12 @@ void Worker::product(Matrix out, Left left, Right right, Shape shape, bool accum
   multiply(out, left, right, shape, accumulate, prefetcher_);
 }
 
+void Worker::sparse_product(Matrix out, Left left, double density, Matrix right, Shape shape,
+                            bool accumulate) {
+  if (sparse_cost(call_.width, density) >= 1) return product(out, left, right, shape, accumulate);
+  multiply_sparse(out, left, right, shape, accumulate, prefetcher_);
+}
+
 void Worker::scatter(Matrix to, Matrix from, const Block& block) const {
   const int64_t width = call_.width;
   for (int64_t output = 0; output < block.frames; ++output) {
@@ -93,7 +99,10 @@ void Worker::compute_hidden(const Block& block) {
 void Worker::compute_output(const Block& block, Matrix x, Matrix out) {
   const int64_t width = call_.width, frames = block.frames;
   const Matrix update = branch_.folded ? hidden_ : update_;
-  if (!branch_.folded) product(update, hidden_, weights_.mix(branch_.index), {frames, width, width});
+  if (!branch_.folded) {
+    sparse_product(update, hidden_, hidden_density(call_), weights_.mix(branch_.index),
+                   {frames, width, width});
+  }
   if (!branch_.is_last) return scatter(out, update, block);
 
   branch_.residual.forward(out, x, update, weights_.mix_bias(), {block.row, frames}, branch_.index > 0);
@@ -117,7 +126,8 @@ void Worker::compute_hidden_gradient(const Block& block) {
   const bool rectified = call_.form != Form::official;
   // The points are free now, and have more rows in all than the block has outputs.
   const Matrix hidden = hidden_, unmixed = rectified ? points_[0] : hidden;
-  product(unmixed, update_, weights_.transposed_mix(branch_.index), {frames, width, width});
+  sparse_product(unmixed, update_, update_density(call_, branch_.layer),
+                 weights_.transposed_mix(branch_.index), {frames, width, width});
   for (int64_t output = 0; rectified && output < frames; ++output) {
     for (int64_t column = 0; column < width; column += kLanes) {
       store(hidden[output] + column,
@@ -151,7 +161,13 @@ void Worker::backward(Tiles tiles, const BackwardRows& rows, const Sums& sums) {
     branch_.residual.backward(update_, rows.gradient, {block.row, block.frames});
     if (wanted.mix_bias) add_rows(sums.mix_bias[0], update_, block.frames, width);
     if (wanted.mix && !folded) {
-      product(sums.mix, transposed(update_), hidden_, {width, width, block.frames}, !first);
+      const Shape shape{width, width, block.frames};
+      if (call_.form == Form::official) {
+        sparse_product(sums.mix, transposed(update_), update_density(call_, branch_.layer), hidden_, shape,
+                       !first);
+      } else {
+        sparse_product(sums.mix, transposed(hidden_), hidden_density(call_), update_, shape, !first);
+      }
     }
 
     if (!folded) compute_hidden_gradient(block);

@@ -1,6 +1,7 @@
 // One slot's share of one pass of a branch: its tiles, a block at a time, without leaving the cache.
 #pragma once
 
+#include "sparse.h"
 #include "weight_gradients.h"
 
 namespace fastdil::FASTDIL_ISA {
@@ -40,6 +41,8 @@ class Worker {
   template <class Prefetch, class Body>
   void for_blocks(Tiles tiles, int64_t next_layer, const Prefetch& prefetch, const Body& body);
   void product(Matrix out, Left left, Right right, Shape shape, bool accumulate = false);
+  void sparse_product(Matrix out, Left left, double density, Matrix right, Shape shape,
+                      bool accumulate = false);
   void multiply_terms(const Block& block);
   void compute_hidden(const Block& block);
   void compute_output(const Block& block, Matrix x, Matrix out);

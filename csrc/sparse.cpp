@@ -1,0 +1,159 @@
+#include "sparse.h"
+
+namespace fastdil::FASTDIL_ISA {
+namespace {
+
+// A panel of the right operand stays in the L1 cache. A last one may be half as wide again, at most 24 KB.
+constexpr int kPanelVectors = min(64 / kLanes, kRegisters / 2), kMostVectors = kPanelVectors * 3 / 2;
+
+// Calls body(column, vectors) on the panels.
+template <class Body>
+FASTDIL_INLINE void for_panels(int64_t columns, const Body& body) {
+  for (int64_t left = ceil_div(columns, kLanes), column = 0; left > 0;) {
+    const int64_t vectors = left <= kMostVectors ? left : kPanelVectors;
+    body(column, vectors);
+    column += vectors * kLanes;
+    left -= vectors;
+  }
+}
+
+struct Panel {
+  Matrix out, right;
+  const float* left;
+  int64_t row_step, depth_step;  // of `left`
+  const uint64_t* nonzeros;      // [row]
+  int64_t rows;
+  bool accumulate;
+  Prefetcher& prefetcher;
+};
+
+template <int Vectors>
+__attribute__((noinline)) void multiply_rows(const Panel& panel) {
+  // Eight sums cover the latency of two FMA units. A narrow row gets there by taking nonzeros in pairs.
+  constexpr int kChains = Vectors <= 5 ? 2 : 1;
+  const Matrix right = panel.right;
+  const int64_t depth_step = panel.depth_step;
+  for (int64_t row = 0; row < panel.rows; ++row) {
+    const float* left = panel.left + row * panel.row_step;
+    float* out = panel.out[row];
+    panel.prefetcher.fetch_piece();
+    Vec sums[kChains][Vectors] = {};
+    const auto add = [&](int chain, int64_t step, float element) FASTDIL_INLINE_LAMBDA {
+      const float* factors = right[step];
+      asm("" : "+r"(factors));  // an address with an index would cost Intel's cores a second micro-op
+      FASTDIL_UNROLL
+      for (int v = 0; v < Vectors; ++v) sums[chain][v] += element * load(factors + v * kLanes);
+    };
+    uint64_t bits = panel.nonzeros[row];
+    if (kChains == 2 && bits) {  // an odd one out goes first, with no branch to mispredict
+      const int64_t step = __builtin_ctzll(bits);
+      const uint64_t odd = __builtin_popcountll(bits) & 1;
+      const uint32_t element = __builtin_bit_cast(uint32_t, left[step * depth_step]) & -odd;
+      add(0, step, __builtin_bit_cast(float, element));
+      bits &= bits - odd;
+    }
+#pragma GCC unroll 1
+    while (bits) {
+      FASTDIL_UNROLL
+      for (int chain = 0; chain < kChains; ++chain, bits &= bits - 1) {
+        const int64_t step = __builtin_ctzll(bits);
+        add(chain, step, left[step * depth_step]);
+      }
+    }
+    FASTDIL_UNROLL
+    for (int v = 0; v < Vectors; ++v) {
+      if (kChains == 2) sums[0][v] += sums[kChains - 1][v];
+    }
+    if (panel.accumulate) {
+      FASTDIL_UNROLL
+      for (int v = 0; v < Vectors; ++v) sums[0][v] += load(out + v * kLanes);
+    }
+    FASTDIL_UNROLL
+    for (int v = 0; v < Vectors; ++v) store(out + v * kLanes, sums[0][v]);
+  }
+}
+
+template <int Vectors = kMostVectors>
+void multiply_panel(const Panel& panel, int64_t vectors) {
+  if constexpr (Vectors > 1) {
+    if (vectors < Vectors) return multiply_panel<Vectors - 1>(panel, vectors);
+  }
+  multiply_rows<Vectors>(panel);
+}
+
+void multiply_panels(Panel panel, int64_t columns) {
+  const Matrix out = panel.out, right = panel.right;
+  for_panels(columns, [&](int64_t column, int64_t vectors) {
+    panel.out = out.from(0, column);
+    panel.right = right.from(0, column);
+    multiply_panel(panel, vectors);
+  });
+}
+
+// NaN counts as nonzero.
+FASTDIL_INLINE uint64_t find_nonzeros(const float* row, int64_t count) {
+  uint64_t bits = 0;
+  for_vectors(count,
+              [&](int64_t bit) FASTDIL_INLINE_LAMBDA { bits |= lane_bits(load(row + bit) != 0) << bit; });
+  return bits & low_bits(count);
+}
+
+}  // namespace
+
+// Cycles for a row of a square, as measured. A nonzero waits for its loads or for its seven or so scalar
+// instructions, and the end of a row is a mispredicted branch.
+double sparse_cost(int64_t width, double density) {
+  const int64_t depth = min(width, kSparseSide), vectors = min(ceil_div(width, kLanes), kPanelVectors);
+  return (25 + density * depth * 0.55 * max(vectors + 1, 6)) / (0.55 * depth * vectors);
+}
+
+void multiply_sparse(Matrix out, Left left, Matrix right, Shape shape, bool accumulate,
+                     Prefetcher& prefetcher) {
+  const Matrix elements{left.data, left.stride};
+  for (int64_t step = 0; step < shape.depth; step += kSparseSide) {
+    const int64_t depth = min(kSparseSide, shape.depth - step);
+    const bool adds = accumulate || step > 0;
+    if (left.is_transposed) {
+      for_pieces({0, shape.rows}, kSparseSide, [&](Range rows) {
+        SparseSquare(elements.from(step, rows.begin), rows.size(), depth)
+            .multiply(out.from(rows.begin), right.from(step), shape.columns, low_bits(depth), adds,
+                      prefetcher);
+      });
+      continue;
+    }
+    constexpr int64_t kRowsAtOnce = 256;
+    for_pieces({0, shape.rows}, kRowsAtOnce, [&](Range rows) {
+      const Matrix part = elements.from(rows.begin, step);
+      uint64_t nonzeros[kRowsAtOnce];
+      for (int64_t row = 0; row < rows.size(); ++row) nonzeros[row] = find_nonzeros(part[row], depth);
+      multiply_panels({out.from(rows.begin), right.from(step), part.data, part.stride, 1, nonzeros,
+                       rows.size(), adds, prefetcher},
+                      shape.columns);
+    });
+  }
+}
+
+SparseSquare::SparseSquare(Matrix matrix, int64_t rows, int64_t depth) : matrix_(matrix), rows_(rows) {
+  typedef uint32_t Words __attribute__((vector_size(sizeof(Vec))));
+  for (int64_t half = 0; half < 2; ++half) {
+    for (int64_t row = 0; row < rows; row += kLanes) {
+      Words bits{};
+      for (int64_t step = min(depth, 32 * half + 32) - 1; step >= 32 * half; --step) {
+        bits += bits - reinterpret_cast<Words>(load(matrix[step] + row) != 0);  // true is -1
+      }
+      __builtin_memcpy(&halves_[half][row], &bits, sizeof bits);
+    }
+  }
+}
+
+void SparseSquare::multiply(Matrix out, Matrix right, int64_t columns, uint64_t steps, bool accumulate,
+                            Prefetcher& prefetcher) const {
+  uint64_t nonzeros[kSparseSide];
+  for (int64_t row = 0; row < rows_; ++row) {
+    nonzeros[row] = (halves_[0][row] | uint64_t{halves_[1][row]} << 32) & steps;
+  }
+  multiply_panels({out, right, matrix_.data, 1, matrix_.stride, nonzeros, rows_, accumulate, prefetcher},
+                  columns);
+}
+
+}  // namespace fastdil::FASTDIL_ISA

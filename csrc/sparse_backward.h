@@ -1,0 +1,55 @@
+// One slot's share of the backward pass of a folded layer, one tap at a time.
+//
+// The gradient of such a layer's convolutions has passed both dropout and the ReLU, so three quarters of it
+// are zero. Skipping them saves more than Winograd's algorithm, whose transforms would fill them in.
+#pragma once
+
+#include "sparse.h"
+#include "weight_gradients.h"
+
+namespace fastdil::FASTDIL_ISA {
+
+class SparseBackward {
+ public:
+  static bool suits(const StageCall& call, int64_t layer);
+
+  SparseBackward(const StageCall& call, int64_t layer, Arena& arena);
+
+  // In multiply-adds, for either pass.
+  int64_t work_per_row() const { return count_terms() * call_.width * call_.width / 2; }
+
+  // Fills these rows of `update` from `pass.gradient`, and sums what they add to the weights' gradients.
+  void sum_gradients(Range rows, const LayerBackward& pass, Matrix update);
+
+  // These three take a range of output channels.
+
+  // Adds the sums of the other slots, which follow `spacing` apart, to those of this first one.
+  void add_slots(Range channels, int64_t spacing, int64_t slots) const;
+
+  // Copies out the sums of one branch.
+  void collect(const Branch& branch, const Sums& sums, Range channels) const;
+
+  // Replaces the sums with the filters.
+  void load_filters(const Weights& weights, Range channels);
+
+  // Turns the slot's rows of `gradient` into that of the layer's input. `filters` has loaded them.
+  void propagate(Dealer& dealer, int64_t slot, const SparseBackward& filters, Matrix update, Matrix gradient);
+
+  static constexpr int64_t kPropagatedRows = 128;
+
+ private:
+  template <class Body>
+  void for_terms(const Body& body) const;
+  int64_t count_terms() const;
+  bool wants_filters() const;
+  int64_t term_of(int64_t branch, int64_t tap) const;
+  void prefetch_taps(Matrix matrix, Range rows, int64_t direction);
+
+  const StageCall& call_;
+  const int64_t layer_, branches_;
+  Matrices terms_;  // [term] (output channel, input channel): a filter's tap, or its gradient
+  Matrix bias_;
+  Prefetcher prefetcher_;
+};
+
+}  // namespace fastdil::FASTDIL_ISA
