@@ -83,13 +83,13 @@ void Worker::multiply_terms(const Block& block) {
   }
 }
 
-// hidden_ from terms_.
-void Worker::compute_hidden(const Block& block) {
+// The rows of `to`, which has one for each of the block's outputs or, if `scattered`, of the batch's frames.
+void Worker::compute_hidden(const Block& block, Matrix to, bool scattered) {
   multiply_terms(block);
   const float* bias = weights_.bias(branch_);
   const Vec floor = hidden_floor(call_);
-  transform_outputs(points_, convolution_, block, [=, hidden = hidden_](int64_t output) {
-    return [=, target = hidden[output]](int64_t column, Vec value) {
+  transform_outputs(points_, convolution_, block, [=, &block](int64_t output) {
+    return [=, target = to[scattered ? block.row[output] : output]](int64_t column, Vec value) {
       store(target + column, at_least(floor, value + load(bias + column)));
     };
   });
@@ -115,7 +115,8 @@ void Worker::forward(Tiles tiles, Matrix x, Matrix out) {
   };
   for_blocks(tiles, branch_.layer + branch_.is_last, prefetch, [&](const Block& block, bool) {
     transform_inputs(terms_, x, history_, zeros_, convolution_, block);
-    compute_hidden(block);
+    if (branch_.folded && !branch_.is_last) return compute_hidden(block, out, true);
+    compute_hidden(block, hidden_, false);
     compute_output(block, x, out);
   });
 }
@@ -155,7 +156,7 @@ void Worker::backward(Tiles tiles, const BackwardRows& rows, const Sums& sums) {
   };
   for_blocks(tiles, -1, prefetch, [&](const Block& block, bool first) {
     if (needs_inputs) transform_inputs(terms_, rows.x, history_, zeros_, convolution_, block);
-    if (needs_hidden) compute_hidden(block);
+    if (needs_hidden) compute_hidden(block, hidden_, false);
     if (rows.out) compute_output(block, rows.x, rows.out);
 
     branch_.residual.backward(update_, rows.gradient, {block.row, block.frames});

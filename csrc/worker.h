@@ -44,7 +44,7 @@ class Worker {
   void sparse_product(Matrix out, Left left, double density, Matrix right, Shape shape,
                       bool accumulate = false);
   void multiply_terms(const Block& block);
-  void compute_hidden(const Block& block);
+  void compute_hidden(const Block& block, Matrix to, bool scattered);
   void compute_output(const Block& block, Matrix x, Matrix out);
 
   void compute_hidden_gradient(const Block& block);
