@@ -30,7 +30,9 @@ Convolution plan_with(Method method, const StageCall& call, int64_t dilation, Ra
                        .window = window,
                        .reach = call.anchor - first_tap,
                        .replicate = call.replicate,
-                       .is_transposed = false};
+                       .is_transposed = false,
+                       .skips_padding = method == Method::direct && !call.replicate && !call.past.rows &&
+                                        call.batch.rows >= 4 * kTileRows * call.batch.size};
   });
 }
 
@@ -45,8 +47,14 @@ int64_t tap_at(const Convolution& convolution, int64_t position) {
 
 // Sequences are taken to have the mean length.
 double Convolution::products_per_row(const Batch& batch) const {
-  const int64_t tiles = batch.size * tiles_in(ceil_div(batch.rows, batch.size), dilation, outputs);
-  return static_cast<double>(terms() * (tiles + rows_per_term(width))) / batch.rows;
+  const int64_t length = ceil_div(batch.rows, batch.size), tiles = tiles_in(length, dilation, outputs);
+  double products = 0;
+  for (int64_t term = 0; term < terms(); ++term) {
+    const int64_t live = frames_reaching(0, length, length, (term - reach) * dilation).size();
+    // A skipped row is still copied.
+    products += batch.size * (skips_padding ? 0.9 * live + 0.1 * tiles : tiles) + rows_per_term(width);
+  }
+  return products / batch.rows;
 }
 
 Convolution Convolution::plan(const StageCall& call, int64_t dilation) {

@@ -23,6 +23,7 @@ struct Convolution {
   int64_t window;     // taps in all groups
   int64_t reach;      // the first group begins this many dilations before the output
   bool replicate, is_transposed;
+  bool skips_padding;  // the direct method, if sequences are long enough to be multiplied one at a time
 
   // Chooses the method with the fewest multiplications for this batch.
   static Convolution plan(const StageCall& call, int64_t dilation);
@@ -71,6 +72,20 @@ class TileCursor {
 // terms[term][tile] from the rows of `x`. `zeros` is a row of them.
 void transform_inputs(Matrices terms, Matrix x, const History& history, const float* zeros,
                       const Convolution& convolution, const Block& block);
+
+// Calls body(tiles) on ranges that leave out those for which a term of the direct method is zero padding.
+template <class Body>
+void for_live_tiles(const Convolution& convolution, const Block& block, int64_t term, const Body& body) {
+  if (!convolution.skips_padding) return body(Range{0, block.tiles});
+  const int64_t offset = (term - convolution.reach) * convolution.dilation;
+  for (int64_t first = 0; first < block.tiles;) {
+    const Block::Tile& tile = block.tile[first];
+    const int64_t count = min(block.tiles - first, tile.length - tile.frame);
+    const Range live = frames_reaching(tile.frame, count, tile.length, offset);
+    if (live.size() > 0) body(Range{first + live.begin, first + live.end});
+    first += count;
+  }
+}
 
 // Queue the rows that the block reads, or writes.
 void prefetch_inputs(Prefetcher& prefetcher, Matrix x, const Convolution& convolution, const Block& block);

@@ -12,6 +12,11 @@ inline int64_t length_of(const Batch& batch, int64_t sequence) {
   return batch.lengths ? batch.lengths[sequence] : batch.frames;
 }
 
+// Which of `count` frames from `first` on, counted from there, have another `offset` later in their sequence.
+inline Range frames_reaching(int64_t first, int64_t count, int64_t length, int64_t offset) {
+  return {clamp(-offset - first, 0, count), clamp(length - offset - first, 0, count)};
+}
+
 // Consecutive frames of one sequence.
 struct Run {
   int64_t sequence, frame, count;

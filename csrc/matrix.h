@@ -66,12 +66,16 @@ inline void fill_zero(Matrix to, int64_t rows, int64_t columns) {
   }
 }
 
-inline void add_matrix(Matrix to, Matrix from, int64_t rows, int64_t columns) {
+inline void add_matrices(Matrix to, Matrix first, Matrix second, int64_t rows, int64_t columns) {
   for (int64_t row = 0; row < rows; ++row) {
     for (int64_t column = 0; column < columns; column += kLanes) {
-      add_to(to[row] + column, load(from[row] + column));
+      store(to[row] + column, load(first[row] + column) + load(second[row] + column));
     }
   }
+}
+
+inline void add_matrix(Matrix to, Matrix from, int64_t rows, int64_t columns) {
+  add_matrices(to, to, from, rows, columns);
 }
 
 inline void scale_rows(Matrix matrix, const float* factors, int64_t rows, int64_t columns) {

@@ -8,6 +8,7 @@ namespace {
 // A chunk of the outside tensor. Its rows are long enough to stream from memory, and it fits the L2 cache
 // beside its product and the chunk after it.
 constexpr int64_t kChunkFrames = 504, kChunkChannels = 48;
+constexpr int64_t kOutwardChannels = round_up(kChunkChannels, kPanelColumns);
 
 // A part of a chunk that stays in the L1 cache for all panels of the weight. Where each channel is a stream
 // of its own, the processor follows few at once.
@@ -44,7 +45,7 @@ Projections::Scratch Projections::lay_out_scratch(Arena& arena) const {
   const int64_t deepest = max(round_up(chunk, kPanelColumns), backward * frames);
   return {.chunk = arena.matrix(chunk, frames),
           .probabilities = arena.matrix(backward * call_.softmax * chunk, frames),
-          .product = arena.matrix(frames, max(chunk, width)),
+          .product = arena.matrix(frames, max(width, max(kOutwardChannels, call_.softmax * chunk))),
           .packed = arena.floats(
               max(deepest * round_up(width, kPanelColumns), min(rows_, kMostUnpackedRows) * channels)),
           .bias = arena.matrix(1, max(channels, width)),
@@ -163,12 +164,12 @@ void Projections::inward(Matrix rows, const Outside& outside, View weight, View 
     });
   };
   for_blocks(outside.channels * (width + kWorkPerCopy), [&](const Piece& piece) {
-    const Matrix out = rows.from(piece.span.row);
-    prefers_unpacked(weight, rows_) ? inward_unpacked(piece, out, outside, weight)
-                                    : multiply_chunks(piece, out);
-    if (!bias) return;
-    copy(piece.scratch.bias, bias, 1, width);
-    add_matrix(out, {piece.scratch.bias.data, 0}, piece.span.count, width);
+    // Summed apart from `rows`, where the processor would prefetch the next slot's lines for every chunk.
+    const Matrix sum = piece.scratch.product, offset{piece.scratch.bias.data, 0};
+    prefers_unpacked(weight, rows_) ? inward_unpacked(piece, sum, outside, weight)
+                                    : multiply_chunks(piece, sum);
+    bias ? copy(offset, bias, 1, width) : fill_zero(offset, 1, width);
+    add_matrices(rows.from(piece.span.row), sum, offset, piece.span.count, width);
   });
 }
 
@@ -177,26 +178,24 @@ void Projections::outward(const Outside& outside, Matrix rows, View weight, View
   for_blocks(outside.channels * (width + kWorkPerCopy), [&](const Piece& piece) {
     const Span& span = piece.span;
     const Scratch& scratch = piece.scratch;
-    for_chunks(outside, piece, round_up(kChunkChannels, kPanelColumns),
-               [&](Range channels, Prefetcher& prefetcher) {
-                 const int64_t count = channels.size();
-                 const Right packed(scratch.packed, kPanelColumns, width * kPanelColumns);
-                 pack(packed, weight.from(0, channels.begin), width, count);
-                 multiply(scratch.product, rows.from(span.row), packed, {span.count, count, width}, false,
-                          prefetcher);
-                 if (bias) {
-                   copy(scratch.bias, bias.from(0, channels.begin), 1, count);
-                   add_matrix(scratch.product, {scratch.bias.data, 0}, span.count, count);
-                 }
-                 copy(scratch.chunk, View(scratch.product).transposed(), count, span.count);
-                 if (outside.masked) apply_mask(scratch.chunk, count, span);
-                 if (outside.softmax_of) {
-                   read_span(scratch.probabilities, *outside.softmax_of, channels, span);
-                   softmax(scratch.probabilities, {}, scratch.probabilities, count, span.count);
-                   softmax_backward(scratch.chunk, scratch.probabilities, count, span.count);
-                 }
-                 write_span(outside.tensor, scratch.chunk, channels, span);
-               });
+    for_chunks(outside, piece, kOutwardChannels, [&](Range channels, Prefetcher& prefetcher) {
+      const int64_t count = channels.size();
+      const Right packed(scratch.packed, kPanelColumns, width * kPanelColumns);
+      pack(packed, weight.from(0, channels.begin), width, count);
+      multiply(scratch.product, rows.from(span.row), packed, {span.count, count, width}, false, prefetcher);
+      if (bias) {
+        copy(scratch.bias, bias.from(0, channels.begin), 1, count);
+        add_matrix(scratch.product, {scratch.bias.data, 0}, span.count, count);
+      }
+      copy(scratch.chunk, View(scratch.product).transposed(), count, span.count);
+      if (outside.masked) apply_mask(scratch.chunk, count, span);
+      if (outside.softmax_of) {
+        read_span(scratch.probabilities, *outside.softmax_of, channels, span);
+        softmax(scratch.probabilities, {}, scratch.probabilities, count, span.count);
+        softmax_backward(scratch.chunk, scratch.probabilities, count, span.count);
+      }
+      write_span(outside.tensor, scratch.chunk, channels, span);
+    });
   });
 }
 

@@ -5,9 +5,8 @@ namespace {
 
 // The rows of a run, counted from the start of its span, whose frame plus `offset` is in their sequence.
 Range rows_reaching(const Batch& batch, const Run& run, int64_t offset) {
-  const int64_t first = -offset - run.frame;
-  return {run.offset + clamp(first, 0, run.count),
-          run.offset + clamp(first + length_of(batch, run.sequence), 0, run.count)};
+  const Range frames = frames_reaching(run.frame, run.count, length_of(batch, run.sequence), offset);
+  return {run.offset + frames.begin, run.offset + frames.end};
 }
 
 }  // namespace
@@ -21,7 +20,8 @@ bool SparseBackward::suits(const StageCall& call, int64_t layer) {
   }
   const int64_t length = ceil_div(call.batch.rows, call.batch.size);
   double taps = 0;
-  sparse.for_terms([&](int64_t, int64_t offset) { taps += max(0, length - max(offset, -offset)); });
+  sparse.for_terms(
+      [&](int64_t, int64_t offset) { taps += frames_reaching(0, length, length, offset).size(); });
   return !call.replicate && taps / length * sparse_cost(call.width, update_density(call, layer)) < dense_cost;
 }
 

@@ -75,10 +75,15 @@ void Worker::scatter(Matrix to, Matrix from, const Block& block) const {
 
 // points_ from terms_.
 void Worker::multiply_terms(const Block& block) {
-  const Shape shape{block.tiles, call_.width, call_.width};
+  const int64_t width = call_.width;
+  const bool skips = convolution_.skips_padding;
   for (int64_t point = 0; point < convolution_.points; ++point) {
+    if (skips) fill_zero(points_[point], block.tiles, width);
     for (int64_t term = point; term < convolution_.terms(); term += convolution_.points) {
-      product(points_[point], terms_[term], weights_.filter()[term], shape, term != point);
+      for_live_tiles(convolution_, block, term, [&](Range tiles) {
+        product(points_[point].from(tiles.begin), terms_[term].from(tiles.begin), weights_.filter()[term],
+                {tiles.size(), width, width}, skips || term != point);
+      });
     }
   }
 }
@@ -178,8 +183,13 @@ void Worker::backward(Tiles tiles, const BackwardRows& rows, const Sums& sums) {
     if (!wanted.filter) return;
     transform_output_gradients(points_, hidden_gradient, zeros_, convolution_, block);
     for (int64_t term = 0; term < convolution_.terms(); ++term) {
-      product(filter_gradient_[term], transposed(terms_[term]), points_[term % convolution_.points],
-              {width, width, block.tiles}, !first);
+      const bool skips = convolution_.skips_padding;
+      if (first && skips) fill_zero(filter_gradient_[term], width, width);
+      for_live_tiles(convolution_, block, term, [&](Range tiles) {
+        product(filter_gradient_[term], transposed(terms_[term].from(tiles.begin)),
+                points_[term % convolution_.points].from(tiles.begin), {width, width, tiles.size()},
+                skips || !first);
+      });
     }
   });
   const Taps taps = FilterLayout{width, call_.kernel_size}.taps(sums.filter);
