@@ -4,7 +4,9 @@ namespace fastdil::FASTDIL_ISA {
 namespace {
 
 // Preparing one term of the filter takes about as long as multiplying this many rows by it.
-int64_t rows_per_term(int64_t width) { return width <= kWidestCached ? 16 : 40; }
+int64_t rows_per_term(const StageCall& call) {
+  return call.width <= kWidestCached || is_short(call) ? 16 : 40;
+}
 
 // Each stretch of outputs*dilation frames has a tile for each of its first `dilation` frames.
 int64_t tiles_in(int64_t length, int64_t dilation, int64_t outputs) {
@@ -46,13 +48,14 @@ int64_t tap_at(const Convolution& convolution, int64_t position) {
 }  // namespace
 
 // Sequences are taken to have the mean length.
-double Convolution::products_per_row(const Batch& batch) const {
+double Convolution::products_per_row(const StageCall& call) const {
+  const Batch& batch = call.batch;
   const int64_t length = ceil_div(batch.rows, batch.size), tiles = tiles_in(length, dilation, outputs);
   double products = 0;
   for (int64_t term = 0; term < terms(); ++term) {
     const int64_t live = frames_reaching(0, length, length, (term - reach) * dilation).size();
     // A skipped row is still copied.
-    products += batch.size * (skips_padding ? 0.9 * live + 0.1 * tiles : tiles) + rows_per_term(width);
+    products += batch.size * (skips_padding ? 0.9 * live + 0.1 * tiles : tiles) + rows_per_term(call);
   }
   return products / batch.rows;
 }
@@ -64,7 +67,7 @@ Convolution Convolution::plan(const StageCall& call, int64_t dilation) {
   Convolution best = plan_with(Method::direct, call, dilation, live_taps);
   const auto consider = [&](Method method) {
     const Convolution other = plan_with(method, call, dilation, live_taps);
-    if (other.products_per_row(call.batch) < best.products_per_row(call.batch)) best = other;
+    if (other.products_per_row(call) < best.products_per_row(call)) best = other;
   };
   consider(Method::f2_3);
   if (call.causal) return best;  // the rest let later frames into the rounding of earlier ones
@@ -185,27 +188,34 @@ void prefetch_inputs(Prefetcher& prefetcher, Matrix x, const Convolution& convol
   }
 }
 
-void transform_output_gradients(Matrices points, Matrix gradient, const float* zeros,
+void transform_output_gradients(Matrices points, Matrix gradient, const int64_t* rows, const float* zeros,
                                 const Convolution& convolution, const Block& block) {
   with_method(convolution.method, [&](auto method) {
     using M = decltype(method);
     const int64_t width = convolution.width;
     for (int64_t tile = 0, first = 0; tile < block.tiles; first += block.tile[tile++].outputs) {
-      const float* rows[M::kOutputs];
+      const float* sources[M::kOutputs];
       FASTDIL_UNROLL
       for (int i = 0; i < M::kOutputs; ++i) {
-        rows[i] = i < block.tile[tile].outputs ? gradient[first + i] : zeros;
+        sources[i] = i < block.tile[tile].outputs ? gradient[rows ? rows[first + i] : first + i] : zeros;
       }
       for (int64_t column = 0; column < width; column += kLanes) {
         Vec in[M::kOutputs], out[M::kPoints];
         FASTDIL_UNROLL
-        for (int i = 0; i < M::kOutputs; ++i) in[i] = load(rows[i] + column);
+        for (int i = 0; i < M::kOutputs; ++i) in[i] = load(sources[i] + column);
         evaluate(out, M::kOutput, in);
         FASTDIL_UNROLL
         for (int point = 0; point < M::kPoints; ++point) store(points[point][tile] + column, out[point]);
       }
     }
   });
+}
+
+Taps transpose_taps(Taps to, Taps from, int64_t rows, int64_t columns, const Convolution& convolution) {
+  for (int64_t tap = convolution.live_taps.begin; tap < convolution.live_taps.end; ++tap) {
+    copy(to[tap], View(from[tap]).transposed(), rows, columns);
+  }
+  return to;
 }
 
 void transform_filter(const Packed& filter, Taps taps, Range rows, Range columns,
@@ -235,10 +245,10 @@ void transform_filter(const Packed& filter, Taps taps, Range rows, Range columns
   });
 }
 
-void transform_filter_gradient(Taps taps, Matrices terms, const Convolution& convolution) {
-  const int64_t width = convolution.width;
+void transform_filter_gradient(Taps taps, Matrices terms, int64_t rows, int64_t columns,
+                               const Convolution& convolution) {
   for (int64_t tap = 0; tap < convolution.kernel_size; ++tap) {
-    if (!convolution.live_taps.holds(tap)) fill_zero(taps[tap], width, width);
+    if (!convolution.live_taps.holds(tap)) fill_zero(taps[tap], rows, columns);
   }
   with_method(convolution.method, [&](auto method) {
     using M = decltype(method);
@@ -246,8 +256,8 @@ void transform_filter_gradient(Taps taps, Matrices terms, const Convolution& con
       const Matrices points = terms.from(group * M::kPoints);
       int64_t tap[M::kTaps];
       for (int i = 0; i < M::kTaps; ++i) tap[i] = tap_at(convolution, group * M::kTaps + i);
-      for (int64_t row = 0; row < width; ++row) {
-        for (int64_t column = 0; column < width; column += kLanes) {
+      for (int64_t row = 0; row < rows; ++row) {
+        for (int64_t column = 0; column < columns; column += kLanes) {
           Vec in[M::kPoints], out[M::kTaps];
           FASTDIL_UNROLL
           for (int point = 0; point < M::kPoints; ++point) in[point] = load(points[point][row] + column);

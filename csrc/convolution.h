@@ -33,7 +33,8 @@ struct Convolution {
   Convolution transposed() const;
 
   int64_t terms() const { return points * groups; }
-  double products_per_row(const Batch& batch) const;  // of width x width, with the preparing of the terms
+  // Products of width x width for each frame, with the preparing of the terms counted in.
+  double products_per_row(const StageCall& call) const;
   int64_t count_tiles(const Batch& batch) const;
 };
 
@@ -93,18 +94,18 @@ void prefetch_outputs(Prefetcher& prefetcher, Matrix out, const Convolution& con
 
 // Calls writer_for(output)(column, value) for every vector of the block's outputs.
 template <class WriterFor>
-void transform_outputs(Matrices points, const Convolution& convolution, const Block& block,
+void transform_outputs(Matrices points, int64_t columns, const Convolution& convolution, const Block& block,
                        const WriterFor& writer_for) {
   with_method(convolution.method, [&](auto method) {
     using M = decltype(method);
-    const int64_t width = convolution.width, spacing = points.spacing;
+    const int64_t spacing = points.spacing;
     const auto transform_tile = [&](const float* source, int64_t first,
                                     int64_t outputs) FASTDIL_INLINE_LAMBDA {
       static_assert(M::kOutputs <= 6);
       const auto writer_at = [&](int i) { return writer_for(first + min(i, outputs - 1)); };
       const decltype(writer_at(0)) writers[] = {writer_at(0), writer_at(1), writer_at(2),
                                                 writer_at(3), writer_at(4), writer_at(5)};
-      for (int64_t column = 0; column < width; column += kLanes) {
+      for (int64_t column = 0; column < columns; column += kLanes) {
         Vec in[M::kPoints], out[M::kOutputs];
         FASTDIL_UNROLL
         for (int point = 0; point < M::kPoints; ++point) in[point] = load(source + point * spacing + column);
@@ -124,8 +125,9 @@ void transform_outputs(Matrices points, const Convolution& convolution, const Bl
   });
 }
 
-// The adjoint of transform_outputs: points[point][tile] from one row of `gradient` for each output.
-void transform_output_gradients(Matrices points, Matrix gradient, const float* zeros,
+// The adjoint of transform_outputs: points[point][tile] from the row of `gradient` that `rows` lists for each
+// output, or with no list from a row for each output.
+void transform_output_gradients(Matrices points, Matrix gradient, const int64_t* rows, const float* zeros,
                                 const Convolution& convolution, const Block& block);
 
 // A filter's taps: row i of tap j, whose columns are output channels, is at data + i*row_stride +
@@ -137,11 +139,28 @@ struct Taps {
   Matrix operator[](int64_t tap) const { return {data + tap * tap_stride, row_stride}; }
 };
 
+// A plain filter is a Conv1d's weight transposed: a row for each input channel and tap, and a column for each
+// output channel. The bias is one more row, and so folds and unfolds with the rest.
+struct FilterLayout {
+  int64_t width, kernel_size;
+
+  int64_t bias_row() const { return width * kernel_size; }
+  // The last channels take the bias with them.
+  Range rows_of(Range channels) const {
+    return {channels.begin * kernel_size, channels.end * kernel_size + (channels.end == width)};
+  }
+  Taps taps(Matrix rows) const { return {rows.data, kernel_size * rows.stride, rows.stride}; }
+};
+
+// Fills `rows` and `columns` of each live tap of `to`, and returns it.
+Taps transpose_taps(Taps to, Taps from, int64_t rows, int64_t columns, const Convolution& convolution);
+
 // Fills `rows` and `columns` of each term of the filter from taps that hold just that part.
 void transform_filter(const Packed& filter, Taps taps, Range rows, Range columns,
                       const Convolution& convolution);
 
 // The adjoint of transform_filter. Taps that are not live get zero.
-void transform_filter_gradient(Taps taps, Matrices terms, const Convolution& convolution);
+void transform_filter_gradient(Taps taps, Matrices terms, int64_t rows, int64_t columns,
+                               const Convolution& convolution);
 
 }  // namespace fastdil::FASTDIL_ISA

@@ -13,9 +13,22 @@ inline Matrix take_activation(const StageCall& call, Arena& arena, bool needed =
           activation_stride(call)};
 }
 
+// Whether threads should divide the channels rather than the frames. The first limit is where the two break
+// even at small widths, and grows with the threads. The second counts once weights outgrow the caches.
+inline bool is_short(const StageCall& call) {
+  const int64_t width = call.width, threads = clamp(min(call.threads.count, width / 64), 2, 8);
+  return call.batch.rows <= max(width * threads / 6, min(width * width / 256, 2 * width));
+}
+
 // The hidden activation is at least this: a ReLU, in all forms but the official one.
 inline Vec hidden_floor(const StageCall& call) {
   return splat(call.form == Form::official ? -__builtin_inff() : 0);
+}
+
+// Stores the vectors of a convolution's output as a row of the hidden activation.
+FASTDIL_INLINE auto hidden_writer(float* row, const float* bias, Vec floor) {
+  return
+      [=](int64_t column, Vec value) { store(row + column, at_least(floor, value + load(bias + column))); };
 }
 
 // The expected share of nonzeros in the hidden activation, and in the gradient of the layer's update. Half

@@ -9,25 +9,22 @@ constexpr int64_t kRowsAtOnce = 64;
 
 }  // namespace
 
-// On two threads the paths break even at a third of a frame for each channel. More threads favour this one.
-bool ShortLayers::suits(const StageCall& call) {
-  return 6 * call.batch.rows <= call.width * clamp(min(call.threads.count, call.width / 64), 2, 8);
-}
-
 ShortLayers::ShortLayers(const StageCall& call, Arena& arena)
     : call_(call),
       parameters_(call, call.parameters),
       rows_(call.batch.rows),
       sides_(convs_per_layer(call)),
-      window_(call.width * call.kernel_size) {
+      window_(call.width * call.kernel_size),
+      transforms_(WideConvolution::suits(call)),
+      convolution_(call, arena) {
   const int64_t hidden_columns = sides_ * call.width + kLanes;  // the second side may start mid-vector
-  windows_ = arena.matrices(sides_, rows_, window_);
+  windows_ = arena.matrices(transforms_ ? 0 : sides_, rows_, window_);
   hidden_ = arena.matrix(rows_, hidden_columns);
   hidden_gradient_ = arena.matrix(call.parameter_gradients ? rows_ : 0, hidden_columns);
   update_ = arena.matrix(rows_, call.width);
   bias_ = arena.floats(call.width);
   const int64_t slots = min(call.threads.count, ceil_div(max(window_, hidden_columns), kTileRows));
-  chunks_ = arena.matrices(slots, 1, kChunkShort * kChunkLong);
+  chunks_ = arena.matrices(slots, 1, odd_lines(kChunkShort) * kChunkLong);
 }
 
 // Calls body(first row, rows) on lists of consecutive rows.
@@ -67,22 +64,23 @@ void ShortLayers::for_taps(int64_t layer, int64_t side, Matrix x, const Body& bo
 
 // out = in weight, packing the weight a chunk at a time. Then finish(row, column) sees each vector of `out`.
 template <class Finish>
-void ShortLayers::linear(Matrix out, Matrix in, View weight, int64_t depth, int64_t columns,
+void ShortLayers::linear(Matrix out, Matrix in, double density, View weight, int64_t depth, int64_t columns,
                          const Finish& finish) const {
   const Split split(call_.threads, columns, kPanelColumns, depth * (rows_ + kWorkPerCopy));
   const bool unpacked = prefers_unpacked(weight, rows_), along_rows = weight.column_stride == 1;
   const int64_t chunk_depth = along_rows ? kChunkShort : kChunkLong;
   parallel(call_.threads, split, [&](int64_t slot, Range share) {
-    const Right packed(chunks_[slot].data, kPanelColumns, chunk_depth * kPanelColumns);
+    Prefetcher idle;
     for_pieces(share, along_rows ? kChunkLong : kChunkShort, [&](Range part) {
       if (unpacked) {
         multiply_unpacked(out.from(0, part.begin), in, weight.from(0, part.begin),
                           {rows_, part.size(), depth});
       }
       for_pieces({0, unpacked ? 0 : depth}, chunk_depth, [&](Range inner) {
-        pack(packed, weight.from(inner.begin, part.begin), inner.size(), part.size());
-        multiply(out.from(0, part.begin), in.from(0, inner.begin), packed, {rows_, part.size(), inner.size()},
-                 inner.begin > 0);
+        const Matrix chunk{chunks_[slot].data, odd_lines(part.size())};
+        copy(chunk, weight.from(inner.begin, part.begin), inner.size(), part.size());
+        multiply_thinned(out.from(0, part.begin), in.from(0, inner.begin), density, chunk,
+                         {rows_, part.size(), inner.size()}, inner.begin > 0, idle);
       });
       for (int64_t row = 0; row < rows_; ++row) {
         for (int64_t column = part.begin; column < part.end; column += kLanes) finish(row, column);
@@ -92,7 +90,8 @@ void ShortLayers::linear(Matrix out, Matrix in, View weight, int64_t depth, int6
 }
 
 // Of a convolution that took `in`, and whose output has this gradient.
-void ShortLayers::write_gradients(const Conv1d& wanted, Matrix gradient, Matrix in, int64_t columns) const {
+void ShortLayers::write_gradients(const Conv1d& wanted, Matrix gradient, double density, Matrix in,
+                                  int64_t columns) const {
   const int64_t width = call_.width;
   if (wanted.bias) {
     fill_zero({bias_, 0}, 1, width);
@@ -103,10 +102,11 @@ void ShortLayers::write_gradients(const Conv1d& wanted, Matrix gradient, Matrix 
   const Split split(call_.threads, width, kTileRows, columns * (rows_ + kWorkPerCopy));
   parallel(call_.threads, split, [&](int64_t slot, Range share) {
     const Matrix chunk{chunks_[slot].data, odd_lines(kChunkLong)};
+    Prefetcher idle;
     for_pieces(share, kChunkShort / kTileRows * kTileRows, [&](Range outputs) {
       for_pieces({0, columns}, kChunkLong, [&](Range part) {
-        multiply(chunk, transposed(gradient.from(0, outputs.begin)), in.from(0, part.begin),
-                 {outputs.size(), part.size(), rows_});
+        multiply_thinned(chunk, transposed(gradient.from(0, outputs.begin)), density, in.from(0, part.begin),
+                         {outputs.size(), part.size(), rows_}, false, idle);
         copy(wanted.weight.from(outputs.begin, part.begin), chunk, outputs.size(), part.size());
       });
     });
@@ -119,16 +119,20 @@ void ShortLayers::compute_hidden(int64_t layer, Matrix x) const {
   const Vec floor = hidden_floor(call_);
   for (int64_t side = 0; side < sides_; ++side) {
     const Matrix windows = windows_[side], hidden = hidden_.from(0, side * width);
+    const Conv1d conv = parameters_.dilated(layer, side);
+    copy(Matrix{bias_, 0}, conv.bias, 1, width);
+    if (transforms_) {
+      convolution_.forward(layer, side, x, bias_, hidden);
+      continue;
+    }
     for_taps(layer, side, x, [=](int64_t row, int64_t tap, const float* read, Range channels) {
       for (int64_t channel = channels.begin; channel < channels.end; ++channel) {
         windows[row][channel * taps + tap] = read ? read[channel] : 0;
       }
     });
-    const Conv1d conv = parameters_.dilated(layer, side);
-    copy(Matrix{bias_, 0}, conv.bias, 1, width);
-    linear(hidden, windows, conv.weight.transposed(), window_, width,
+    linear(hidden, windows, 1, conv.weight.transposed(), window_, width,
            [=, bias = bias_](int64_t row, int64_t column) {
-             store(hidden[row] + column, at_least(floor, load(hidden[row] + column) + load(bias + column)));
+             hidden_writer(hidden[row], bias, floor)(column, load(hidden[row] + column));
            });
   }
 }
@@ -137,7 +141,7 @@ void ShortLayers::compute_hidden(int64_t layer, Matrix x) const {
 void ShortLayers::compute_output(int64_t layer, Matrix x, Matrix out) const {
   const Conv1d mix = parameters_.mix(layer);
   copy(Matrix{bias_, 0}, mix.bias, 1, call_.width);
-  linear(update_, hidden_, mix.weight.transposed(), sides_ * call_.width, call_.width,
+  linear(update_, hidden_, hidden_density(call_), mix.weight.transposed(), sides_ * call_.width, call_.width,
          [](int64_t, int64_t) {});
   const Residual residual(call_, layer);
   for_rows([&](int64_t first, RowList rows) {
@@ -158,18 +162,22 @@ void ShortLayers::backward(int64_t layer, const LayerBackward& pass) {
 
   const Residual residual(call_, layer);
   for_rows([&](int64_t first, RowList rows) { residual.backward(update_.from(first), pass.gradient, rows); });
-  write_gradients(wanted.mix(layer), update_, hidden_, sides_ * width);
+  write_gradients(wanted.mix(layer), update_, update_density(call_, layer), hidden_, sides_ * width);
   const auto gate = [hidden = hidden_, gradient = hidden_gradient_, rectified = call_.form != Form::official](
                         int64_t row, int64_t column) {
     float* target = gradient[row] + column;
     if (rectified) store(target, relu_gradient(load(hidden[row] + column), load(target)));
   };
-  linear(hidden_gradient_, update_, parameters_.mix(layer).weight, width, sides_ * width, gate);
+  linear(hidden_gradient_, update_, update_density(call_, layer), parameters_.mix(layer).weight, width,
+         sides_ * width, gate);
 
   if (pass.propagate && call_.batch.mask) scale_rows(pass.gradient, call_.batch.mask, rows_, width);
   for (int64_t side = 0; side < sides_; ++side) {
-    write_gradients(wanted.dilated(layer, side), hidden_gradient_.from(0, side * width), windows_[side],
-                    window_);
+    const Matrix hidden_gradient = hidden_gradient_.from(0, side * width);
+    const Conv1d conv = wanted.dilated(layer, side);
+    write_gradients({transforms_ ? View(Matrix{}) : conv.weight, conv.bias}, hidden_gradient,
+                    hidden_density(call_), windows_[side], window_);
+    if (transforms_ && conv.weight) convolution_.write_gradient(layer, side, hidden_gradient, conv.weight);
     if (pass.propagate) propagate(layer, side, pass.gradient);
   }
 }
@@ -177,8 +185,9 @@ void ShortLayers::backward(int64_t layer, const LayerBackward& pass) {
 // Replaces a side's windows with their gradient, and adds that to the frames that they came from.
 void ShortLayers::propagate(int64_t layer, int64_t side, Matrix gradient) const {
   const int64_t width = call_.width, taps = call_.kernel_size;
-  const Matrix windows = windows_[side];
-  linear(windows, hidden_gradient_.from(0, side * width), parameters_.dilated(layer, side).weight, width,
+  const Matrix windows = windows_[side], hidden_gradient = hidden_gradient_.from(0, side * width);
+  if (transforms_) return convolution_.propagate(layer, side, hidden_gradient, gradient);
+  linear(windows, hidden_gradient, hidden_density(call_), parameters_.dilated(layer, side).weight, width,
          window_, [](int64_t, int64_t) {});
   for_taps(layer, side, gradient, [=](int64_t row, int64_t tap, float* read, Range channels) {
     for (int64_t channel = channels.begin; read && channel < channels.end; ++channel) {

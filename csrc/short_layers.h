@@ -1,7 +1,8 @@
 // The layers of a stage that has few frames for its width.
 //
-// Here moving the weights costs more than multiplying by them, so nothing is folded or transformed. Each
-// convolution is one product with its weight as torch lays it out, and threads divide the channels.
+// Here moving the weights costs more than multiplying by them, so nothing is folded, and threads
+// divide the channels. With very few frames a convolution is one product with its weight as torch lays it
+// out.
 #pragma once
 
 #include "frames.h"
@@ -9,13 +10,13 @@
 #include "matmul.h"
 #include "parameters.h"
 #include "residual.h"
+#include "sparse.h"
+#include "wide_convolution.h"
 
 namespace fastdil::FASTDIL_ISA {
 
 class ShortLayers {
  public:
-  static bool suits(const StageCall& call);
-
   ShortLayers(const StageCall& call, Arena& arena);
 
   void forward(int64_t layer, Matrix x, Matrix out);
@@ -27,8 +28,10 @@ class ShortLayers {
   template <class Body>
   void for_taps(int64_t layer, int64_t side, Matrix x, const Body& body) const;
   template <class Finish>
-  void linear(Matrix out, Matrix in, View weight, int64_t depth, int64_t columns, const Finish& finish) const;
-  void write_gradients(const Conv1d& wanted, Matrix gradient, Matrix in, int64_t columns) const;
+  void linear(Matrix out, Matrix in, double density, View weight, int64_t depth, int64_t columns,
+              const Finish& finish) const;
+  void write_gradients(const Conv1d& wanted, Matrix gradient, double density, Matrix in,
+                       int64_t columns) const;
   void compute_hidden(int64_t layer, Matrix x) const;
   void compute_output(int64_t layer, Matrix x, Matrix out) const;
   void propagate(int64_t layer, int64_t side, Matrix gradient) const;
@@ -36,7 +39,9 @@ class ShortLayers {
   const StageCall& call_;
   const Parameters parameters_;
   const int64_t rows_, sides_;
-  const int64_t window_;             // width * kernel_size
+  const int64_t window_;  // width * kernel_size
+  const bool transforms_;
+  const WideConvolution convolution_;  // if it transforms
   Matrices windows_;                 // [side]: the frames that each row's taps read, ordered as in the weight
   Matrix hidden_, hidden_gradient_;  // the sides side by side
   Matrix update_;

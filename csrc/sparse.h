@@ -12,12 +12,21 @@ namespace fastdil::FASTDIL_ISA {
 // The left operand is searched in squares of this side: a word has a bit for each element of a row.
 constexpr int64_t kSparseSide = 64;
 
-// The time of a sparse product with a (width, width) right operand, as a share of the dense one's.
-double sparse_cost(int64_t width, double density);
+// The time of a sparse product as a share of the dense one's.
+double sparse_cost(int64_t depth, int64_t columns, double density);
 
 // out = left right, or out += left right. Columns are rounded up to whole vectors.
 void multiply_sparse(Matrix out, Left left, Matrix right, Shape shape, bool accumulate,
                      Prefetcher& prefetcher);
+
+// Whichever of the sparse and the dense product is quicker if that share of `left` is nonzero. The choice
+// never looks at the values, so no row can change the rounding of another.
+inline void multiply_thinned(Matrix out, Left left, double density, Matrix right, Shape shape,
+                             bool accumulate, Prefetcher& prefetcher) {
+  if (sparse_cost(shape.depth, shape.columns, density) < 1)
+    return multiply_sparse(out, left, right, shape, accumulate, prefetcher);
+  multiply(out, left, right, shape, accumulate, prefetcher);
+}
 
 // A square of a transposed left operand, searched once for several products.
 class SparseSquare {

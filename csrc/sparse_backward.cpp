@@ -16,13 +16,14 @@ bool SparseBackward::suits(const StageCall& call, int64_t layer) {
   const SparseBackward sparse(call, layer, counted);
   double dense_cost = 0;
   for (int64_t index = 0; index < sparse.branches_; ++index) {
-    dense_cost += Branch(call, layer, index, true).convolution.products_per_row(call.batch);
+    dense_cost += Branch(call, layer, index, true).convolution.products_per_row(call);
   }
   const int64_t length = ceil_div(call.batch.rows, call.batch.size);
   double taps = 0;
   sparse.for_terms(
       [&](int64_t, int64_t offset) { taps += frames_reaching(0, length, length, offset).size(); });
-  return !call.replicate && taps / length * sparse_cost(call.width, update_density(call, layer)) < dense_cost;
+  return !call.replicate &&
+         taps / length * sparse_cost(call.width, call.width, update_density(call, layer)) < dense_cost;
 }
 
 SparseBackward::SparseBackward(const StageCall& call, int64_t layer, Arena& arena)

@@ -128,8 +128,7 @@ int64_t run_with(const StageCall& call, void* workspace) {
 }  // namespace
 
 int64_t run_stage(const StageCall& call, void* workspace) {
-  return ShortLayers::suits(call) ? run_with<ShortLayers>(call, workspace)
-                                  : run_with<Layers>(call, workspace);
+  return is_short(call) ? run_with<ShortLayers>(call, workspace) : run_with<Layers>(call, workspace);
 }
 
 const Kernels kKernels{run_stage, run_loss};

@@ -69,10 +69,8 @@ void Weights::transform_chunk(const Branch& branch, const Convolution& convoluti
   const Range all{0, call_.width};
   const Taps taps = layout_.taps(effective_[branch.index].from(layout_.rows_of(channels).begin));
   if (!convolution.is_transposed) return transform_filter(filter_, taps, channels, all, convolution);
-  const Taps flipped = layout_.taps(scratch_[slot]);
-  for (int64_t tap = convolution.live_taps.begin; tap < convolution.live_taps.end; ++tap) {
-    copy(flipped[tap], View(taps[tap]).transposed(), call_.width, channels.size());
-  }
+  const Taps flipped =
+      transpose_taps(layout_.taps(scratch_[slot]), taps, call_.width, channels.size(), convolution);
   transform_filter(filter_, flipped, all, channels, convolution);
 }
 

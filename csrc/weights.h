@@ -18,19 +18,6 @@ void for_weight_chunks(const Threads& threads, int64_t width, int64_t work_per_c
   });
 }
 
-// A plain filter is a Conv1d's weight transposed: a row for each input channel and tap, and a column for each
-// output channel. The bias is one more row, and so folds and unfolds with the rest.
-struct FilterLayout {
-  int64_t width, kernel_size;
-
-  int64_t bias_row() const { return width * kernel_size; }
-  // The last channels take the bias with them.
-  Range rows_of(Range channels) const {
-    return {channels.begin * kernel_size, channels.end * kernel_size + (channels.end == width)};
-  }
-  Taps taps(Matrix rows) const { return {rows.data, kernel_size * rows.stride, rows.stride}; }
-};
-
 class Weights {
  public:
   // The work of preparing them is shared among `threads`.

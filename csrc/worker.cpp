@@ -57,12 +57,6 @@ void Worker::product(Matrix out, Left left, Right right, Shape shape, bool accum
   multiply(out, left, right, shape, accumulate, prefetcher_);
 }
 
-void Worker::sparse_product(Matrix out, Left left, double density, Matrix right, Shape shape,
-                            bool accumulate) {
-  if (sparse_cost(call_.width, density) >= 1) return product(out, left, right, shape, accumulate);
-  multiply_sparse(out, left, right, shape, accumulate, prefetcher_);
-}
-
 void Worker::scatter(Matrix to, Matrix from, const Block& block) const {
   const int64_t width = call_.width;
   for (int64_t output = 0; output < block.frames; ++output) {
@@ -93,10 +87,8 @@ void Worker::compute_hidden(const Block& block, Matrix to, bool scattered) {
   multiply_terms(block);
   const float* bias = weights_.bias(branch_);
   const Vec floor = hidden_floor(call_);
-  transform_outputs(points_, convolution_, block, [=, &block](int64_t output) {
-    return [=, target = to[scattered ? block.row[output] : output]](int64_t column, Vec value) {
-      store(target + column, at_least(floor, value + load(bias + column)));
-    };
+  transform_outputs(points_, call_.width, convolution_, block, [=, &block](int64_t output) {
+    return hidden_writer(to[scattered ? block.row[output] : output], bias, floor);
   });
 }
 
@@ -105,8 +97,8 @@ void Worker::compute_output(const Block& block, Matrix x, Matrix out) {
   const int64_t width = call_.width, frames = block.frames;
   const Matrix update = branch_.folded ? hidden_ : update_;
   if (!branch_.folded) {
-    sparse_product(update, hidden_, hidden_density(call_), weights_.mix(branch_.index),
-                   {frames, width, width});
+    multiply_thinned(update, hidden_, hidden_density(call_), weights_.mix(branch_.index),
+                     {frames, width, width}, false, prefetcher_);
   }
   if (!branch_.is_last) return scatter(out, update, block);
 
@@ -132,8 +124,8 @@ void Worker::compute_hidden_gradient(const Block& block) {
   const bool rectified = call_.form != Form::official;
   // The points are free now, and have more rows in all than the block has outputs.
   const Matrix hidden = hidden_, unmixed = rectified ? points_[0] : hidden;
-  sparse_product(unmixed, update_, update_density(call_, branch_.layer),
-                 weights_.transposed_mix(branch_.index), {frames, width, width});
+  multiply_thinned(unmixed, update_, update_density(call_, branch_.layer),
+                   weights_.transposed_mix(branch_.index), {frames, width, width}, false, prefetcher_);
   for (int64_t output = 0; rectified && output < frames; ++output) {
     for (int64_t column = 0; column < width; column += kLanes) {
       store(hidden[output] + column,
@@ -169,10 +161,11 @@ void Worker::backward(Tiles tiles, const BackwardRows& rows, const Sums& sums) {
     if (wanted.mix && !folded) {
       const Shape shape{width, width, block.frames};
       if (call_.form == Form::official) {
-        sparse_product(sums.mix, transposed(update_), update_density(call_, branch_.layer), hidden_, shape,
-                       !first);
+        multiply_thinned(sums.mix, transposed(update_), update_density(call_, branch_.layer), hidden_, shape,
+                         !first, prefetcher_);
       } else {
-        sparse_product(sums.mix, transposed(hidden_), hidden_density(call_), update_, shape, !first);
+        multiply_thinned(sums.mix, transposed(hidden_), hidden_density(call_), update_, shape, !first,
+                         prefetcher_);
       }
     }
 
@@ -181,7 +174,7 @@ void Worker::backward(Tiles tiles, const BackwardRows& rows, const Sums& sums) {
     if (rows.hidden_gradient) scatter(rows.hidden_gradient, hidden_gradient, block);
     if (wanted.bias) add_rows(sums.bias[0], hidden_gradient, block.frames, width);
     if (!wanted.filter) return;
-    transform_output_gradients(points_, hidden_gradient, zeros_, convolution_, block);
+    transform_output_gradients(points_, hidden_gradient, nullptr, zeros_, convolution_, block);
     for (int64_t term = 0; term < convolution_.terms(); ++term) {
       const bool skips = convolution_.skips_padding;
       if (first && skips) fill_zero(filter_gradient_[term], width, width);
@@ -193,7 +186,7 @@ void Worker::backward(Tiles tiles, const BackwardRows& rows, const Sums& sums) {
     }
   });
   const Taps taps = FilterLayout{width, call_.kernel_size}.taps(sums.filter);
-  if (wanted.filter) transform_filter_gradient(taps, filter_gradient_, convolution_);
+  if (wanted.filter) transform_filter_gradient(taps, filter_gradient_, width, width, convolution_);
 }
 
 void Worker::propagate(Tiles tiles, Matrix hidden_gradient, Matrix gradient) {
@@ -205,7 +198,7 @@ void Worker::propagate(Tiles tiles, Matrix hidden_gradient, Matrix gradient) {
   for_blocks(tiles, branch_.is_last ? branch_.layer - 1 : -1, prefetch, [&](const Block& block, bool) {
     transform_inputs(terms_, hidden_gradient, history_, zeros_, convolution_, block);
     multiply_terms(block);
-    transform_outputs(points_, convolution_, block, [=, &block](int64_t output) {
+    transform_outputs(points_, call_.width, convolution_, block, [=, &block](int64_t output) {
       const int64_t row = block.row[output];
       return [target = gradient[row], factor = mask ? mask[row] : 1](int64_t column, Vec value) {
         store(target + column, load(target + column) * factor + value);

@@ -41,8 +41,6 @@ class Worker {
   template <class Prefetch, class Body>
   void for_blocks(Tiles tiles, int64_t next_layer, const Prefetch& prefetch, const Body& body);
   void product(Matrix out, Left left, Right right, Shape shape, bool accumulate = false);
-  void sparse_product(Matrix out, Left left, double density, Matrix right, Shape shape,
-                      bool accumulate = false);
   void multiply_terms(const Block& block);
   void compute_hidden(const Block& block, Matrix to, bool scattered);
   void compute_output(const Block& block, Matrix x, Matrix out);
