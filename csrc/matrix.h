@@ -86,17 +86,22 @@ inline void scale_rows(Matrix matrix, const float* factors, int64_t rows, int64_
   }
 }
 
+// The sum of the first vector of each row.
+FASTDIL_INLINE Vec sum_rows(Matrix from, int64_t rows) {
+  Vec sums[8] = {};  // independent, to hide the latency of an addition
+  int64_t row = 0;
+  for (; row + 8 <= rows; row += 8) {
+    FASTDIL_UNROLL
+    for (int i = 0; i < 8; ++i) sums[i] += load(from[row + i]);
+  }
+  for (; row < rows; ++row) sums[0] += load(from[row]);
+  return ((sums[0] + sums[1]) + (sums[2] + sums[3])) + ((sums[4] + sums[5]) + (sums[6] + sums[7]));
+}
+
 // Adds the sum of the rows of `from` to `total`.
 inline void add_rows(float* total, Matrix from, int64_t rows, int64_t columns) {
   for (int64_t column = 0; column < columns; column += kLanes) {
-    Vec sums[4] = {};  // independent, to hide the latency of an addition
-    int64_t row = 0;
-    for (; row + 4 <= rows; row += 4) {
-      FASTDIL_UNROLL
-      for (int i = 0; i < 4; ++i) sums[i] += load(from[row + i] + column);
-    }
-    for (; row < rows; ++row) sums[0] += load(from[row] + column);
-    add_to(total + column, (sums[0] + sums[1]) + (sums[2] + sums[3]));
+    add_to(total + column, sum_rows(from.from(0, column), rows));
   }
 }
 

@@ -52,7 +52,6 @@ __attribute__((noinline)) void multiply_rows(const Panel& panel) {
       add(0, step, __builtin_bit_cast(float, element));
       bits &= bits - odd;
     }
-#pragma GCC unroll 1
     while (bits) {
       FASTDIL_UNROLL
       for (int chain = 0; chain < kChains; ++chain, bits &= bits - 1) {
@@ -98,6 +97,13 @@ FASTDIL_INLINE uint64_t find_nonzeros(const float* row, int64_t count) {
   return bits & low_bits(count);
 }
 
+bool is_finite(Matrix matrix, int64_t rows, int64_t columns) {
+  for (int64_t column = 0; column < columns; column += kLanes) {
+    if (lane_bits(sum_rows(matrix.from(0, column), rows) * 0 != 0) & low_bits(columns - column)) return false;
+  }
+  return true;
+}
+
 }  // namespace
 
 // Cycles for a row of a square, as measured. A nonzero waits for its loads or for its seven or so scalar
@@ -131,6 +137,16 @@ void multiply_sparse(Matrix out, Left left, Matrix right, Shape shape, bool accu
                       shape.columns);
     });
   }
+}
+
+void multiply_thinned(Matrix out, Left left, double density, Matrix right, Shape shape, bool accumulate,
+                      Prefetcher& prefetcher) {
+  // Zero times a weight of NaN or infinity must give NaN, as in torch. A transposed left meets no weights.
+  if (sparse_cost(shape.depth, shape.columns, density) < 1 &&
+      (left.is_transposed || is_finite(right, shape.depth, shape.columns))) {
+    return multiply_sparse(out, left, right, shape, accumulate, prefetcher);
+  }
+  multiply(out, left, right, shape, accumulate, prefetcher);
 }
 
 SparseSquare::SparseSquare(Matrix matrix, int64_t rows, int64_t depth) : matrix_(matrix), rows_(rows) {

@@ -20,13 +20,9 @@ void multiply_sparse(Matrix out, Left left, Matrix right, Shape shape, bool accu
                      Prefetcher& prefetcher);
 
 // Whichever of the sparse and the dense product is quicker if that share of `left` is nonzero. The choice
-// never looks at the values, so no row can change the rounding of another.
-inline void multiply_thinned(Matrix out, Left left, double density, Matrix right, Shape shape,
-                             bool accumulate, Prefetcher& prefetcher) {
-  if (sparse_cost(shape.depth, shape.columns, density) < 1)
-    return multiply_sparse(out, left, right, shape, accumulate, prefetcher);
-  multiply(out, left, right, shape, accumulate, prefetcher);
-}
+// never looks at `left`, so no frame can change the rounding of another.
+void multiply_thinned(Matrix out, Left left, double density, Matrix right, Shape shape, bool accumulate,
+                      Prefetcher& prefetcher);
 
 // A square of a transposed left operand, searched once for several products.
 class SparseSquare {

@@ -17,12 +17,12 @@ class Stage {
     const auto take = [&](bool needed) { return take_activation(call, arena, needed); };
     if (!call.parameter_gradients) {
       spare_[0] = take(!is_saved(0) || !is_saved(call.depth));
-      spare_[1] = take(call.saved.count == 0);
+      spare_[1] = take(call.saved.count == 0 || rebuilds_last_input());
       return;
     }
     gradient_ = take(true);
     spare_[0] = take(!is_saved(0) || rebuilds_features());
-    spare_[1] = take(!is_saved(0) && rebuilds_features() && call.depth == 1);
+    spare_[1] = take(rebuilds_last_input() || (!is_saved(0) && rebuilds_features() && call.depth == 1));
   }
 
   void forward() {
@@ -53,10 +53,9 @@ class Stage {
       const bool last = layer == call_.depth - 1, rebuild = last && rebuilds_features();
       const Matrix rebuilt = rebuild ? spare_[layer == 0 && !is_saved(0)] : Matrix{};
       if (rebuild || wanted_before(layer + 1)) {
-        layers_.backward(layer, {.x = is_saved(layer) ? saved(layer) : compute_first_activation(),
-                                 .gradient = gradient_,
-                                 .out = rebuilt,
-                                 .propagate = wanted_before(layer)});
+        layers_.backward(
+            layer,
+            {.x = input_of(layer), .gradient = gradient_, .out = rebuilt, .propagate = wanted_before(layer)});
       }
       if (last && has_logits) {
         const Conv1d projection = wanted.output_projection();
@@ -86,6 +85,16 @@ class Stage {
     const int64_t rows = call_.batch.size * call_.batch.frames;
     const Matrix first{call_.saved.activations, activation_stride(call_)};
     return first.from((activation - call_.saved.first) * rows);
+  }
+
+  bool rebuilds_last_input() const { return call_.depth > 1 && !is_saved(call_.depth - 1); }
+
+  // In a backward pass.
+  Matrix input_of(int64_t layer) {
+    if (is_saved(layer)) return saved(layer);
+    if (layer == 0) return compute_first_activation();
+    layers_.forward(layer - 1, saved(layer - 1), spare_[1]);
+    return spare_[1];
   }
 
   bool rebuilds_features() const {

@@ -83,11 +83,13 @@ def _saved_activations(call: StageCall) -> tuple[int, int]:
     """The first that is saved, and how many. Activation l is the input of layer l.
 
     The first and the last are left out where the backward pass can get them for one small product.
+    A residual stage that has to save its first runs one layer again instead of saving one more.
     """
     stage = call.stage
     first = 0 if stage.project_in and call.parameters[0].shape[1] > call.width else 1
-    last = stage.depth if stage.project_out and stage.form != "residual" else stage.depth - 1
-    return first, last - first + 1
+    if stage.form == "residual":
+        return first, max(stage.depth - 1, 1 - first)
+    return first, (stage.depth + 1 if stage.project_out else stage.depth) - first
 
 
 def stage_forward(call: StageCall, outputs: StageOutputs, saved: Sequence[Tensor]) -> None:
