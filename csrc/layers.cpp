@@ -3,9 +3,9 @@
 namespace fastdil::FASTDIL_ISA {
 namespace {
 
-// Folding multiplies each row of a filter by the mix, instead of each of the frames that use that copy of it.
-bool folding_pays(const StageCall& call, int64_t copies) {
-  return call.form == Form::official && call.batch.rows >= copies * call.kernel_size * call.width;
+// Folding multiplies each row of a filter by the mix, instead of each of the frames.
+bool folding_pays(const StageCall& call) {
+  return call.form == Form::official && call.batch.rows >= call.kernel_size * call.width;
 }
 
 int64_t count_most_terms(const StageCall& call) {
@@ -18,45 +18,64 @@ int64_t count_most_terms(const StageCall& call) {
 
 }  // namespace
 
-Layers::Layers(const StageCall& call, Arena& arena)
+Layers::Layers(const StageCall& call, Arena& arena, const Arena& lent)
     : call_(call),
       threads_{call.threads.parallel_for, min(call.threads.count, ceil_div(call.batch.rows, kTileRows))},
       // A core prepares its own copy of small weights sooner than it could fetch the parts that others
       // prepared.
       shares_weights_(call.width > kWidestCached),
-      folded_(folding_pays(call, shares_weights_ ? 1 : threads_.count)),
+      folding_{folding_pays(call), folding_pays(call) && !shares_weights_, {}},
       most_terms_(count_most_terms(call)),
       weight_gradients_(call, arena),
       shared_(arena) {
-  if (shares_weights_) Weights(call, call.threads, folded_, most_terms_, arena);
+  if (shares_weights_) Weights(call, call.threads, folding_, most_terms_, arena);
   const Slot measured = lay_out_slot(Arena(nullptr));
   for (int64_t layer = 0; layer < call.depth; ++layer) {
-    for (int64_t index = 0; index < count_branches(call, layer, folded_); ++index) {
-      const Branch branch(call, layer, index, folded_);
+    for (int64_t index = 0; index < count_branches(call, layer, folding_.folded); ++index) {
+      const Branch branch(call, layer, index, folding_.folded);
       Arena rest = measured.rest;
       Worker(call, branch, branch.convolution, measured.weights, rest);
       slot_spacing_ = max(slot_spacing_, rest.bytes() / sizeof(float));
     }
     Arena rest = measured.rest;
-    if (folded_ && call.parameter_gradients) SparseBackward(call, layer, rest);
+    if (folding_.folded && call.parameter_gradients) SparseBackward(call, layer, rest);
     slot_spacing_ = max(slot_spacing_, rest.bytes() / sizeof(float));
   }
   slots_ = arena.floats(threads_.count * slot_spacing_);
   const bool backward = call.parameter_gradients;
   hidden_gradient_[0] = take_activation(call, arena, backward);
-  hidden_gradient_[1] =
-      folded_ ? hidden_gradient_[0] : take_activation(call, arena, backward && convs_per_layer(call) == 2);
+  hidden_gradient_[1] = folding_.folded
+                            ? hidden_gradient_[0]
+                            : take_activation(call, arena, backward && convs_per_layer(call) == 2);
+  arena.skip_past(lent);
+  if (folding_.is_ahead) {
+    folding_.ahead = arena.matrices(2 * call.depth, call.width * call.kernel_size + 1, call.width);
+  }
 }
 
 Layers::Slot Layers::lay_out_slot(Arena arena) const {
   Arena shared = shared_;
   const Threads threads{call_.threads.parallel_for, shares_weights_ ? call_.threads.count : 1};
-  return {Weights(call_, threads, folded_, most_terms_, shares_weights_ ? shared : arena), Sums(call_, arena),
-          arena};
+  return {Weights(call_, threads, folding_, most_terms_, shares_weights_ ? shared : arena),
+          Sums(call_, arena), arena};
 }
 
 Layers::Slot Layers::slot_at(int64_t slot) const {
   return lay_out_slot(Arena(slots_ + slot * slot_spacing_));
+}
+
+// Folding is too much work for each slot to repeat on its own copy of the weights.
+void Layers::fold_ahead() {
+  if (!folding_.is_ahead || has_folded_) return;
+  has_folded_ = true;
+  const int64_t work = call_.kernel_size * call_.width * call_.width * call_.width;
+  parallel(threads_, Split(threads_, 2 * call_.depth, 1, work), [&](int64_t slot, Range items) {
+    Weights weights = slot_at(slot).weights;
+    for (int64_t item = items.begin; item < items.end; ++item) {
+      if (item % 2 < count_branches(call_, item / 2, true))
+        weights.fold_ahead(Branch(call_, item / 2, item % 2, true));
+    }
+  });
 }
 
 // Calls prepare(weights) on each copy of them, and body(worker, tiles, sums) for each slot. Returns the
@@ -81,8 +100,9 @@ int64_t Layers::run_pass(const Branch& branch, const Convolution& convolution, S
 }
 
 void Layers::forward(int64_t layer, Matrix x, Matrix out) {
-  for (int64_t index = 0; index < count_branches(call_, layer, folded_); ++index) {
-    const Branch branch(call_, layer, index, folded_);
+  fold_ahead();
+  for (int64_t index = 0; index < count_branches(call_, layer, folding_.folded); ++index) {
+    const Branch branch(call_, layer, index, folding_.folded);
     run_pass(
         branch, branch.convolution, Sharing::helped, [&](Weights& weights) { weights.load(branch, true); },
         [&](Worker& worker, Tiles tiles, const Sums&) { worker.forward(tiles, x, out); });
@@ -90,13 +110,14 @@ void Layers::forward(int64_t layer, Matrix x, Matrix out) {
 }
 
 void Layers::backward(int64_t layer, const LayerBackward& pass) {
-  if (folded_ && SparseBackward::suits(call_, layer)) return sparse_backward(layer, pass);
-  const int64_t branches = count_branches(call_, layer, folded_);
+  fold_ahead();
+  if (folding_.folded && SparseBackward::suits(call_, layer)) return sparse_backward(layer, pass);
+  const int64_t branches = count_branches(call_, layer, folding_.folded);
   for (int64_t index = 0; index < branches; ++index) {
-    branch_backward(Branch(call_, layer, index, folded_), pass);
+    branch_backward(Branch(call_, layer, index, folding_.folded), pass);
   }
   for (int64_t index = 0; pass.propagate && index < branches; ++index) {
-    propagate(Branch(call_, layer, index, folded_), hidden_gradient_[index], pass.gradient);
+    propagate(Branch(call_, layer, index, folding_.folded), hidden_gradient_[index], pass.gradient);
   }
 }
 
@@ -143,10 +164,11 @@ void Layers::sparse_backward(int64_t layer, const LayerBackward& pass) {
 void Layers::branch_backward(const Branch& branch, const LayerBackward& pass) {
   const bool wanted = Wanted(call_, branch).any();
   if (!wanted && !pass.propagate && !pass.out) return;
-  const bool keeps = pass.propagate && !(folded_ && branch.index > 0);
+  const bool keeps = pass.propagate && !(folding_.folded && branch.index > 0);
   const BackwardRows rows{pass.x, pass.gradient, keeps ? hidden_gradient_[branch.index] : Matrix{}, pass.out};
   const int64_t slots = run_pass(
-      branch, branch.convolution, Sharing::fixed, [&](Weights& weights) { weights.load(branch, !folded_); },
+      branch, branch.convolution, Sharing::fixed,
+      [&](Weights& weights) { weights.load(branch, !folding_.folded); },
       [&](Worker& worker, Tiles tiles, const Sums& sums) { worker.backward(tiles, rows, sums); });
   const Slot first = slot_at(0);
   if (wanted) weight_gradients_.write(branch, first.weights, first.sums, slot_spacing_, slots);

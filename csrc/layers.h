@@ -8,7 +8,8 @@ namespace fastdil::FASTDIL_ISA {
 
 class Layers {
  public:
-  Layers(const StageCall& call, Arena& arena);
+  // Between calls, others may overwrite what `lent` has handed out.
+  Layers(const StageCall& call, Arena& arena, const Arena& lent);
 
   void forward(int64_t layer, Matrix x, Matrix out);
 
@@ -23,6 +24,7 @@ class Layers {
 
   Slot lay_out_slot(Arena arena) const;
   Slot slot_at(int64_t slot) const;
+  void fold_ahead();
   template <class Prepare, class Body>
   int64_t run_pass(const Branch& branch, const Convolution& convolution, Sharing sharing,
                    const Prepare& prepare, const Body& body);
@@ -33,7 +35,9 @@ class Layers {
 
   const StageCall& call_;
   const Threads threads_;
-  const bool shares_weights_, folded_;
+  const bool shares_weights_;
+  Folding folding_;
+  bool has_folded_ = false;
   const int64_t most_terms_;
   WeightGradients weight_gradients_;
   Arena shared_;  // where the weights are, if the slots share them

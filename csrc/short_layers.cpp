@@ -9,7 +9,7 @@ constexpr int64_t kRowsAtOnce = 64;
 
 }  // namespace
 
-ShortLayers::ShortLayers(const StageCall& call, Arena& arena)
+ShortLayers::ShortLayers(const StageCall& call, Arena& arena, const Arena& lent)
     : call_(call),
       parameters_(call, call.parameters),
       rows_(call.batch.rows),
@@ -25,6 +25,7 @@ ShortLayers::ShortLayers(const StageCall& call, Arena& arena)
   bias_ = arena.floats(call.width);
   const int64_t slots = min(call.threads.count, ceil_div(max(window_, hidden_columns), kTileRows));
   chunks_ = arena.matrices(slots, 1, odd_lines(kChunkShort) * kChunkLong);
+  arena.skip_past(lent);
 }
 
 // Calls body(first row, rows) on lists of consecutive rows.

@@ -17,7 +17,7 @@ namespace fastdil::FASTDIL_ISA {
 
 class ShortLayers {
  public:
-  ShortLayers(const StageCall& call, Arena& arena);
+  ShortLayers(const StageCall& call, Arena& arena, const Arena& lent);
 
   void forward(int64_t layer, Matrix x, Matrix out);
   void backward(int64_t layer, const LayerBackward& pass);

@@ -12,8 +12,10 @@ template <class StageLayers>
 class Stage {
  public:
   Stage(const StageCall& call, Arena& arena, Arena overlaid)
-      : call_(call), parameters_(call, call.parameters), projections_(call, overlaid), layers_(call, arena) {
-    arena.skip_past(overlaid);
+      : call_(call),
+        parameters_(call, call.parameters),
+        projections_(call, overlaid),
+        layers_(call, arena, overlaid) {
     const auto take = [&](bool needed) { return take_activation(call, arena, needed); };
     if (!call.parameter_gradients) {
       spare_[0] = take(!is_saved(0) || !is_saved(call.depth));

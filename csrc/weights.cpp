@@ -2,12 +2,13 @@
 
 namespace fastdil::FASTDIL_ISA {
 
-Weights::Weights(const StageCall& call, const Threads& threads, bool folded, int64_t most_terms, Arena& arena)
-    : call_(call), threads_(threads), layout_{call.width, call.kernel_size} {
+Weights::Weights(const StageCall& call, const Threads& threads, const Folding& folding, int64_t most_terms,
+                 Arena& arena)
+    : call_(call), threads_(threads), layout_{call.width, call.kernel_size}, ahead_(folding.ahead) {
   const int64_t width = call.width, sides = convs_per_layer(call), rows = layout_.bias_row() + 1;
   const int64_t backward = call.parameter_gradients != nullptr;
   plain_ = arena.matrices(sides, rows, width);
-  effective_ = folded ? arena.matrices(sides, rows, width) : plain_;
+  effective_ = folding.folded && !folding.is_ahead ? arena.matrices(sides, rows, width) : plain_;
   filter_ = Packed(arena, most_terms, width, width);
   mix_ = arena.matrices(sides, width, width);
   transposed_mix_ = arena.matrices(backward * sides, width, width);
@@ -15,18 +16,25 @@ Weights::Weights(const StageCall& call, const Threads& threads, bool folded, int
   scratch_ = arena.matrices(backward * min(threads.count, ceil_div(width, kWeightChunk)), rows, kWeightChunk);
 }
 
+void Weights::fold_ahead(const Branch& branch) {
+  load_mix(branch, {0, call_.width});
+  load_filter(branch, {0, call_.width}, true);
+}
+
 void Weights::load(const Branch& branch, bool with_filter) {
   const int64_t width = call_.width, copy_work = width * kWorkPerCopy;
   copy(Matrix{mix_bias_, 0}, Parameters(call_, call_.parameters).mix(branch.layer).bias, 1, width);
+  const bool folds = branch.folded && !ahead_.data;
+  const bool reads = !ahead_.data || call_.parameter_gradients;  // gradients unfold with the plain weights
   // Folding any part of the filter takes all of the mix.
-  if (branch.folded) {
+  if (folds) {
     for_weight_chunks(threads_, width, copy_work,
                       [&](Range channels, int64_t) { load_mix(branch, channels); });
   }
   const int64_t work = copy_work * (call_.kernel_size + branch.convolution.terms());
   for_weight_chunks(threads_, width, work, [&](Range channels, int64_t slot) {
-    if (!branch.folded) load_mix(branch, channels);
-    load_filter(branch, channels);
+    if (reads && !folds) load_mix(branch, channels);
+    if (reads) load_filter(branch, channels, folds);
     if (with_filter) transform_chunk(branch, branch.convolution, channels, slot);
   });
 }
@@ -49,7 +57,7 @@ void Weights::load_mix(const Branch& branch, Range channels) {
   }
 }
 
-void Weights::load_filter(const Branch& branch, Range channels) {
+void Weights::load_filter(const Branch& branch, Range channels, bool folds) {
   const int64_t width = call_.width;
   const Range rows = layout_.rows_of(channels);
   for (int64_t side = branch.sides.begin; side < branch.sides.end; ++side) {
@@ -57,8 +65,8 @@ void Weights::load_filter(const Branch& branch, Range channels) {
     const Matrix plain = plain_[side].from(rows.begin);
     copy(plain, conv.weight.transposed().from(rows.begin), channels.size() * call_.kernel_size, width);
     if (channels.end == width) copy(plain_[side].from(layout_.bias_row()), conv.bias, 1, width);
-    if (branch.folded) {
-      multiply(effective_[branch.index].from(rows.begin), plain, mix_[side], {rows.size(), width, width},
+    if (folds) {
+      multiply(effective(branch).from(rows.begin), plain, mix_[side], {rows.size(), width, width},
                side > branch.sides.begin);
     }
   }
@@ -67,20 +75,22 @@ void Weights::load_filter(const Branch& branch, Range channels) {
 void Weights::transform_chunk(const Branch& branch, const Convolution& convolution, Range channels,
                               int64_t slot) {
   const Range all{0, call_.width};
-  const Taps taps = layout_.taps(effective_[branch.index].from(layout_.rows_of(channels).begin));
+  const Taps taps = layout_.taps(effective(branch).from(layout_.rows_of(channels).begin));
   if (!convolution.is_transposed) return transform_filter(filter_, taps, channels, all, convolution);
   const Taps flipped =
       transpose_taps(layout_.taps(scratch_[slot]), taps, call_.width, channels.size(), convolution);
   transform_filter(filter_, flipped, all, channels, convolution);
 }
 
-void prefetch_parameters(Prefetcher& prefetcher, const StageCall& call, int64_t layer) {
-  const Parameters parameters(call, call.parameters);
-  const int64_t bytes = call.width * call.width * size_of(call.parameter_dtype),
-                sides = convs_per_layer(call);
+void Weights::prefetch(Prefetcher& prefetcher, int64_t layer) const {
+  if (ahead_.data) prefetcher.add(ahead_[2 * layer].data, 2 * ahead_.spacing * sizeof(float));
+  if (ahead_.data && !call_.parameter_gradients) return;
+  const Parameters parameters(call_, call_.parameters);
+  const int64_t bytes = call_.width * call_.width * size_of(call_.parameter_dtype),
+                sides = convs_per_layer(call_);
   prefetcher.add(parameters.mix(layer).weight.data, sides * bytes);
   for (int64_t side = 0; side < sides; ++side) {
-    prefetcher.add(parameters.dilated(layer, side).weight.data, call.kernel_size * bytes);
+    prefetcher.add(parameters.dilated(layer, side).weight.data, call_.kernel_size * bytes);
   }
 }
 

@@ -5,7 +5,7 @@ namespace fastdil::FASTDIL_ISA {
 // A block is long enough to repay streaming the filter's terms through the L1 cache, and short enough to
 // stay in the L2 cache beside them. A backward pass also streams their gradients.
 int64_t Worker::block_tiles(const StageCall& call, const Convolution& convolution) {
-  constexpr int64_t kForwardFrames = kLanes == 16 ? 192 : 96, kBackwardFrames = kLanes == 16 ? 216 : 180;
+  constexpr int64_t kForwardFrames = kLanes == 16 ? 192 : 96, kBackwardFrames = kLanes == 16 ? 216 : 144;
   constexpr int64_t kLeastWideTiles = 24;  // when the terms come from further than the L2 cache
   static_assert(kForwardFrames <= kMaxBlockFrames && kBackwardFrames <= kMaxBlockFrames);
   const int64_t frames = call.parameter_gradients ? kBackwardFrames : kForwardFrames;
@@ -47,7 +47,7 @@ void Worker::for_blocks(Tiles tiles, int64_t next_layer, const Prefetch& prefetc
     prefetcher_.restart();
     prefetch(block, next);
     if (next.tiles == 0 && next_layer >= 0 && next_layer < call_.depth) {
-      prefetch_parameters(prefetcher_, call_, next_layer);
+      weights_.prefetch(prefetcher_, next_layer);
     }
     body(block, index == 0);
   }
