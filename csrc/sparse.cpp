@@ -27,37 +27,44 @@ struct Panel {
   Prefetcher& prefetcher;
 };
 
+// Hides a value from the compiler, which so has to keep it in a register as it is written.
+template <class Value>
+FASTDIL_INLINE void pin(Value& value) {
+  asm("" : "+r"(value));
+}
+
 template <int Vectors>
 __attribute__((noinline)) void multiply_rows(const Panel& panel) {
   // Eight sums cover the latency of two FMA units. A narrow row gets there by taking nonzeros in pairs.
   constexpr int kChains = Vectors <= 5 ? 2 : 1;
   const Matrix right = panel.right;
   const int64_t depth_step = panel.depth_step;
+  uint64_t next_bits = panel.nonzeros[0];
   for (int64_t row = 0; row < panel.rows; ++row) {
     const float* left = panel.left + row * panel.row_step;
     float* out = panel.out[row];
-    panel.prefetcher.fetch_piece();
+    pin(left);
+    // Loaded a row early, as the branch that ends a row is often mispredicted.
+    uint64_t bits = next_bits;
+    next_bits = panel.nonzeros[min(row + 1, panel.rows - 1)];
     Vec sums[kChains][Vectors] = {};
-    const auto add = [&](int chain, int64_t step, float element) FASTDIL_INLINE_LAMBDA {
+    const auto add_lowest = [&](int chain, uint32_t counts) FASTDIL_INLINE_LAMBDA {
+      const int64_t step = __builtin_ctzll(bits);
+      const float element =
+          __builtin_bit_cast(float, __builtin_bit_cast(uint32_t, left[step * depth_step]) & -counts);
       const float* factors = right[step];
-      asm("" : "+r"(factors));  // an address with an index would cost Intel's cores a second micro-op
+      pin(factors);  // an address with an index would cost Intel's cores a second micro-op
       FASTDIL_UNROLL
       for (int v = 0; v < Vectors; ++v) sums[chain][v] += element * load(factors + v * kLanes);
+      bits &= bits - counts;
     };
-    uint64_t bits = panel.nonzeros[row];
-    if (kChains == 2 && bits) {  // an odd one out goes first, with no branch to mispredict
-      const int64_t step = __builtin_ctzll(bits);
-      const uint64_t odd = __builtin_popcountll(bits) & 1;
-      const uint32_t element = __builtin_bit_cast(uint32_t, left[step * depth_step]) & -odd;
-      add(0, step, __builtin_bit_cast(float, element));
-      bits &= bits - odd;
-    }
+    // The first goes ahead of the prefetch. Where the rest pair up it may count for nothing, with no branch.
+    if (bits) add_lowest(0, kChains == 1 ? 1 : __builtin_popcountll(bits) & 1);
+    panel.prefetcher.fetch_piece();
     while (bits) {
+      pin(bits);  // unrolled, each turn's branch would have to be learnt apart
       FASTDIL_UNROLL
-      for (int chain = 0; chain < kChains; ++chain, bits &= bits - 1) {
-        const int64_t step = __builtin_ctzll(bits);
-        add(chain, step, left[step * depth_step]);
-      }
+      for (int chain = 0; chain < kChains; ++chain) add_lowest(chain, 1);
     }
     FASTDIL_UNROLL
     for (int v = 0; v < Vectors; ++v) {
