@@ -30,10 +30,10 @@ def build_parser() -> argparse.ArgumentParser:
     add("--compile-mode", choices=("default", "max-autotune-no-cudagraphs"), default="default")
     add("--time-wrong", action="store_true", help="for tuning: times wrong values too, but never ranks them")
     add = parser.add_argument_group("time").add_argument
-    add("--budget", type=float, default=1.5, metavar="SECONDS", help="of timing for each case")
-    add("--rounds", type=int, default=3, metavar="N", help="the least, whatever the budget")
+    add("--budget", type=float, default=Settings.budget, metavar="SECONDS", help="of timing for each case")
+    add("--rounds", type=int, default=Settings.rounds, metavar="N", help="the least, whatever the budget")
     add("--limit", type=float, default=math.inf, metavar="SECONDS", help="no case starts after this")
-    add("--jobs", type=int, metavar="N", help="compiles ahead in N processes; default: 0 on the CPU")
+    add("--jobs", type=int, metavar="N", help="compiles ahead in N processes; default: 0, up to 12 on a GPU")
     add("--compile-only", action="store_true", help="fills the compilers' caches and times nothing")
     add = parser.add_argument_group("results").add_argument
     add(

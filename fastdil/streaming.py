@@ -14,11 +14,10 @@ from fastdil.backends import cpu
 from fastdil.modules.fusion import describe, has_global_hooks, is_untouched
 from fastdil.modules.layers import DilatedResidualLayer, DualDilatedLayer
 from fastdil.modules.models import MS_TCN2, MultiStageModel
-from fastdil.modules.stages import Prediction_Generation, Refinement, SingleStageModel
+from fastdil.modules.stages import STAGE_KINDS
 from fastdil.spec import Stage, StageOutputs
 
 _MODELS = (MultiStageModel, MS_TCN2)
-_STAGES = (SingleStageModel, Refinement, Prediction_Generation)
 _LAYERS = (DilatedResidualLayer, DualDilatedLayer)
 
 
@@ -110,7 +109,7 @@ class _Plan:
     """A model as a list of ops. Reading one takes longer than a frame, so it is kept while it is current."""
 
     def __init__(self, model: Any) -> None:
-        if not isinstance(model, _MODELS + _STAGES + _LAYERS):
+        if not isinstance(model, _MODELS + STAGE_KINDS + _LAYERS):
             raise TypeError(
                 f"model must be one of fastdil's models, stages or layers, got {type(model).__name__}"
             )
@@ -161,7 +160,7 @@ def _read_stage(module: Any) -> _PlannedStage:
     fused = None
     if any(is_untouched(module, kind) for kind in _LAYERS):
         fused = describe([module.parts()])
-    elif any(is_untouched(module, kind) for kind in _STAGES):
+    elif any(is_untouched(module, kind) for kind in STAGE_KINDS):
         fused = describe(module.layer_parts() or [], module.projections())
     if fused is None:
         raise _altered(module)

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
+from unittest import mock
 
 import torch
 from torch.overrides import TorchFunctionMode
@@ -172,6 +173,28 @@ class StageCase:
             list(outputs.values()), list(inputs.values()), directions, materialize_grads=True
         )
         return outputs | dict(zip(inputs, grads, strict=True))
+
+
+def drawn_masks(case, device, seed):
+    """(L,B,C,T): with no weights, layer l adds 2^l wherever it keeps a unit."""
+    parameters = [torch.zeros_like(parameter) for parameter in case.parameters]
+    per_layer = len(parameters) // case.spec.depth
+    for layer, rate in enumerate(case.spec.dropout):
+        parameters[(layer + 1) * per_layer - 1] += 2**layer * (1 - rate)
+    probe = replace(case, x=torch.zeros_like(case.x), parameters=parameters, mask=None)
+    torch.manual_seed(seed)
+    sums = probe.fused(device, wanted=lambda name: False)["features"].cpu()
+    assert (sums - sums.round()).abs().max() < 1e-4, "kept units are scaled by 1/(1-p)"
+    return torch.stack([(sums.round().long() >> layer) & 1 for layer in range(case.spec.depth)])
+
+
+def assert_agree_under_dropout(case, device):
+    """The reference is given the masks that the kernels draw."""
+    masks = iter(drawn_masks(case, device, seed=3))
+    torch.manual_seed(3)
+    fused = case.fused(device)
+    with mock.patch("torch.nn.functional.dropout", lambda x, rate: x * next(masks) / (1 - rate)):
+        assert_agree(fused, case.plain())
 
 
 def stack(form, dilations, dropout=0.0, **options):

@@ -18,7 +18,7 @@ MODELS = {
     "features": lambda: fastdil.MultiStageModel(
         3, 4, 16, 70, 7, causal=True, pass_features=True, kernel_size=4
     ),
-    "stage": lambda: fastdil.SingleStageModel(9, 100, 70, 7, causal=True, return_features=True),
+    "stage": lambda: fastdil.SingleStageModel(9, 110, 70, 7, causal=True, return_features=True),
     "layer": lambda: fastdil.DualDilatedLayer(3, 1, 70, causal=True, kernel_size=2),
     "pointwise": lambda: fastdil.SingleStageModel(2, 8, 70, 7, kernel_size=1),
 }

@@ -9,9 +9,13 @@ from typing_extensions import Unpack
 from fastdil import checks
 from fastdil.checks import Lengths
 from fastdil.modules.fusion import call_with_padding, has_global_hooks, is_untouched
-from fastdil.modules.stages import Prediction_Generation, Refinement, SingleStageModel, probabilities
-
-_STAGE_KINDS = (SingleStageModel, Refinement, Prediction_Generation)
+from fastdil.modules.stages import (
+    STAGE_KINDS,
+    Prediction_Generation,
+    Refinement,
+    SingleStageModel,
+    probabilities,
+)
 
 
 class StageOptions(TypedDict, total=False):
@@ -62,7 +66,7 @@ class MultiStageModule(nn.Module):
 def _run_stage(
     stage: Any, x: Tensor, mask: Tensor | None, lengths: Tensor | None, softmax: bool, keep_features: bool
 ) -> Any:
-    if type(stage) in _STAGE_KINDS and is_untouched(stage, type(stage)) and not has_global_hooks():
+    if type(stage) in STAGE_KINDS and is_untouched(stage, type(stage)) and not has_global_hooks():
         return stage.run(x, mask, lengths, softmax=softmax, return_features=keep_features)
     x = probabilities(x, mask, lengths) if softmax else x
     if keep_features:

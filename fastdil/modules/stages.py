@@ -169,3 +169,6 @@ class Prediction_Generation(StageModule):
         for parts in self.layer_parts():
             x = run_layer(parts, x, mask, lengths)
         return x
+
+
+STAGE_KINDS = (SingleStageModel, Refinement, Prediction_Generation)

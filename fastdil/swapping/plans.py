@@ -63,7 +63,7 @@ class Planner:
 
     def __call__(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         run, inputs = None, None
-        # Under torch.compile, torch 2.10 answers is_exporting() with True.
+        # The flag, not is_exporting(): see backends._common_refusal.
         if torch.compiler._is_exporting_flag or torch.jit.is_tracing() or has_global_hooks():
             pass
         elif torch.compiler.is_compiling():

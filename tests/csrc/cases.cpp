@@ -115,10 +115,9 @@ int main() {
   const struct {
     int64_t width, frames, kernel_size;
     bool causal, replicate, softmax;
-  } shapes[] = {{32, 300, 3, false, false, false},
-                {21, 200, 5, false, true, true},
-                {16, 150, 3, true, false, true},
-                {100, 160, 3, false, false, false},
+  } shapes[] = {{32, 300, 3, false, false, false}, {21, 200, 5, false, true, true},
+                {16, 150, 3, true, false, true},   {100, 160, 3, false, false, false},
+                {64, 200, 3, false, false, false}, {160, 40, 3, false, false, false},
                 {67, 8, 3, false, true, false}};
   for (Form form : {Form::residual, Form::official, Form::paper}) {
     for (const auto& shape : shapes) {

@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 import fastdil
 from fastdil import functional
@@ -35,8 +36,9 @@ def large_case(spec, batch, frames, width, padding=None, inputs=70):
     return StageCase(spec, x, parameters, mask, lengths)
 
 
-# With 300 frames: F(6,3) at dilation 1, F(4,3) at 75, F(2,3) at 150, and one tap alone at 300.
-DILATIONS = [1, 75, 150, 300]
+# With 300 frames: F(6,3) at dilation 1, F(4,3) at 75, F(2,3) at 150, direct without the padding at 250,
+# and one tap alone at 300.
+DILATIONS = [1, 75, 150, 250, 300, 2]
 
 
 @pytest.mark.parametrize("form", FORMS)
@@ -49,6 +51,7 @@ DILATIONS = [1, 75, 150, 300]
         (16, None, {"kernel_size": 9, "replicate": True}),
         (40, "bool mask", {"kernel_size": 4, "causal": True}),
         (100, None, {}),
+        (32, "lengths", {"kernel_size": 1}),
     ],
 )
 def test_every_method_matches_the_reference_on_several_threads(
@@ -75,9 +78,54 @@ def test_any_thread_count_matches_the_reference(best_set, threads, form, count, 
 
 @pytest.mark.parametrize("index", range(16))
 @pytest.mark.parametrize("form", ["official", "paper"])
-def test_one_gradient_alone_is_right_in_a_long_dual_stage(best_set, form, index):
-    case, wanted = large_case(whole_stage(form, [1, 4, 2, 2]), 1, 200, 16), f"parameter {index}".__eq__
+@pytest.mark.parametrize(("frames", "width"), [(200, 16), (200, 64), (40, 130)])
+def test_one_gradient_alone_is_right_in_a_dual_stage(best_set, form, frames, width, index):
+    case, wanted = large_case(whole_stage(form, [1, 4, 2, 2]), 1, frames, width), f"parameter {index}".__eq__
     assert_agree(case.fused("cpu", wanted=wanted), case.plain(wanted=wanted))
+
+
+@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize(
+    ("padding", "options"),
+    [
+        ("float mask", {}),
+        ("lengths", {"kernel_size": 5}),
+        (None, {"kernel_size": 4, "causal": True}),
+        (None, {"replicate": True}),
+    ],
+)
+def test_wide_filters_are_right_chunk_by_chunk(each_set, threads, form, padding, options):
+    threads(3)
+    case = large_case(whole_stage(form, [1, 15, 30, 60], **options), 2, 60, 203, padding)
+    assert_agree(case.fused("cpu"), case.plain())
+
+
+# 1,024 frames put the channels 4 KB apart, so that they are copied rather than read in place.
+@pytest.mark.parametrize(("batch", "frames"), [(1, 1024), (1, 1100), (9, 70)])
+@pytest.mark.parametrize("layout", ["contiguous", "transposed", "sliced", "strided"])
+def test_many_features_are_projected_from_any_layout(each_set, threads, layout, batch, frames):
+    threads(2)
+    case = large_case(whole_stage("residual", [1]), batch, frames, 20, "lengths" if batch > 1 else None, 301)
+    case.layout = layout
+    assert_agree(case.fused("cpu"), case.plain())
+
+
+@pytest.mark.parametrize("frames", [5, 300])
+def test_a_layer_that_is_run_again_for_the_backward_pass_repeats_its_dropout(best_set, frames):
+    case = large_case(whole_stage("residual", [1, 2, 4], dropout=0.5), 1, frames, 32)
+    first, last = case.parameters[:2], case.parameters[-2:]
+    weight = case.parameters[-4].requires_grad_()  # the last mix, which meets the rebuilt input
+
+    torch.manual_seed(1)
+    whole = functional.stage(case.x, case.spec, case.parameters).logits
+    torch.manual_seed(1)
+    layers = functional.stage(
+        F.conv1d(case.x, *first), stack("residual", [1, 2, 4], 0.5), case.parameters[2:-2]
+    )
+    in_parts = F.conv1d(layers.features, *last)
+
+    actual, expected = (torch.autograd.grad(logits.square().sum(), weight)[0] for logits in (whole, in_parts))
+    assert_agree({"weight": actual}, {"weight": expected})
 
 
 @pytest.mark.parametrize("form", FORMS)
@@ -112,19 +160,24 @@ def test_backward_may_run_on_another_instruction_set(each_set):
 
 
 @pytest.mark.parametrize("form", FORMS)
-@pytest.mark.parametrize("kernel_size", [3, 5])
-def test_long_causal_stages_give_later_frames_no_gradient_and_no_say(each_set, form, kernel_size):
-    case = large_case(stack(form, [1, 3, 2, 8], causal=True, kernel_size=kernel_size), 1, 600, 16)
+@pytest.mark.parametrize(
+    ("kernel_size", "frames", "width"), [(3, 600, 16), (5, 600, 16), (3, 600, 64), (3, 80, 160)]
+)
+def test_long_causal_stages_give_later_frames_no_gradient_and_no_say(
+    each_set, form, kernel_size, frames, width
+):
+    case = large_case(stack(form, [1, 3, 2, 8], causal=True, kernel_size=kernel_size), 1, frames, width)
+    cut = frames // 2 + 1
 
     def run(x):
         x = x.clone().requires_grad_()
-        early = functional.stage(x, case.spec, case.parameters).features[..., :301]
+        early = functional.stage(x, case.spec, case.parameters).features[..., :cut]
         return early, torch.autograd.grad(early.sum(), x)[0]
 
     early, gradient = run(case.x)
-    assert gradient[..., :301].all()
-    assert not gradient[..., 301:].any()
-    assert torch.equal(run(fill_padding(case.x, torch.tensor([301])))[0], early)
+    assert gradient[..., :cut].all()
+    assert not gradient[..., cut:].any()
+    assert torch.equal(run(fill_padding(case.x, torch.tensor([cut])))[0], early)
 
 
 @pytest.mark.parametrize("form", FORMS)

@@ -1,26 +1,11 @@
 """Dropout's distribution, and that backward uses the masks that forward drew."""
 
 import math
-from dataclasses import replace
-from unittest import mock
 
 import pytest
 import torch
 
-from tests.support import FORMS, StageCase, assert_agree, stack
-
-
-def drawn_masks(case, device, seed):
-    """(L,B,C,T): with no weights, layer l adds 2^l wherever it keeps a unit."""
-    parameters = [torch.zeros_like(parameter) for parameter in case.parameters]
-    per_layer = len(parameters) // case.spec.depth
-    for layer, rate in enumerate(case.spec.dropout):
-        parameters[(layer + 1) * per_layer - 1] += 2**layer * (1 - rate)
-    probe = replace(case, x=torch.zeros_like(case.x), parameters=parameters, mask=None)
-    torch.manual_seed(seed)
-    sums = probe.fused(device, wanted=lambda name: False)["features"].cpu()
-    assert (sums - sums.round()).abs().max() < 1e-4, "kept units are scaled by 1/(1-p)"
-    return torch.stack([(sums.round().long() >> layer) & 1 for layer in range(case.spec.depth)])
+from tests.support import FORMS, StageCase, assert_agree, assert_agree_under_dropout, drawn_masks, stack
 
 
 def blank_case(spec, batch, frames, width):
@@ -34,11 +19,7 @@ def test_backward_uses_the_masks_of_forward(target, form, width, padding):
     depth = 4 if form == "residual" else 2
     case = StageCase.draw(stack(form, [1, 2, 4, 8]), 2, 37, width, padding=padding)
     case.spec = case.spec._replace(dropout=[0.5, 0.2, 0.0, 0.7][:depth])
-    masks = iter(drawn_masks(case, target.device, seed=3))
-    torch.manual_seed(3)
-    fused = case.fused(target.device)
-    with mock.patch("torch.nn.functional.dropout", lambda x, rate: x * next(masks) / (1 - rate)):
-        assert_agree(fused, case.plain())
+    assert_agree_under_dropout(case, target.device)
 
 
 @pytest.mark.parametrize("rate", [0.1, 0.5, 0.75])
