@@ -34,8 +34,7 @@ Convolution plan_with(Method method, const StageCall& call, int64_t dilation, Ra
                        .replicate = call.replicate,
                        .is_transposed = false,
                        .skips_padding = method == Method::direct && !call.replicate && !call.past.rows &&
-                                        !is_short(call) &&
-                                        call.batch.rows >= 4 * kTileRows * call.batch.size};
+                                        !is_short(call) && has_long_sequences(call.batch)};
   });
 }
 

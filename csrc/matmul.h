@@ -1,4 +1,4 @@
-// The matrix product that does all the multiplications of every pass.
+// The dense matrix product.
 #pragma once
 
 #include "copy.h"
@@ -11,6 +11,12 @@ namespace fastdil::FASTDIL_ISA {
 // row of the right operand and a broadcast of the left.
 constexpr int kTileRows = 6, kTileVectors = kRegisters / 8;
 constexpr int kPanelColumns = kTileVectors * kLanes;
+
+// A product of fewer rows wastes much of its last tile, and barely repays packing its right operand.
+constexpr int64_t kFewRows = 4 * kTileRows;
+
+// Whether the sequences are long enough for each to have products of its own.
+inline bool has_long_sequences(const Batch& batch) { return batch.rows >= kFewRows * batch.size; }
 
 // The left operand, (rows, depth). Its elements are broadcast, so either axis may be the adjacent one.
 struct Left {

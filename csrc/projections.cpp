@@ -30,7 +30,8 @@ bool crowds_cache(int64_t stride) {
 Projections::Projections(const StageCall& call, Arena& arena)
     : call_(call),
       rows_(call.batch.rows),
-      threads_{call.threads.parallel_for, min(call.threads.count, ceil_div(rows_, kTileRows))} {
+      threads_{call.threads.parallel_for, min(call.threads.count, ceil_div(rows_, kFewRows))},
+      most_frames_(min(kChunkFrames, round_up(ceil_div(rows_, threads_.count), kTileRows))) {
   Arena measured(nullptr);
   lay_out_scratch(measured);
   slot_spacing_ = measured.bytes() / sizeof(float);
@@ -40,7 +41,7 @@ Projections::Projections(const StageCall& call, Arena& arena)
 Projections::Scratch Projections::lay_out_scratch(Arena& arena) const {
   const int64_t width = call_.width, backward = call_.parameter_gradients != nullptr;
   const int64_t channels = max(call_.project_in * call_.inputs, call_.project_out * call_.classes);
-  const int64_t frames = min(rows_, kChunkFrames);
+  const int64_t frames = most_frames_;
   const int64_t chunk = max(min(channels, kPatchByFrame.channels), call_.softmax * call_.inputs);
   const int64_t deepest = max(round_up(chunk, kPanelColumns), backward * frames);
   return {.chunk = arena.matrix(chunk, frames),
@@ -64,7 +65,7 @@ int64_t Projections::for_blocks(int64_t work_per_row, const Body& body, Sharing 
   const Split split(threads_, rows_, kTileRows, work_per_row);
   // Equal blocks, as a short one would use each weight for few rows.
   const int64_t share = ceil_div(rows_, split.slots * kTileRows) * kTileRows;
-  Dealer dealer(split, round_up(ceil_div(share, ceil_div(share, kChunkFrames)), kTileRows), sharing);
+  Dealer dealer(split, round_up(ceil_div(share, ceil_div(share, most_frames_)), kTileRows), sharing);
   parallel(threads_, split, [&](int64_t slot, Range) {
     Piece piece{{&call_.batch, 0, 0, 0, 0}, {}, scratch_of(slot), true};
     for (Range rows; (rows = dealer.take(slot)).size() > 0; piece.is_first = false) {
@@ -110,10 +111,10 @@ Matrix Projections::read_chunk(const Outside& outside, Range channels, const Pie
   return chunk;
 }
 
-// Whether a product could take the tensor as it is, without many runs that end in a part of a register tile.
+// Whether a product could take the tensor as it is.
 bool Projections::is_usable(const Outside& outside) const {
   return outside.tensor.dtype == Dtype::float32 && !outside.softmax_of &&
-         !(outside.masked && call_.batch.mask) && rows_ >= 4 * kTileRows * call_.batch.size;
+         !(outside.masked && call_.batch.mask) && has_long_sequences(call_.batch);
 }
 
 // Calls body(a left operand of (frames, channels), which frames of the piece it has) until it has had all.

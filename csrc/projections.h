@@ -74,6 +74,7 @@ class Projections {
   const StageCall& call_;
   const int64_t rows_;
   Threads threads_;
+  int64_t most_frames_;  // of a block
   float* slots_;
   int64_t slot_spacing_;
 };

@@ -14,6 +14,19 @@ struct RowList {
   int64_t count;
 };
 
+class ConsecutiveRows {
+ public:
+  static constexpr int64_t kMost = 64;
+
+  ConsecutiveRows(int64_t first, int64_t count) : count_(count) {
+    for (int64_t index = 0; index < count; ++index) rows_[index] = first + index;
+  }
+  RowList list() const { return {rows_, count_}; }
+
+ private:
+  int64_t rows_[kMost], count_;
+};
+
 class Residual {
  public:
   Residual(const StageCall& call, int64_t layer);

@@ -5,7 +5,6 @@ namespace {
 
 // A chunk of a weight is 64 KB, and has runs of at least four cache lines whichever way it is read.
 constexpr int64_t kChunkShort = 64, kChunkLong = 256;
-constexpr int64_t kRowsAtOnce = 64;
 
 }  // namespace
 
@@ -21,7 +20,7 @@ ShortLayers::ShortLayers(const StageCall& call, Arena& arena, const Arena& lent)
   windows_ = arena.matrices(transforms_ ? 0 : sides_, rows_, window_);
   hidden_ = arena.matrix(rows_, hidden_columns);
   hidden_gradient_ = arena.matrix(call.parameter_gradients ? rows_ : 0, hidden_columns);
-  update_ = arena.matrix(rows_, call.width);
+  update_ = arena.matrix(rows_, call.width + kLanes);  // a sparse square may start mid-vector too
   bias_ = arena.floats(call.width);
   const int64_t slots = min(call.threads.count, ceil_div(max(window_, hidden_columns), kTileRows));
   chunks_ = arena.matrices(slots, 1, odd_lines(kChunkShort) * kChunkLong);
@@ -33,10 +32,8 @@ template <class Body>
 void ShortLayers::for_rows(const Body& body) const {
   parallel(call_.threads, Split(call_.threads, rows_, 1, call_.width * kWorkPerCopy),
            [&](int64_t, Range rows) {
-             for_pieces(rows, kRowsAtOnce, [&](Range piece) {
-               int64_t list[kRowsAtOnce];
-               for (int64_t index = 0; index < piece.size(); ++index) list[index] = piece.begin + index;
-               body(piece.begin, RowList{list, piece.size()});
+             for_pieces(rows, ConsecutiveRows::kMost, [&](Range piece) {
+               body(piece.begin, ConsecutiveRows(piece.begin, piece.size()).list());
              });
            });
 }

@@ -12,7 +12,7 @@
 
 #define FASTDIL_INLINE inline __attribute__((always_inline))
 #define FASTDIL_INLINE_LAMBDA __attribute__((always_inline))
-#define FASTDIL_UNROLL _Pragma("GCC unroll 16")
+#define FASTDIL_UNROLL _Pragma("GCC unroll 24")
 
 namespace fastdil::FASTDIL_ISA {
 

@@ -48,23 +48,22 @@ __attribute__((noinline)) void multiply_rows(const Panel& panel) {
     uint64_t bits = next_bits;
     next_bits = panel.nonzeros[min(row + 1, panel.rows - 1)];
     Vec sums[kChains][Vectors] = {};
-    const auto add_lowest = [&](int chain, uint32_t counts) FASTDIL_INLINE_LAMBDA {
+    const auto add_lowest = [&](int chain, bool is_taken) FASTDIL_INLINE_LAMBDA {
       const int64_t step = __builtin_ctzll(bits);
-      const float element =
-          __builtin_bit_cast(float, __builtin_bit_cast(uint32_t, left[step * depth_step]) & -counts);
+      const float element = __builtin_bit_cast(
+          float, __builtin_bit_cast(uint32_t, left[step * depth_step]) & -uint32_t{is_taken});
       const float* factors = right[step];
       pin(factors);  // an address with an index would cost Intel's cores a second micro-op
       FASTDIL_UNROLL
       for (int v = 0; v < Vectors; ++v) sums[chain][v] += element * load(factors + v * kLanes);
-      bits &= bits - counts;
+      bits &= bits - is_taken;
     };
-    // The first goes ahead of the prefetch. Where the rest pair up it may count for nothing, with no branch.
-    if (bits) add_lowest(0, kChains == 1 ? 1 : __builtin_popcountll(bits) & 1);
+    // The first goes ahead of the prefetch. Where the rest pair up it may add zero and stay, with no branch.
+    if (bits) add_lowest(0, kChains == 1 || __builtin_parityll(bits));
     panel.prefetcher.fetch_piece();
     while (bits) {
-      pin(bits);  // unrolled, each turn's branch would have to be learnt apart
-      FASTDIL_UNROLL
-      for (int chain = 0; chain < kChains; ++chain) add_lowest(chain, 1);
+      add_lowest(0, true);
+      if constexpr (kChains == 2) add_lowest(1, true);
     }
     FASTDIL_UNROLL
     for (int v = 0; v < Vectors; ++v) {
@@ -129,8 +128,7 @@ void multiply_sparse(Matrix out, Left left, Matrix right, Shape shape, bool accu
     if (left.is_transposed) {
       for_pieces({0, shape.rows}, kSparseSide, [&](Range rows) {
         SparseSquare(elements.from(step, rows.begin), rows.size(), depth)
-            .multiply(out.from(rows.begin), right.from(step), shape.columns, low_bits(depth), adds,
-                      prefetcher);
+            .multiply(out.from(rows.begin), right, step, shape.columns, low_bits(depth), adds, prefetcher);
       });
       continue;
     }
@@ -169,13 +167,15 @@ SparseSquare::SparseSquare(Matrix matrix, int64_t rows, int64_t depth) : matrix_
   }
 }
 
-void SparseSquare::multiply(Matrix out, Matrix right, int64_t columns, uint64_t steps, bool accumulate,
-                            Prefetcher& prefetcher) const {
+void SparseSquare::multiply(Matrix out, Matrix right, int64_t shift, int64_t columns, uint64_t steps,
+                            bool accumulate, Prefetcher& prefetcher) const {
+  const int64_t first = steps ? __builtin_ctzll(steps) : 0;
   uint64_t nonzeros[kSparseSide];
   for (int64_t row = 0; row < rows_; ++row) {
-    nonzeros[row] = (halves_[0][row] | uint64_t{halves_[1][row]} << 32) & steps;
+    nonzeros[row] = ((halves_[0][row] | uint64_t{halves_[1][row]} << 32) & steps) >> first;
   }
-  multiply_panels({out, right, matrix_.data, 1, matrix_.stride, nonzeros, rows_, accumulate, prefetcher},
+  if (steps) right = right.from(shift + first);
+  multiply_panels({out, right, matrix_[first], 1, matrix_.stride, nonzeros, rows_, accumulate, prefetcher},
                   columns);
 }
 

@@ -30,8 +30,9 @@ class SparseSquare {
   // `matrix` is (depth, rows), and neither is above kSparseSide.
   SparseSquare(Matrix matrix, int64_t rows, int64_t depth);
 
-  // Sums over the steps of the depth whose bits are set, and reads no other row of `right`.
-  void multiply(Matrix out, Matrix right, int64_t columns, uint64_t steps, bool accumulate,
+  // Sums over the steps of the depth whose bits are set. Step i reads row `shift` + i of `right`, which need
+  // exist for no other step.
+  void multiply(Matrix out, Matrix right, int64_t shift, int64_t columns, uint64_t steps, bool accumulate,
                 Prefetcher& prefetcher) const;
 
  private:

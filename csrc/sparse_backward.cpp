@@ -78,10 +78,9 @@ void SparseBackward::sum_gradients(Range rows, const LayerBackward& pass, Matrix
   const bool wanted = wants_filters();
   fill_zero(bias_, 1, width);
   for_spans(call_.batch, rows, kSparseSide, [&](const Span& span) {
-    int64_t list[kSparseSide];
-    for (int64_t index = 0; index < span.count; ++index) list[index] = span.row + index;
+    static_assert(kSparseSide <= ConsecutiveRows::kMost);
     const Matrix own = update.from(span.row);
-    residual.backward(own, pass.gradient, {list, span.count});
+    residual.backward(own, pass.gradient, ConsecutiveRows(span.row, span.count).list());
     add_rows(bias_[0], own, span.count, width);
     if (!wanted) return;
 
@@ -100,8 +99,8 @@ void SparseBackward::sum_gradients(Range rows, const LayerBackward& pass, Matrix
         });
         const bool first = span.row == rows.begin;
         if (!readers && !first) return;
-        square.multiply(terms_[term].from(channels.begin), pass.x.from(span.row + offset), width, readers,
-                        !first, prefetcher_);
+        square.multiply(terms_[term].from(channels.begin), pass.x, span.row + offset, width, readers, !first,
+                        prefetcher_);
       });
     });
   });

@@ -2,6 +2,7 @@
 //
 // The gradient of such a layer's convolutions has passed both dropout and the ReLU, so three quarters of it
 // are zero. Skipping them saves more than Winograd's algorithm, whose transforms would fill them in.
+// As in the direct method, each tap is a term of its own.
 #pragma once
 
 #include "sparse.h"
@@ -16,7 +17,7 @@ class SparseBackward {
   SparseBackward(const StageCall& call, int64_t layer, Arena& arena);
 
   // In multiply-adds, for either pass.
-  int64_t work_per_row() const { return count_terms() * call_.width * call_.width / 2; }
+  int64_t work_per_row() const { return ceil_div(count_terms() * call_.width * call_.width, 2); }
 
   // Fills these rows of `update` from `pass.gradient`, and sums what they add to the weights' gradients.
   void sum_gradients(Range rows, const LayerBackward& pass, Matrix update);

@@ -9,7 +9,7 @@ static_assert(kChunkColumns <= kChunkRows && kGradientRows <= kChunkRows);
 
 // `rows` as one matrix for each term or point, from the tile `first` on.
 Matrices by_term(Matrix rows, int64_t tiles, int64_t first = 0) {
-  return {rows[first], rows.stride, (tiles | 1) * rows.stride};  // an odd number of lines apart
+  return {rows[first], rows.stride, (tiles | 1) * rows.stride};  // odd, to spread the terms over the cache
 }
 
 }  // namespace
@@ -123,8 +123,8 @@ void WideConvolution::convolve(const Convolution& convolution, int64_t layer, in
     for_blocks(convolution, {0, tiles}, [&](const Block& block, int64_t first) {
       transform_outputs(by_term(scratch.sums, tiles, first), columns.size(), convolution, block,
                         [&](int64_t output) {
-                          return [write = writer_for(block.row[output]), first = columns.begin](
-                                     int64_t column, Vec value) { write(first + column, value); };
+                          return [write = writer_for(block.row[output]), offset = columns.begin](
+                                     int64_t column, Vec value) { write(offset + column, value); };
                         });
     });
   });
