@@ -121,27 +121,23 @@ double sparse_cost(int64_t depth, int64_t columns, double density) {
 
 void multiply_sparse(Matrix out, Left left, Matrix right, Shape shape, bool accumulate,
                      Prefetcher& prefetcher) {
-  const Matrix elements{left.data, left.stride};
-  for (int64_t step = 0; step < shape.depth; step += kSparseSide) {
-    const int64_t depth = min(kSparseSide, shape.depth - step);
-    const bool adds = accumulate || step > 0;
-    if (left.is_transposed) {
-      for_pieces({0, shape.rows}, kSparseSide, [&](Range rows) {
-        SparseSquare(elements.from(step, rows.begin), rows.size(), depth)
-            .multiply(out.from(rows.begin), right, step, shape.columns, low_bits(depth), adds, prefetcher);
-      });
-      continue;
-    }
-    constexpr int64_t kRowsAtOnce = 256;
-    for_pieces({0, shape.rows}, kRowsAtOnce, [&](Range rows) {
-      const Matrix part = elements.from(rows.begin, step);
+  // These rows of the result stay in the cache for the whole depth.
+  constexpr int64_t kRowsAtOnce = 192;
+  for_pieces({0, shape.rows}, left.is_transposed ? kSparseSide : kRowsAtOnce, [&](Range rows) {
+    for_pieces({0, shape.depth}, kSparseSide, [&](Range steps) {
+      const Matrix part{left.from(rows.begin, steps.begin).data, left.stride}, target = out.from(rows.begin);
+      const bool adds = accumulate || steps.begin > 0;
+      if (left.is_transposed) {
+        return SparseSquare(part, rows.size(), steps.size())
+            .multiply(target, right, steps.begin, shape.columns, low_bits(steps.size()), adds, prefetcher);
+      }
       uint64_t nonzeros[kRowsAtOnce];
-      for (int64_t row = 0; row < rows.size(); ++row) nonzeros[row] = find_nonzeros(part[row], depth);
-      multiply_panels({out.from(rows.begin), right.from(step), part.data, part.stride, 1, nonzeros,
-                       rows.size(), adds, prefetcher},
+      for (int64_t row = 0; row < rows.size(); ++row) nonzeros[row] = find_nonzeros(part[row], steps.size());
+      multiply_panels({target, right.from(steps.begin), part.data, part.stride, 1, nonzeros, rows.size(),
+                       adds, prefetcher},
                       shape.columns);
     });
-  }
+  });
 }
 
 void multiply_thinned(Matrix out, Left left, double density, Matrix right, Shape shape, bool accumulate,

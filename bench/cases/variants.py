@@ -22,6 +22,7 @@ VARIANTS: dict[str, tuple[int, dict[str, Any]]] = {
     "transposed": (6_000, {"transposed": True}),
     "width-256": (2_000, {"width": 256}),
     "width-512": (1_000, {"width": 512}),
+    "width-512-longer": (3_000, {"width": 512}),
 }
 # These face every peer but torch.compile, which would take a minute for each.
 UNTUNED: dict[str, tuple[int, dict[str, Any]]] = {
@@ -53,7 +54,7 @@ def cases(suite: str, settings: Settings) -> Iterator[Case]:
     targets, wide_targets = {"training": 3, "inference": 1.3}, {"training": 2, "inference": 1.2}
     for mode, target in targets.items():
         for name in VARIANTS:
-            wide = name in ("width-256", "width-512")
+            wide = name.startswith(("width-256", "width-512"))
             yield variant_case(name, mode, target=wide_targets[mode] if wide else target)
         yield from (variant_case(name, mode, peers=UNCOMPILED, target=target) for name in UNTUNED)
         yield from (MS_TCN2.case("tiny", mode, (frames,), peers=EAGER, target=1) for frames in (2, 16, 100))
