@@ -28,8 +28,9 @@ class Loss {
         rows_(call.batch.rows),
         split_(call.threads, rows_, kLineFloats, call.stages * call.classes * kWorkPerLogit),
         // The spare vector lets the last columns be loaded from any offset.
+        // A fourth matrix keeps the processor's prefetches out of the next slot.
         matrices_(
-            arena.matrices(3 * split_.slots, call.classes + 1, min(rows_, kRunFrames) + 2 + kLineFloats)),
+            arena.matrices(4 * split_.slots, call.classes + 1, min(rows_, kRunFrames) + 2 + kLineFloats)),
         sums_(reinterpret_cast<Sums*>(arena.floats(split_.slots * sizeof(Sums) / sizeof(float)))) {}
 
   void forward() {
@@ -82,7 +83,7 @@ class Loss {
   // Calls body(window, run, stage) with the window's logs, probabilities and pair weights filled.
   template <class Body>
   void for_windows(int64_t slot, Range rows, const Body& body) const {
-    const Matrices own = matrices_.from(3 * slot);
+    const Matrices own = matrices_.from(4 * slot);
     const Window window{own[0], own[1], own[2], own[2][call_.classes]};
     for (int64_t stage = 0; stage < call_.stages; ++stage) {
       for_spans(call_.batch, rows, kRunFrames, [&](const Span& span) {

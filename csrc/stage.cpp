@@ -17,13 +17,24 @@ class Stage {
         projections_(call, overlaid),
         layers_(call, arena, overlaid) {
     const auto take = [&](bool needed) { return take_activation(call, arena, needed); };
+    // A result of the stage's width can hold an activation until it is written, from another buffer.
+    const auto borrow = [&](const Tensor& result) {
+      const bool fits =
+          result.data && result.dtype == Dtype::float32 && call.width == activation_stride(call);
+      return fits ? Matrix{static_cast<float*>(result.data), call.width} : take(true);
+    };
+    if (!call.parameter_gradients && call.saved.count == 0) {
+      spare_[call.depth % 2] = take(true);
+      spare_[1 - call.depth % 2] = borrow(call.features);
+      return;
+    }
     if (!call.parameter_gradients) {
       spare_[0] = take(!is_saved(0) || !is_saved(call.depth));
-      spare_[1] = take(call.saved.count == 0 || rebuilds_last_input());
+      spare_[1] = take(rebuilds_last_input());
       return;
     }
     gradient_ = take(true);
-    spare_[0] = take(!is_saved(0) || rebuilds_features());
+    spare_[0] = call.project_in ? take(!is_saved(0) || rebuilds_features()) : borrow(call.x_gradient);
     spare_[1] = take(rebuilds_last_input() || (!is_saved(0) && rebuilds_features() && call.depth == 1));
   }
 
