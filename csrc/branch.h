@@ -12,7 +12,7 @@
 namespace fastdil::FASTDIL_ISA {
 
 inline int64_t count_branches(const StageCall& call, int64_t layer, bool folded) {
-  return folded && call.dilations[2 * layer] == call.dilations[2 * layer + 1] ? 1 : convs_per_layer(call);
+  return folded && dilation_of(call, layer, 0) == dilation_of(call, layer, 1) ? 1 : convs_per_layer(call);
 }
 
 struct Branch {
@@ -28,7 +28,7 @@ struct Branch {
         folded(folded),
         is_last(index + 1 == count_branches(call, layer, folded)),
         sides{index, is_last ? convs_per_layer(call) : index + 1},
-        convolution(Convolution::plan(call, call.dilations[layer * convs_per_layer(call) + index])),
+        convolution(Convolution::plan(call, layer, index)),
         residual(call, layer) {}
 };
 

@@ -51,16 +51,18 @@ int64_t tap_at(const Convolution& convolution, int64_t position) {
 double Convolution::products_per_row(const StageCall& call) const {
   const Batch& batch = call.batch;
   const int64_t length = ceil_div(batch.rows, batch.size), tiles = tiles_in(length, dilation, outputs);
+  const int64_t preparing = rows_per_term(call);
   double products = 0;
   for (int64_t term = 0; term < terms(); ++term) {
     const int64_t live = frames_reaching(0, length, length, (term - reach) * dilation).size();
     // A skipped row is still copied.
-    products += batch.size * (skips_padding ? 0.9 * live + 0.1 * tiles : tiles) + rows_per_term(call);
+    products += batch.size * (skips_padding ? 0.9 * live + 0.1 * tiles : tiles) + preparing;
   }
   return products / batch.rows;
 }
 
-Convolution Convolution::plan(const StageCall& call, int64_t dilation) {
+Convolution Convolution::plan(const StageCall& call, int64_t layer, int64_t side) {
+  const int64_t dilation = dilation_of(call, layer, side);
   const int64_t steps =
       call.replicate ? call.kernel_size : (call.past.frames + call.batch.longest - 1) / dilation;
   const Range live_taps{max(0, call.anchor - steps), min(call.kernel_size, call.anchor + steps + 1)};

@@ -26,7 +26,7 @@ struct Convolution {
   bool skips_padding;  // the direct method, if sequences are long enough to be multiplied one at a time
 
   // Chooses the method with the fewest multiplications for this batch.
-  static Convolution plan(const StageCall& call, int64_t dilation);
+  static Convolution plan(const StageCall& call, int64_t layer, int64_t side);
 
   // The convolution that takes the gradient of this one's output to that of its input, but for what
   // replicate padding adds at the ends.

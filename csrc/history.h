@@ -33,8 +33,8 @@ class History {
 
  private:
   int64_t capacity_of(int64_t layer) const {
-    const int64_t sides = convs_per_layer(call_);
-    return call_.anchor * max(call_.dilations[layer * sides], call_.dilations[(layer + 1) * sides - 1]);
+    return call_.anchor *
+           max(dilation_of(call_, layer, 0), dilation_of(call_, layer, convs_per_layer(call_) - 1));
   }
 
   float* place(int64_t sequence, int64_t frame) const {

@@ -10,8 +10,10 @@ bool folding_pays(const StageCall& call) {
 
 int64_t count_most_terms(const StageCall& call) {
   int64_t most = 0;
-  for (int64_t index = 0; index < call.depth * convs_per_layer(call); ++index) {
-    most = max(most, Convolution::plan(call, call.dilations[index]).terms());
+  for (int64_t layer = 0; layer < call.depth; ++layer) {
+    for (int64_t side = 0; side < convs_per_layer(call); ++side) {
+      most = max(most, Convolution::plan(call, layer, side).terms());
+    }
   }
   return most;
 }
@@ -30,18 +32,19 @@ Layers::Layers(const StageCall& call, Arena& arena, const Arena& lent)
       shared_(arena) {
   if (shares_weights_) Weights(call, call.threads, folding_, most_terms_, arena);
   const Slot measured = lay_out_slot(Arena(nullptr));
+  Arena largest(nullptr);
   for (int64_t layer = 0; layer < call.depth; ++layer) {
     for (int64_t index = 0; index < count_branches(call, layer, folding_.folded); ++index) {
       const Branch branch(call, layer, index, folding_.folded);
       Arena rest = measured.rest;
       Worker(call, branch, branch.convolution, measured.weights, rest);
-      slot_spacing_ = max(slot_spacing_, rest.bytes() / sizeof(float));
+      largest.skip_past(rest);
     }
     Arena rest = measured.rest;
     if (folding_.folded && call.parameter_gradients) SparseBackward(call, layer, rest);
-    slot_spacing_ = max(slot_spacing_, rest.bytes() / sizeof(float));
+    largest.skip_past(rest);
   }
-  slots_ = arena.floats(threads_.count * slot_spacing_);
+  slots_ = SlotArenas(arena, threads_.count, largest);
   const bool backward = call.parameter_gradients;
   hidden_gradient_[0] = take_activation(call, arena, backward);
   hidden_gradient_[1] = folding_.folded
@@ -60,9 +63,7 @@ Layers::Slot Layers::lay_out_slot(Arena arena) const {
           Sums(call_, arena), arena};
 }
 
-Layers::Slot Layers::slot_at(int64_t slot) const {
-  return lay_out_slot(Arena(slots_ + slot * slot_spacing_));
-}
+Layers::Slot Layers::slot_at(int64_t slot) const { return lay_out_slot(slots_[slot]); }
 
 // Folding is too much work for each slot to repeat on its own copy of the weights.
 void Layers::fold_ahead() {
@@ -138,8 +139,9 @@ void Layers::sparse_backward(int64_t layer, const LayerBackward& pass) {
     if (!shares_weights_) load(slot.weights);
     SparseBackward(call_, layer, slot.rest).sum_gradients(rows, pass, update);
   });
-  for_weight_chunks(call_.threads, width, split.slots * copy_work,
-                    [&](Range channels, int64_t) { total.add_slots(channels, slot_spacing_, split.slots); });
+  for_weight_chunks(call_.threads, width, split.slots * copy_work, [&](Range channels, int64_t) {
+    total.add_slots(channels, slots_.spacing(), split.slots);
+  });
   for (int64_t index = 0; index < branches; ++index) {
     const Branch branch(call_, layer, index, true);
     for_weight_chunks(call_.threads, width, copy_work / branches,
@@ -171,7 +173,7 @@ void Layers::branch_backward(const Branch& branch, const LayerBackward& pass) {
       [&](Weights& weights) { weights.load(branch, !folding_.folded); },
       [&](Worker& worker, Tiles tiles, const Sums& sums) { worker.backward(tiles, rows, sums); });
   const Slot first = slot_at(0);
-  if (wanted) weight_gradients_.write(branch, first.weights, first.sums, slot_spacing_, slots);
+  if (wanted) weight_gradients_.write(branch, first.weights, first.sums, slots_.spacing(), slots);
 }
 
 void Layers::propagate(const Branch& branch, Matrix hidden_gradient, Matrix gradient) {

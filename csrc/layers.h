@@ -41,8 +41,7 @@ class Layers {
   const int64_t most_terms_;
   WeightGradients weight_gradients_;
   Arena shared_;  // where the weights are, if the slots share them
-  float* slots_;
-  int64_t slot_spacing_ = 0;
+  SlotArenas slots_;
   Matrix hidden_gradient_[2];  // of each branch's convolution's output; when folded the two are one
 };
 

@@ -69,11 +69,13 @@ class Packed {
   float* data_;
 };
 
-inline void pack(Right to, View from, int64_t depth, int64_t columns) {
+inline Right pack(float* buffer, View from, int64_t depth, int64_t columns) {
+  const Right to(buffer, kPanelColumns, depth * kPanelColumns);
   for (int64_t column = 0; column < columns; column += kPanelColumns) {
     const Matrix panel{to.at(0, column), to.stride};
     copy(panel, from.from(0, column), depth, min(kPanelColumns, columns - column));
   }
+  return to;
 }
 
 struct Shape {

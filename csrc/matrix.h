@@ -60,6 +60,21 @@ class Arena {
   int64_t used_ = 0;
 };
 
+// The same memory for each slot: as much as `measured`, an arena that only counts, has handed out.
+class SlotArenas {
+ public:
+  SlotArenas() = default;
+  SlotArenas(Arena& arena, int64_t slots, const Arena& measured)
+      : spacing_(measured.bytes() / sizeof(float)), data_(arena.floats(slots * spacing_)) {}
+
+  Arena operator[](int64_t slot) const { return Arena(data_ + slot * spacing_); }
+  int64_t spacing() const { return spacing_; }
+
+ private:
+  int64_t spacing_;
+  float* data_;
+};
+
 inline void fill_zero(Matrix to, int64_t rows, int64_t columns) {
   for (int64_t row = 0; row < rows; ++row) {
     for (int64_t column = 0; column < columns; column += kLanes) store(to[row] + column, Vec{});

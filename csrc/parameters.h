@@ -14,6 +14,10 @@ struct Conv1d {
 
 inline int64_t convs_per_layer(const StageCall& call) { return call.form == Form::residual ? 1 : 2; }
 
+inline int64_t dilation_of(const StageCall& call, int64_t layer, int64_t side) {
+  return call.dilations[layer * convs_per_layer(call) + side];
+}
+
 class Parameters {
  public:
   Parameters(const StageCall& call, void* const* list) : call_(call), list_(list) {}

@@ -34,8 +34,7 @@ Projections::Projections(const StageCall& call, Arena& arena)
       most_frames_(min(kChunkFrames, round_up(ceil_div(rows_, threads_.count), kTileRows))) {
   Arena measured(nullptr);
   lay_out_scratch(measured);
-  slot_spacing_ = measured.bytes() / sizeof(float);
-  slots_ = arena.floats(threads_.count * slot_spacing_);
+  slots_ = SlotArenas(arena, threads_.count, measured);
 }
 
 Projections::Scratch Projections::lay_out_scratch(Arena& arena) const {
@@ -55,7 +54,7 @@ Projections::Scratch Projections::lay_out_scratch(Arena& arena) const {
 }
 
 Projections::Scratch Projections::scratch_of(int64_t slot) const {
-  Arena arena(slots_ + slot * slot_spacing_);
+  Arena arena = slots_[slot];
   return lay_out_scratch(arena);
 }
 
@@ -154,8 +153,7 @@ void Projections::inward(Matrix rows, const Outside& outside, View weight, View 
   const Patch patch = by_frame ? kPatchByFrame : kPatchByChannel;
   const auto multiply_chunks = [&](const Piece& piece, Matrix out) {
     for_chunks(outside, piece, patch.channels, [&](Range channels, Prefetcher& prefetcher) {
-      const Right packed(piece.scratch.packed, kPanelColumns, channels.size() * kPanelColumns);
-      pack(packed, weight.from(channels.begin), channels.size(), width);
+      const Right packed = pack(piece.scratch.packed, weight.from(channels.begin), channels.size(), width);
       for_parts(outside, channels, piece, in_place, [&](Left left, Range frames) {
         for_pieces({0, frames.size()}, patch.frames, [&](Range group) {
           multiply(out.from(frames.begin + group.begin), left.from(group.begin), packed,
@@ -181,8 +179,7 @@ void Projections::outward(const Outside& outside, Matrix rows, View weight, View
     const Scratch& scratch = piece.scratch;
     for_chunks(outside, piece, kOutwardChannels, [&](Range channels, Prefetcher& prefetcher) {
       const int64_t count = channels.size();
-      const Right packed(scratch.packed, kPanelColumns, width * kPanelColumns);
-      pack(packed, weight.from(0, channels.begin), width, count);
+      const Right packed = pack(scratch.packed, weight.from(0, channels.begin), width, count);
       multiply(scratch.product, rows.from(span.row), packed, {span.count, count, width}, false, prefetcher);
       if (bias) {
         copy(scratch.bias, bias.from(0, channels.begin), 1, count);
@@ -214,8 +211,8 @@ void Projections::write_gradients(const Gradients& gradients, const Outside& out
     }
     if (gradients.inside_bias) add_rows(scratch.sums[total], rows.from(span.row), span.count, width);
     if (!reads_outside) return;
-    const Right packed(scratch.packed, kPanelColumns, span.count * kPanelColumns);
-    if (gradients.weight) pack(packed, rows.from(span.row), span.count, width);
+    const Right packed =
+        gradients.weight ? pack(scratch.packed, rows.from(span.row), span.count, width) : Matrix{};
     for_chunks(outside, piece, kChunkChannels, [&](Range channels, Prefetcher& prefetcher) {
       for_parts(outside, channels, piece, in_place, [&](Left part, Range frames) {
         if (gradients.weight) {
@@ -233,7 +230,7 @@ void Projections::write_gradients(const Gradients& gradients, const Outside& out
 
   const Scratch first = scratch_of(0);
   const auto add_up = [&](Matrix partial, Range rows, int64_t columns) {
-    return sum_slots(partial.from(rows.begin), slot_spacing_, slots, rows.size(), columns);
+    return sum_slots(partial.from(rows.begin), slots_.spacing(), slots, rows.size(), columns);
   };
   if (gradients.inside_bias)
     copy(gradients.inside_bias, add_up(first.sums, {total, total + 1}, width), 1, width);

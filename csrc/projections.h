@@ -75,8 +75,7 @@ class Projections {
   const int64_t rows_;
   Threads threads_;
   int64_t most_frames_;  // of a block
-  float* slots_;
-  int64_t slot_spacing_;
+  SlotArenas slots_;
 };
 
 }  // namespace fastdil::FASTDIL_ISA

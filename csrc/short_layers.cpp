@@ -42,7 +42,7 @@ void ShortLayers::for_rows(const Body& body) const {
 // Threads divide the channels, so they never meet.
 template <class Body>
 void ShortLayers::for_taps(int64_t layer, int64_t side, Matrix x, const Body& body) const {
-  const int64_t dilation = call_.dilations[layer * sides_ + side];
+  const int64_t dilation = dilation_of(call_, layer, side);
   const History history(call_, layer);
   const Split split(call_.threads, call_.width, kLineFloats, rows_ * call_.kernel_size * kWorkPerCopy);
   parallel(call_.threads, split, [&](int64_t, Range channels) {
@@ -87,16 +87,19 @@ void ShortLayers::linear(Matrix out, Matrix in, double density, View weight, int
   });
 }
 
-// Of a convolution that took `in`, and whose output has this gradient.
-void ShortLayers::write_gradients(const Conv1d& wanted, Matrix gradient, double density, Matrix in,
-                                  int64_t columns) const {
+void ShortLayers::write_bias_gradient(View wanted, Matrix gradient) const {
+  if (!wanted) return;
   const int64_t width = call_.width;
-  if (wanted.bias) {
-    fill_zero({bias_, 0}, 1, width);
-    add_rows(bias_, gradient, rows_, width);
-    copy(wanted.bias, Matrix{bias_, 0}, 1, width);
-  }
-  if (!wanted.weight) return;
+  fill_zero({bias_, 0}, 1, width);
+  add_rows(bias_, gradient, rows_, width);
+  copy(wanted, Matrix{bias_, 0}, 1, width);
+}
+
+// Of a convolution that took `in`, and whose output has this gradient.
+void ShortLayers::write_weight_gradient(View wanted, Matrix gradient, double density, Matrix in,
+                                        int64_t columns) const {
+  if (!wanted) return;
+  const int64_t width = call_.width;
   const Split split(call_.threads, width, kTileRows, columns * (rows_ + kWorkPerCopy));
   parallel(call_.threads, split, [&](int64_t slot, Range share) {
     const Matrix chunk{chunks_[slot].data, odd_lines(kChunkLong)};
@@ -105,7 +108,7 @@ void ShortLayers::write_gradients(const Conv1d& wanted, Matrix gradient, double 
       for_pieces({0, columns}, kChunkLong, [&](Range part) {
         multiply_thinned(chunk, transposed(gradient.from(0, outputs.begin)), density, in.from(0, part.begin),
                          {outputs.size(), part.size(), rows_}, false, idle);
-        copy(wanted.weight.from(outputs.begin, part.begin), chunk, outputs.size(), part.size());
+        copy(wanted.from(outputs.begin, part.begin), chunk, outputs.size(), part.size());
       });
     });
   });
@@ -160,7 +163,9 @@ void ShortLayers::backward(int64_t layer, const LayerBackward& pass) {
 
   const Residual residual(call_, layer);
   for_rows([&](int64_t first, RowList rows) { residual.backward(update_.from(first), pass.gradient, rows); });
-  write_gradients(wanted.mix(layer), update_, update_density(call_, layer), hidden_, sides_ * width);
+  write_bias_gradient(wanted.mix(layer).bias, update_);
+  write_weight_gradient(wanted.mix(layer).weight, update_, update_density(call_, layer), hidden_,
+                        sides_ * width);
   const auto gate = [hidden = hidden_, gradient = hidden_gradient_, rectified = call_.form != Form::official](
                         int64_t row, int64_t column) {
     float* target = gradient[row] + column;
@@ -173,9 +178,12 @@ void ShortLayers::backward(int64_t layer, const LayerBackward& pass) {
   for (int64_t side = 0; side < sides_; ++side) {
     const Matrix hidden_gradient = hidden_gradient_.from(0, side * width);
     const Conv1d conv = wanted.dilated(layer, side);
-    write_gradients({transforms_ ? View(Matrix{}) : conv.weight, conv.bias}, hidden_gradient,
-                    hidden_density(call_), windows_[side], window_);
-    if (transforms_ && conv.weight) convolution_.write_gradient(layer, side, hidden_gradient, conv.weight);
+    write_bias_gradient(conv.bias, hidden_gradient);
+    if (!transforms_) {
+      write_weight_gradient(conv.weight, hidden_gradient, hidden_density(call_), windows_[side], window_);
+    } else if (conv.weight) {
+      convolution_.write_gradient(layer, side, hidden_gradient, conv.weight);
+    }
     if (pass.propagate) propagate(layer, side, pass.gradient);
   }
 }

@@ -30,8 +30,8 @@ class ShortLayers {
   template <class Finish>
   void linear(Matrix out, Matrix in, double density, View weight, int64_t depth, int64_t columns,
               const Finish& finish) const;
-  void write_gradients(const Conv1d& wanted, Matrix gradient, double density, Matrix in,
-                       int64_t columns) const;
+  void write_bias_gradient(View wanted, Matrix gradient) const;
+  void write_weight_gradient(View wanted, Matrix gradient, double density, Matrix in, int64_t columns) const;
   void compute_hidden(int64_t layer, Matrix x) const;
   void compute_output(int64_t layer, Matrix x, Matrix out) const;
   void propagate(int64_t layer, int64_t side, Matrix gradient) const;

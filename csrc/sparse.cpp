@@ -6,17 +6,6 @@ namespace {
 // A panel of the right operand stays in the L1 cache. A last one may be half as wide again, at most 24 KB.
 constexpr int kPanelVectors = min(64 / kLanes, kRegisters / 2), kMostVectors = kPanelVectors * 3 / 2;
 
-// Calls body(column, vectors) on the panels.
-template <class Body>
-FASTDIL_INLINE void for_panels(int64_t columns, const Body& body) {
-  for (int64_t left = ceil_div(columns, kLanes), column = 0; left > 0;) {
-    const int64_t vectors = left <= kMostVectors ? left : kPanelVectors;
-    body(column, vectors);
-    column += vectors * kLanes;
-    left -= vectors;
-  }
-}
-
 struct Panel {
   Matrix out, right;
   const float* left;
@@ -87,12 +76,13 @@ void multiply_panel(const Panel& panel, int64_t vectors) {
 }
 
 void multiply_panels(Panel panel, int64_t columns) {
-  const Matrix out = panel.out, right = panel.right;
-  for_panels(columns, [&](int64_t column, int64_t vectors) {
-    panel.out = out.from(0, column);
-    panel.right = right.from(0, column);
-    multiply_panel(panel, vectors);
-  });
+  int64_t vectors = ceil_div(columns, kLanes);
+  for (; vectors > kMostVectors; vectors -= kPanelVectors) {
+    multiply_rows<kPanelVectors>(panel);
+    panel.out = panel.out.from(0, kPanelVectors * kLanes);
+    panel.right = panel.right.from(0, kPanelVectors * kLanes);
+  }
+  multiply_panel(panel, vectors);
 }
 
 // NaN counts as nonzero.

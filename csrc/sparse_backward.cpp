@@ -30,6 +30,8 @@ SparseBackward::SparseBackward(const StageCall& call, int64_t layer, Arena& aren
     : call_(call),
       layer_(layer),
       branches_(count_branches(call, layer, true)),
+      wants_filters_(Wanted(call, Branch(call, layer, 0, true)).filter ||
+                     Wanted(call, Branch(call, layer, branches_ - 1, true)).filter),
       terms_(arena.matrices(branches_ * call.kernel_size, call.width, call.width)),
       bias_(arena.matrix(1, call.width)) {}
 
@@ -43,7 +45,7 @@ template <class Body>
 void SparseBackward::for_terms(const Body& body) const {
   for (int64_t branch = 0; branch < branches_; ++branch) {
     for (int64_t tap = 0; tap < call_.kernel_size; ++tap) {
-      const int64_t offset = (tap - call_.anchor) * call_.dilations[2 * layer_ + branch];
+      const int64_t offset = (tap - call_.anchor) * dilation_of(call_, layer_, branch);
       if ((branch == 0 || offset != 0) && max(offset, -offset) < call_.batch.longest) {
         body(term_of(branch, tap), offset);
       }
@@ -55,11 +57,6 @@ int64_t SparseBackward::count_terms() const {
   int64_t count = 0;
   for_terms([&](int64_t, int64_t) { ++count; });
   return count;
-}
-
-bool SparseBackward::wants_filters() const {
-  return Wanted(call_, Branch(call_, layer_, 0, true)).filter ||
-         Wanted(call_, Branch(call_, layer_, branches_ - 1, true)).filter;
 }
 
 // Queues what the taps of these rows read, but for the near taps, which share most of their rows.
@@ -75,14 +72,13 @@ void SparseBackward::prefetch_taps(Matrix matrix, Range rows, int64_t direction)
 void SparseBackward::sum_gradients(Range rows, const LayerBackward& pass, Matrix update) {
   const int64_t width = call_.width;
   const Residual residual(call_, layer_);
-  const bool wanted = wants_filters();
   fill_zero(bias_, 1, width);
   for_spans(call_.batch, rows, kSparseSide, [&](const Span& span) {
     static_assert(kSparseSide <= ConsecutiveRows::kMost);
     const Matrix own = update.from(span.row);
     residual.backward(own, pass.gradient, ConsecutiveRows(span.row, span.count).list());
     add_rows(bias_[0], own, span.count, width);
-    if (!wanted) return;
+    if (!wants_filters_) return;
 
     const Range next{span.row + span.count, min(span.row + span.count + kSparseSide, rows.end)};
     prefetcher_.restart();
@@ -109,7 +105,7 @@ void SparseBackward::sum_gradients(Range rows, const LayerBackward& pass, Matrix
 void SparseBackward::add_slots(Range channels, int64_t spacing, int64_t slots) const {
   const int64_t width = call_.width;
   if (channels.begin == 0) sum_slots(bias_, spacing, slots, 1, width);
-  if (!wants_filters()) return;
+  if (!wants_filters_) return;
   for_terms([&](int64_t term, int64_t) {
     sum_slots(terms_[term].from(channels.begin), spacing, slots, channels.size(), width);
   });
@@ -119,7 +115,7 @@ void SparseBackward::collect(const Branch& branch, const Sums& sums, Range chann
   const int64_t width = call_.width, count = channels.size();
   copy(sums.bias.from(0, channels.begin), bias_.from(0, channels.begin), 1, count);
   copy(sums.mix_bias.from(0, channels.begin), bias_.from(0, channels.begin), 1, count);
-  if (!wants_filters()) return;
+  if (!wants_filters_) return;
   const Taps taps = FilterLayout{width, call_.kernel_size}.taps(sums.filter.from(0, channels.begin));
   for (int64_t tap = 0; tap < call_.kernel_size; ++tap) {
     if (branch.convolution.live_taps.holds(tap)) {

@@ -42,12 +42,12 @@ class SparseBackward {
   template <class Body>
   void for_terms(const Body& body) const;
   int64_t count_terms() const;
-  bool wants_filters() const;
   int64_t term_of(int64_t branch, int64_t tap) const;
   void prefetch_taps(Matrix matrix, Range rows, int64_t direction);
 
   const StageCall& call_;
   const int64_t layer_, branches_;
+  const bool wants_filters_;
   Matrices terms_;  // [term] (output channel, input channel): a filter's tap, or its gradient
   Matrix bias_;
   Prefetcher prefetcher_;

@@ -20,7 +20,7 @@ WideConvolution::WideConvolution(const StageCall& call, Arena& arena) : call_(ca
   const int64_t sides = convs_per_layer(call), backward = call.parameter_gradients != nullptr;
   if (!suits(call)) return;
   for (int64_t index = 0; index < call.depth * sides; ++index) {
-    const Convolution convolution = plan(index / sides, index % sides);
+    const Convolution convolution = Convolution::plan(call, index / sides, index % sides);
     const int64_t tiles = convolution.count_tiles(call.batch);
     most_terms_ = max(most_terms_, convolution.terms());
     most_rows_ = max(most_rows_, convolution.terms() * (tiles | 1));
@@ -30,8 +30,7 @@ WideConvolution::WideConvolution(const StageCall& call, Arena& arena) : call_(ca
   points_ = arena.matrix(backward * most_rows_, call.width);
   Arena measured(nullptr);
   lay_out_scratch(measured);
-  slot_spacing_ = measured.bytes() / sizeof(float);
-  slots_ = arena.floats(min(call.threads.count, ceil_div(call.width, kPanelColumns)) * slot_spacing_);
+  slots_ = SlotArenas(arena, min(call.threads.count, ceil_div(call.width, kPanelColumns)), measured);
   zeros_ = arena.floats(call.width);
 }
 
@@ -41,10 +40,6 @@ WideConvolution::Scratch WideConvolution::lay_out_scratch(Arena& arena) const {
           .flipped = arena.matrix(rows * taps, kChunkColumns),
           .filter = Packed(arena, most_terms_, rows, kChunkColumns),
           .sums = arena.matrix(max(most_rows_, most_terms_ * (kGradientRows | 1)), kChunkColumns)};
-}
-
-Convolution WideConvolution::plan(int64_t layer, int64_t side) const {
-  return Convolution::plan(call_, call_.dilations[layer * convs_per_layer(call_) + side]);
 }
 
 // Calls body(block, its first tile) on blocks of these tiles.
@@ -72,7 +67,7 @@ void WideConvolution::for_column_chunks(const Body& body) const {
   const Split split(call_.threads, call_.width, kPanelColumns, call_.batch.rows * call_.width);
   Dealer dealer(split, kChunkColumns, Sharing::helped);
   parallel(call_.threads, split, [&](int64_t slot, Range) {
-    Arena arena(slots_ + slot * slot_spacing_);
+    Arena arena = slots_[slot];
     const Scratch scratch = lay_out_scratch(arena);
     for (Range columns; (columns = dealer.take(slot)).size() > 0;) body(scratch, columns);
   });
@@ -131,19 +126,20 @@ void WideConvolution::convolve(const Convolution& convolution, int64_t layer, in
 }
 
 void WideConvolution::forward(int64_t layer, int64_t side, Matrix x, const float* bias, Matrix hidden) const {
-  convolve(plan(layer, side), layer, side, x,
+  convolve(Convolution::plan(call_, layer, side), layer, side, x,
            [=, floor = hidden_floor(call_)](int64_t row) { return hidden_writer(hidden[row], bias, floor); });
 }
 
 void WideConvolution::propagate(int64_t layer, int64_t side, Matrix hidden_gradient, Matrix gradient) const {
-  convolve(plan(layer, side).transposed(), layer, side, hidden_gradient, [=](int64_t row) {
-    return [target = gradient[row]](int64_t column, Vec value) { add_to(target + column, value); };
-  });
+  convolve(Convolution::plan(call_, layer, side).transposed(), layer, side, hidden_gradient,
+           [=](int64_t row) {
+             return [target = gradient[row]](int64_t column, Vec value) { add_to(target + column, value); };
+           });
 }
 
 void WideConvolution::write_gradient(int64_t layer, int64_t side, Matrix hidden_gradient,
                                      View weight_gradient) const {
-  const Convolution convolution = plan(layer, side);
+  const Convolution convolution = Convolution::plan(call_, layer, side);
   const int64_t tiles = convolution.count_tiles(call_.batch), taps = call_.kernel_size;
   for_blocks_in_parallel(convolution, [&](const Block& block, int64_t first) {
     transform_output_gradients(by_term(points_, tiles, first), hidden_gradient, block.row, zeros_,

@@ -33,7 +33,6 @@ class WideConvolution {
   };
 
   Scratch lay_out_scratch(Arena& arena) const;
-  Convolution plan(int64_t layer, int64_t side) const;
   template <class Body>
   void for_blocks(const Convolution& convolution, Range tiles, const Body& body) const;
   template <class Body>
@@ -51,8 +50,7 @@ class WideConvolution {
   Matrix terms_[2];  // [side]: the rows of all tiles, term after term
   Matrix points_;    // of the hidden activation's gradient, likewise
   float* zeros_;
-  float* slots_;
-  int64_t slot_spacing_;
+  SlotArenas slots_;
 };
 
 }  // namespace fastdil::FASTDIL_ISA

@@ -53,10 +53,6 @@ void Worker::for_blocks(Tiles tiles, int64_t next_layer, const Prefetch& prefetc
   }
 }
 
-void Worker::product(Matrix out, Left left, Right right, Shape shape, bool accumulate) {
-  multiply(out, left, right, shape, accumulate, prefetcher_);
-}
-
 void Worker::scatter(Matrix to, Matrix from, const Block& block) const {
   const int64_t width = call_.width;
   for (int64_t output = 0; output < block.frames; ++output) {
@@ -75,8 +71,8 @@ void Worker::multiply_terms(const Block& block) {
     if (skips) fill_zero(points_[point], block.tiles, width);
     for (int64_t term = point; term < convolution_.terms(); term += convolution_.points) {
       for_live_tiles(convolution_, block, term, [&](Range tiles) {
-        product(points_[point].from(tiles.begin), terms_[term].from(tiles.begin), weights_.filter()[term],
-                {tiles.size(), width, width}, skips || term != point);
+        multiply(points_[point].from(tiles.begin), terms_[term].from(tiles.begin), weights_.filter()[term],
+                 {tiles.size(), width, width}, skips || term != point, prefetcher_);
       });
     }
   }
@@ -179,9 +175,9 @@ void Worker::backward(Tiles tiles, const BackwardRows& rows, const Sums& sums) {
       const bool skips = convolution_.skips_padding;
       if (first && skips) fill_zero(filter_gradient_[term], width, width);
       for_live_tiles(convolution_, block, term, [&](Range tiles) {
-        product(filter_gradient_[term], transposed(terms_[term].from(tiles.begin)),
-                points_[term % convolution_.points].from(tiles.begin), {width, width, tiles.size()},
-                skips || !first);
+        multiply(filter_gradient_[term], transposed(terms_[term].from(tiles.begin)),
+                 points_[term % convolution_.points].from(tiles.begin), {width, width, tiles.size()},
+                 skips || !first, prefetcher_);
       });
     }
   });

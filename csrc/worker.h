@@ -40,7 +40,6 @@ class Worker {
  private:
   template <class Prefetch, class Body>
   void for_blocks(Tiles tiles, int64_t next_layer, const Prefetch& prefetch, const Body& body);
-  void product(Matrix out, Left left, Right right, Shape shape, bool accumulate = false);
   void multiply_terms(const Block& block);
   void compute_hidden(const Block& block, Matrix to, bool scattered);
   void compute_output(const Block& block, Matrix x, Matrix out);
