@@ -24,10 +24,11 @@ class Prefetcher {
     const int64_t pieces = ceil_div(columns * sizeof(float), kPieceBytes);
     uintptr_t* end = pieces_ + end_;
     count = min(count, (kCapacity - end_) / pieces);
-    for (int64_t index = 0; index < count; ++index) {
-      const uintptr_t start = reinterpret_cast<uintptr_t>(matrix[rows[index]]) | writes;
-      *end++ = start;
-      for (int64_t piece = 1; piece < pieces; ++piece) *end++ = start + piece * kPieceBytes;
+    for (int64_t piece = 0; piece < pieces; ++piece) {
+      const uintptr_t start = (reinterpret_cast<uintptr_t>(matrix.data) | writes) + piece * kPieceBytes;
+      for (int64_t index = 0; index < count; ++index) {
+        end[index * pieces + piece] = start + rows[index] * matrix.stride * sizeof(float);
+      }
     }
     end_ += count * pieces;
   }
