@@ -20,24 +20,32 @@ struct Panel {
   Prefetcher& prefetcher;
 };
 
-template <int Rows, int Vectors, bool Transposed>
-FASTDIL_INLINE void multiply_tile(const Panel& panel, int64_t first_row, int64_t first_column) {
-  const int64_t row_step = Transposed ? 1 : panel.left.stride,
-                depth_step = Transposed ? panel.left.stride : 1;
-  const float* left = panel.left.data + first_row * row_step;
-  const float* right = panel.right.at(0, first_column);
-  const Matrix out = panel.out.from(first_row, first_column);
+// Calls body(row, its first element) on each row of a tile. The one pointer steps from row to row, or the
+// compiler would keep a pointer for each on the stack.
+template <int Rows, class Body>
+FASTDIL_INLINE void for_tile_rows(Matrix tile, const Body& body) {
   FASTDIL_UNROLL
   for (int row = 0; row < Rows; ++row) {
-    if (!panel.accumulate) break;
-    FASTDIL_UNROLL
-    for (int column = 0; column < Vectors * kLanes; column += kLineFloats) {
-      __builtin_prefetch(out[row] + column);
-    }
+    pin(tile.data);
+    body(row, tile.data);
+    tile.data += tile.stride;
   }
-  Vec sums[Rows][Vectors] = {};
+}
+
+template <int Rows, int Vectors, bool Transposed>
+FASTDIL_INLINE void multiply_tile(const Panel& panel, float* out, const float* left, const float* right) {
+  const int64_t row_step = Transposed ? 1 : panel.left.stride,
+                depth_step = Transposed ? panel.left.stride : 1;
+  if (panel.accumulate) {
+    for_tile_rows<Rows>({out, panel.out.stride}, [](int, float* line) FASTDIL_INLINE_LAMBDA {
+      FASTDIL_UNROLL
+      for (int column = 0; column < Vectors * kLanes; column += kLineFloats) __builtin_prefetch(line + column);
+    });
+  }
+  Vec sums[Rows][Vectors];
   const int64_t right_step = panel.right.stride, spacing = panel.right.panel_spacing;
-  const auto step = [&]() FASTDIL_INLINE_LAMBDA {
+  const auto step = [&](bool is_first) FASTDIL_INLINE_LAMBDA {
+
     Vec factors[Vectors];
     FASTDIL_UNROLL
     for (int v = 0; v < Vectors; ++v) {
@@ -47,46 +55,62 @@ FASTDIL_INLINE void multiply_tile(const Panel& panel, int64_t first_row, int64_t
     for (int row = 0; row < Rows; ++row) {
       const Vec element = splat(left[row * row_step]);
       FASTDIL_UNROLL
-      for (int v = 0; v < Vectors; ++v) sums[row][v] += element * factors[v];
+      for (int v = 0; v < Vectors; ++v) {
+        sums[row][v] = is_first ? element * factors[v] : sums[row][v] + element * factors[v];
+      }
     }
     left += depth_step;
     right += right_step;
   };
-  int64_t remaining = panel.shape.depth;
-  for (; remaining >= kStepsPerPrefetch; remaining -= kStepsPerPrefetch) {
-    panel.prefetcher.fetch_piece();
+  // Clearing the sums instead costs as much as two steps.
+  step(true);
+  for (int64_t remaining = panel.shape.depth - 1; remaining > 0;) {
+    const int64_t steps = min(remaining, kStepsPerPrefetch);
+    remaining -= steps;
+    if (steps > kStepsPerPrefetch / 2) panel.prefetcher.fetch_piece();
 #pragma GCC unroll 4
-    for (int k = 0; k < kStepsPerPrefetch; ++k) step();
+    for (int64_t k = 0; k < steps; ++k) step(false);
   }
-  for (; remaining > 0; --remaining) step();
 
   if (panel.accumulate) {
-    FASTDIL_UNROLL
-    for (int row = 0; row < Rows; ++row) {
+    for_tile_rows<Rows>({out, panel.out.stride}, [&](int row, float* line) FASTDIL_INLINE_LAMBDA {
       FASTDIL_UNROLL
-      for (int v = 0; v < Vectors; ++v) sums[row][v] += load(out[row] + v * kLanes);
+      for (int v = 0; v < Vectors; ++v) sums[row][v] += load(line + v * kLanes);
+    });
+  }
+  for_tile_rows<Rows>({out, panel.out.stride}, [&](int row, float* line) FASTDIL_INLINE_LAMBDA {
+    FASTDIL_UNROLL
+    for (int v = 0; v < Vectors; ++v) store(line + v * kLanes, sums[row][v]);
+  });
+}
+
+// Multiplies `count` tiles of rows from `first` on, and returns the row after them.
+template <int Rows, int Vectors, bool Transposed>
+__attribute__((noinline)) int64_t multiply_tiles(const Panel& panel, int64_t first, int64_t count) {
+  const int64_t row_step = Transposed ? 1 : panel.left.stride;
+  for (int64_t column = 0; column < panel.shape.columns; column += Vectors * kLanes) {
+    const float *left = panel.left.data + first * row_step, *right = panel.right.at(0, column);
+    float* out = panel.out[first] + column;
+    for (int64_t tile = 0; tile < count; ++tile, left += Rows * row_step, out += Rows * panel.out.stride) {
+      multiply_tile<Rows, Vectors, Transposed>(panel, out, left, right);
     }
   }
-  FASTDIL_UNROLL
-  for (int row = 0; row < Rows; ++row) {
-    FASTDIL_UNROLL
-    for (int v = 0; v < Vectors; ++v) store(out[row] + v * kLanes, sums[row][v]);
-  }
+  return first + count * Rows;
 }
 
 template <int Vectors, bool Transposed>
-__attribute__((noinline)) void multiply_rows(const Panel& panel) {
-  constexpr int kRows = Vectors > kTileVectors ? 4 : kTileRows;
+void multiply_rows(const Panel& panel) {
+  static_assert(kTileRows == 6);
   const int64_t rows = panel.shape.rows;
-  for (int64_t column = 0; column < panel.shape.columns; column += Vectors * kLanes) {
+  int64_t row = 0;
+  if constexpr (Vectors <= kTileVectors) {
     // Two tiles of four rows are quicker than one of six and one of two, which waits on its sums.
-    const int64_t fours = kRows == 4 ? 0 : rows % 6 == 2 && rows > 2 ? 8 : 0;
-    int64_t row = 0;
-    for (; row + kRows <= rows - fours; row += kRows) multiply_tile<kRows, Vectors, Transposed>(panel, row, column);
-    for (; kRows > 4 && row + 4 <= rows; row += 4) multiply_tile<4, Vectors, Transposed>(panel, row, column);
-    if ((rows - row) & 2) multiply_tile<2, Vectors, Transposed>(panel, row, column);
-    if ((rows - row) & 1) multiply_tile<1, Vectors, Transposed>(panel, rows - 1, column);
+    const int64_t sixes = rows / 6 - (rows % 6 == 2);
+    if (sixes > 0) row = multiply_tiles<6, Vectors, Transposed>(panel, row, sixes);
   }
+  if (rows - row >= 4) row = multiply_tiles<4, Vectors, Transposed>(panel, row, (rows - row) / 4);
+  if (rows - row >= 2) row = multiply_tiles<2, Vectors, Transposed>(panel, row, 1);
+  if (rows - row >= 1) multiply_tiles<1, Vectors, Transposed>(panel, row, 1);
 }
 
 template <int Vectors>

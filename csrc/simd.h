@@ -50,6 +50,12 @@ FASTDIL_INLINE void store(float* to, Vec value) { *reinterpret_cast<UnalignedVec
 FASTDIL_INLINE void add_to(float* to, Vec value) { store(to, load(to) + value); }
 FASTDIL_INLINE Vec splat(float value) { return value - Vec{}; }
 
+// Hides a value from the compiler, which so has to keep it in a register as it is written.
+template <class Value>
+FASTDIL_INLINE void pin(Value& value) {
+  asm("" : "+r"(value));
+}
+
 FASTDIL_INLINE float sum_lanes(Vec x) {
   typedef float Quad __attribute__((vector_size(16)));
   Quad quads[kLanes / 4];

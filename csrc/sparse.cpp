@@ -16,12 +16,6 @@ struct Panel {
   Prefetcher& prefetcher;
 };
 
-// Hides a value from the compiler, which so has to keep it in a register as it is written.
-template <class Value>
-FASTDIL_INLINE void pin(Value& value) {
-  asm("" : "+r"(value));
-}
-
 template <int Vectors>
 __attribute__((noinline)) void multiply_rows(const Panel& panel) {
   // Eight sums cover the latency of two FMA units. A narrow row gets there by taking nonzeros in pairs.
