@@ -34,7 +34,8 @@ Convolution plan_with(Method method, const StageCall& call, int64_t dilation, Ra
                        .replicate = call.replicate,
                        .is_transposed = false,
                        .skips_padding = method == Method::direct && !call.replicate && !call.past.rows &&
-                                        !is_short(call) && has_long_sequences(call.batch)};
+                                        !is_short(call) && has_long_sequences(call.batch),
+                       .skips_anchor = false};
   });
 }
 
@@ -54,19 +55,21 @@ double Convolution::products_per_row(const StageCall& call) const {
   const int64_t preparing = rows_per_term(call);
   double products = 0;
   for (int64_t term = 0; term < terms(); ++term) {
-    const int64_t live = frames_reaching(0, length, length, (term - reach) * dilation).size();
+    const bool skipped = skips_anchor && term == reach;
+    const int64_t live = skipped ? 0 : frames_reaching(0, length, length, (term - reach) * dilation).size();
     // A skipped row is still copied.
     products += batch.size * (skips_padding ? 0.9 * live + 0.1 * tiles : tiles) + preparing;
   }
   return products / batch.rows;
 }
 
-Convolution Convolution::plan(const StageCall& call, int64_t layer, int64_t side) {
+Convolution Convolution::plan(const StageCall& call, int64_t layer, int64_t side, bool may_skip_anchor) {
   const int64_t dilation = dilation_of(call, layer, side);
   const int64_t steps =
       call.replicate ? call.kernel_size : (call.past.frames + call.batch.longest - 1) / dilation;
   const Range live_taps{max(0, call.anchor - steps), min(call.kernel_size, call.anchor + steps + 1)};
   Convolution best = plan_with(Method::direct, call, dilation, live_taps);
+  best.skips_anchor = may_skip_anchor && (best.skips_padding || live_taps.size() == 1);
   const auto consider = [&](Method method) {
     const Convolution other = plan_with(method, call, dilation, live_taps);
     if (other.products_per_row(call) < best.products_per_row(call)) best = other;

@@ -24,9 +24,10 @@ struct Convolution {
   int64_t reach;      // the first group begins this many dilations before the output
   bool replicate, is_transposed;
   bool skips_padding;  // the direct method, if sequences are long enough to be multiplied one at a time
+  bool skips_anchor;   // the direct method again: the tap that reads a frame itself is left to the caller
 
   // Chooses the method with the fewest multiplications for this batch.
-  static Convolution plan(const StageCall& call, int64_t layer, int64_t side);
+  static Convolution plan(const StageCall& call, int64_t layer, int64_t side, bool may_skip_anchor = false);
 
   // The convolution that takes the gradient of this one's output to that of its input, but for what
   // replicate padding adds at the ends.
@@ -79,6 +80,7 @@ template <class Body>
 void for_live_tiles(const Convolution& convolution, const Block& block, int64_t term, const Body& body) {
   if (!convolution.skips_padding) return body(Range{0, block.tiles});
   const int64_t offset = (term - convolution.reach) * convolution.dilation;
+  if (offset == 0 && convolution.skips_anchor) return;
   for (int64_t first = 0; first < block.tiles;) {
     const Block::Tile& tile = block.tile[first];
     const int64_t count = min(block.tiles - first, tile.length - tile.frame);

@@ -70,11 +70,13 @@ void Layers::fold_ahead() {
   if (!folding_.is_ahead || has_folded_) return;
   has_folded_ = true;
   const int64_t work = call_.kernel_size * call_.width * call_.width * call_.width;
-  parallel(threads_, Split(threads_, 2 * call_.depth, 1, work), [&](int64_t slot, Range items) {
+  const Split split(threads_, 2 * call_.depth, 1, work);
+  Dealer dealer(split, 1, Sharing::helped);
+  parallel(threads_, split, [&](int64_t slot, Range) {
     Weights weights = slot_at(slot).weights;
-    for (int64_t item = items.begin; item < items.end; ++item) {
-      if (item % 2 < count_branches(call_, item / 2, true))
-        weights.fold_ahead(Branch(call_, item / 2, item % 2, true));
+    for (Range item; (item = dealer.take(slot)).size() > 0;) {
+      const int64_t layer = item.begin / 2, index = item.begin % 2;
+      if (index < count_branches(call_, layer, true)) weights.fold_ahead(Branch(call_, layer, index, true));
     }
   });
 }

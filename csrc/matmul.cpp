@@ -32,20 +32,22 @@ FASTDIL_INLINE void for_tile_rows(Matrix tile, const Body& body) {
   }
 }
 
+template <int Rows, int Columns>
+FASTDIL_INLINE void prefetch_tile(Matrix tile) {
+  for_tile_rows<Rows>(tile, [](int, float* line) FASTDIL_INLINE_LAMBDA {
+    FASTDIL_UNROLL
+    for (int column = 0; column < Columns; column += kLineFloats) __builtin_prefetch(line + column);
+  });
+}
+
 template <int Rows, int Vectors, bool Transposed>
-FASTDIL_INLINE void multiply_tile(const Panel& panel, float* out, const float* left, const float* right) {
+FASTDIL_INLINE void multiply_tile(const Panel& panel, float* out, float* left, const float* right) {
   const int64_t row_step = Transposed ? 1 : panel.left.stride,
                 depth_step = Transposed ? panel.left.stride : 1;
-  if (panel.accumulate) {
-    for_tile_rows<Rows>({out, panel.out.stride}, [](int, float* line) FASTDIL_INLINE_LAMBDA {
-      FASTDIL_UNROLL
-      for (int column = 0; column < Vectors * kLanes; column += kLineFloats) __builtin_prefetch(line + column);
-    });
-  }
+  if (panel.accumulate) prefetch_tile<Rows, Vectors * kLanes>({out, panel.out.stride});
   Vec sums[Rows][Vectors];
   const int64_t right_step = panel.right.stride, spacing = panel.right.panel_spacing;
   const auto step = [&](bool is_first) FASTDIL_INLINE_LAMBDA {
-
     Vec factors[Vectors];
     FASTDIL_UNROLL
     for (int v = 0; v < Vectors; ++v) {
@@ -68,6 +70,10 @@ FASTDIL_INLINE void multiply_tile(const Panel& panel, float* out, const float* l
     const int64_t steps = min(remaining, kStepsPerPrefetch);
     remaining -= steps;
     if (steps > kStepsPerPrefetch / 2) panel.prefetcher.fetch_piece();
+    // The processor finds the next tile's rows itself only if they are short.
+    if (!Transposed && row_step > 4 * kLineFloats) {
+      prefetch_tile<Rows, kStepsPerPrefetch>({left + Rows * row_step, row_step});
+    }
 #pragma GCC unroll 4
     for (int64_t k = 0; k < steps; ++k) step(false);
   }
@@ -89,8 +95,8 @@ template <int Rows, int Vectors, bool Transposed>
 __attribute__((noinline)) int64_t multiply_tiles(const Panel& panel, int64_t first, int64_t count) {
   const int64_t row_step = Transposed ? 1 : panel.left.stride;
   for (int64_t column = 0; column < panel.shape.columns; column += Vectors * kLanes) {
-    const float *left = panel.left.data + first * row_step, *right = panel.right.at(0, column);
-    float* out = panel.out[first] + column;
+    const float* right = panel.right.at(0, column);
+    float *left = panel.left.data + first * row_step, *out = panel.out[first] + column;
     for (int64_t tile = 0; tile < count; ++tile, left += Rows * row_step, out += Rows * panel.out.stride) {
       multiply_tile<Rows, Vectors, Transposed>(panel, out, left, right);
     }
@@ -163,8 +169,9 @@ void multiply(Matrix out, Left left, Right right, Shape shape, bool accumulate, 
   for (int64_t k = 0; k < shape.depth; k += kPanelDepth) {
     const int64_t depth = min(kPanelDepth, shape.depth - k);
     const auto panel = [&](int64_t first, int64_t end) {
-      return Panel{out.from(0, first), left.from(0, k), right.from(k, first), {shape.rows, end - first, depth},
-                   accumulate || k > 0, prefetcher};
+      return Panel{out.from(0, first),   left.from(0, k),
+                   right.from(k, first), {shape.rows, end - first, depth},
+                   accumulate || k > 0,  prefetcher};
     };
     if (whole > 0) multiply_panel<kTileVectors>(panel(0, whole));
     if (over > 0) multiply_panel<kTileVectors + 1>(panel(whole, shape.columns));

@@ -65,7 +65,9 @@ template <class Finish>
 void ShortLayers::linear(Matrix out, Matrix in, double density, View weight, int64_t depth, int64_t columns,
                          const Finish& finish) const {
   const Split split(call_.threads, columns, kPanelColumns, depth * (rows_ + kWorkPerCopy));
-  const bool unpacked = prefers_unpacked(weight, rows_), along_rows = weight.column_stride == 1;
+  const bool unpacked = prefers_unpacked(weight, rows_);
+  // A sparse product searches `in` again for each chunk of columns.
+  const bool along_rows = weight.column_stride == 1 || (density < 1 && rows_ >= kFewRows);
   const int64_t chunk_depth = along_rows ? kChunkShort : kChunkLong;
   parallel(call_.threads, split, [&](int64_t slot, Range share) {
     Prefetcher idle;

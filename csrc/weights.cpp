@@ -65,11 +65,31 @@ void Weights::load_filter(const Branch& branch, Range channels, bool folds) {
     const Matrix plain = plain_[side].from(rows.begin);
     copy(plain, conv.weight.transposed().from(rows.begin), channels.size() * call_.kernel_size, width);
     if (channels.end == width) copy(plain_[side].from(layout_.bias_row()), conv.bias, 1, width);
-    if (folds) {
-      multiply(effective(branch).from(rows.begin), plain, mix_[side], {rows.size(), width, width},
-               side > branch.sides.begin);
-    }
   }
+  if (!folds) return;
+  fold_side(branch, branch.side, channels);
+  if (branch.sides.size() == 2) fold_side(branch, 1 - branch.side, channels);
+}
+
+// The branch's own side comes first, and the other is added to it.
+void Weights::fold_side(const Branch& branch, int64_t side, Range channels) {
+  const int64_t width = call_.width;
+  const bool adds = side != branch.side;
+  const Range rows = layout_.rows_of(channels);
+  const Matrix to = effective(branch).from(rows.begin), from = plain_[side].from(rows.begin);
+  const auto fold = [&](Matrix target, Matrix source, int64_t count) {
+    multiply(target, source, mix_[side], {count, width, width}, adds);
+  };
+  const Range taps = dilation_of(call_, branch.layer, side) == branch.convolution.dilation
+                         ? branch.convolution.live_taps
+                         : Range{call_.anchor, call_.anchor + 1};
+  const bool has_bias = channels.end == width && (!adds || branch.is_alone);
+  // All taps in one product, if possible, so that a wide mix is read once.
+  if (taps.size() == call_.kernel_size) return fold(to, from, channels.size() * taps.size() + has_bias);
+  for (int64_t tap = taps.begin; tap < taps.end; ++tap) {
+    fold(layout_.taps(to)[tap], layout_.taps(from)[tap], channels.size());
+  }
+  if (has_bias) fold(to.from(rows.size() - 1), from.from(rows.size() - 1), 1);
 }
 
 void Weights::transform_chunk(const Branch& branch, const Convolution& convolution, Range channels,

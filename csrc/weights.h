@@ -57,6 +57,7 @@ class Weights {
   }
   void load_mix(const Branch& branch, Range channels);
   void load_filter(const Branch& branch, Range channels, bool folds);
+  void fold_side(const Branch& branch, int64_t side, Range channels);
   void transform_chunk(const Branch& branch, const Convolution& convolution, Range channels, int64_t slot);
 
   const StageCall& call_;
