@@ -57,8 +57,8 @@ double Convolution::products_per_row(const StageCall& call) const {
   for (int64_t term = 0; term < terms(); ++term) {
     const bool skipped = skips_anchor && term == reach;
     const int64_t live = skipped ? 0 : frames_reaching(0, length, length, (term - reach) * dilation).size();
-    // A skipped row is still copied.
-    products += batch.size * (skips_padding ? 0.9 * live + 0.1 * tiles : tiles) + preparing;
+    // Rows that are read in place save their transform.
+    products += batch.size * (skips_padding ? 0.9 * live : tiles) + preparing;
   }
   return products / batch.rows;
 }

@@ -21,7 +21,7 @@ Worker::Worker(const StageCall& call, const Branch& branch, const Convolution& c
       weights_(weights),
       history_(call, branch.layer),
       block_tiles_(block_tiles(call, convolution)),
-      terms_(arena.matrices(convolution.terms(), block_tiles_, call.width)),
+      terms_(arena.matrices(convolution.skips_padding ? 0 : convolution.terms(), block_tiles_, call.width)),
       points_(arena.matrices(convolution.points, block_tiles_, call.width)),
       hidden_(arena.matrix(block_tiles_ * convolution.outputs, call.width)),
       update_(arena.matrix(block_tiles_ * convolution.outputs, call.width)),
@@ -63,7 +63,18 @@ void Worker::scatter(Matrix to, Matrix from, const Block& block) const {
   }
 }
 
-// points_ from terms_.
+// The terms of a convolution that skips its padding are rows of `x` as they are.
+void Worker::read_inputs(const Block& block, Matrix x) {
+  inputs_ = x;
+  if (!convolution_.skips_padding) transform_inputs(terms_, x, history_, zeros_, convolution_, block);
+}
+
+Matrix Worker::term_rows(const Block& block, int64_t term, int64_t tile) const {
+  if (!convolution_.skips_padding) return terms_[term].from(tile);
+  return inputs_.from(block.tile[tile].row + (term - convolution_.reach) * convolution_.dilation);
+}
+
+// points_ from the terms.
 void Worker::multiply_terms(const Block& block) {
   const int64_t width = call_.width;
   const bool skips = convolution_.skips_padding;
@@ -71,8 +82,8 @@ void Worker::multiply_terms(const Block& block) {
     if (skips) fill_zero(points_[point], block.tiles, width);
     for (int64_t term = point; term < convolution_.terms(); term += convolution_.points) {
       for_live_tiles(convolution_, block, term, [&](Range tiles) {
-        multiply(points_[point].from(tiles.begin), terms_[term].from(tiles.begin), weights_.filter()[term],
-                 {tiles.size(), width, width}, skips || term != point, prefetcher_);
+        multiply(points_[point].from(tiles.begin), term_rows(block, term, tiles.begin),
+                 weights_.filter()[term], {tiles.size(), width, width}, skips || term != point, prefetcher_);
       });
     }
   }
@@ -107,7 +118,7 @@ void Worker::forward(Tiles tiles, Matrix x, Matrix out) {
     prefetch_inputs(prefetcher_, x, convolution_, next);
   };
   for_blocks(tiles, branch_.layer + branch_.is_last, prefetch, [&](const Block& block, bool) {
-    transform_inputs(terms_, x, history_, zeros_, convolution_, block);
+    read_inputs(block, x);
     if (branch_.folded && !branch_.is_last) return compute_hidden(block, out, true);
     compute_hidden(block, hidden_, false);
     compute_output(block, x, out);
@@ -148,7 +159,7 @@ void Worker::backward(Tiles tiles, const BackwardRows& rows, const Sums& sums) {
     if (needs_inputs) prefetch_inputs(prefetcher_, rows.x, convolution_, next);
   };
   for_blocks(tiles, -1, prefetch, [&](const Block& block, bool first) {
-    if (needs_inputs) transform_inputs(terms_, rows.x, history_, zeros_, convolution_, block);
+    if (needs_inputs) read_inputs(block, rows.x);
     if (needs_hidden) compute_hidden(block, hidden_, false);
     if (rows.out) compute_output(block, rows.x, rows.out);
 
@@ -175,7 +186,7 @@ void Worker::backward(Tiles tiles, const BackwardRows& rows, const Sums& sums) {
       const bool skips = convolution_.skips_padding;
       if (first && skips) fill_zero(filter_gradient_[term], width, width);
       for_live_tiles(convolution_, block, term, [&](Range tiles) {
-        multiply(filter_gradient_[term], transposed(terms_[term].from(tiles.begin)),
+        multiply(filter_gradient_[term], transposed(term_rows(block, term, tiles.begin)),
                  points_[term % convolution_.points].from(tiles.begin), {width, width, tiles.size()},
                  skips || !first, prefetcher_);
       });
@@ -192,7 +203,7 @@ void Worker::propagate(Tiles tiles, Matrix hidden_gradient, Matrix gradient) {
     prefetch_inputs(prefetcher_, hidden_gradient, convolution_, next);
   };
   for_blocks(tiles, branch_.is_last ? branch_.layer - 1 : -1, prefetch, [&](const Block& block, bool) {
-    transform_inputs(terms_, hidden_gradient, history_, zeros_, convolution_, block);
+    read_inputs(block, hidden_gradient);
     multiply_terms(block);
     transform_outputs(points_, call_.width, convolution_, block, [=, &block](int64_t output) {
       const int64_t row = block.row[output];

@@ -40,6 +40,8 @@ class Worker {
  private:
   template <class Prefetch, class Body>
   void for_blocks(Tiles tiles, int64_t next_layer, const Prefetch& prefetch, const Body& body);
+  void read_inputs(const Block& block, Matrix x);
+  Matrix term_rows(const Block& block, int64_t term, int64_t tile) const;
   void multiply_terms(const Block& block);
   void compute_hidden(const Block& block, Matrix to, bool scattered);
   void compute_output(const Block& block, Matrix x, Matrix out);
@@ -53,6 +55,7 @@ class Worker {
   const Weights& weights_;
   const History history_;
   const int64_t block_tiles_;
+  Matrix inputs_;             // what the block's terms come from
   Matrices terms_, points_;   // a row for each tile
   Matrix hidden_, update_;    // a row for each output
   Matrices filter_gradient_;  // [term], summed over the blocks so far
