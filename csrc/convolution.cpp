@@ -227,23 +227,23 @@ void transform_filter(const Packed& filter, Taps taps, Range rows, Range columns
                       const Convolution& convolution) {
   with_method(convolution.method, [&](auto method) {
     using M = decltype(method);
+    const int64_t count = rows.size(), spacing = filter.spacing();
+    float zeros[kLanes] = {};
     for (int64_t group = 0; group < convolution.groups; ++group) {
-      int64_t tap[M::kTaps];
-      for (int i = 0; i < M::kTaps; ++i) tap[i] = tap_at(convolution, group * M::kTaps + i);
       for (int64_t column = 0; column < columns.size(); column += kLanes) {
-        float* targets[M::kPoints];
-        for (int point = 0; point < M::kPoints; ++point) {
-          targets[point] = filter[group * M::kPoints + point].at(rows.begin, columns.begin + column);
+        Matrix sources[M::kTaps];
+        for (int i = 0; i < M::kTaps; ++i) {
+          const int64_t tap = tap_at(convolution, group * M::kTaps + i);
+          sources[i] = tap < 0 ? Matrix{zeros, 0} : taps[tap].from(0, column);
         }
-        for (int64_t row = 0; row < rows.size(); ++row) {
+        float* target = filter[group * M::kPoints].at(rows.begin, columns.begin + column);
+        for (int64_t row = 0; row < count; ++row, target += kPanelColumns) {
           Vec in[M::kTaps], out[M::kPoints];
           FASTDIL_UNROLL
-          for (int i = 0; i < M::kTaps; ++i) in[i] = tap[i] < 0 ? Vec{} : load(taps[tap[i]][row] + column);
+          for (int i = 0; i < M::kTaps; ++i) in[i] = load(sources[i][row]);
           evaluate(out, M::kFilter, in);
           FASTDIL_UNROLL
-          for (int point = 0; point < M::kPoints; ++point) {
-            store(targets[point] + row * kPanelColumns, out[point]);
-          }
+          for (int point = 0; point < M::kPoints; ++point) store(target + point * spacing, out[point]);
         }
       }
     }

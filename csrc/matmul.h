@@ -63,6 +63,7 @@ class Packed {
         data_(arena.floats(count * spacing_)) {}
 
   Right operator[](int64_t index) const { return {data_ + index * spacing_, kPanelColumns, panel_spacing_}; }
+  int64_t spacing() const { return spacing_; }
 
  private:
   int64_t panel_spacing_, spacing_;

@@ -79,7 +79,8 @@ void ShortLayers::linear(Matrix out, Matrix in, double density, View weight, int
       for_pieces({0, unpacked ? 0 : depth}, chunk_depth, [&](Range inner) {
         const Matrix chunk{chunks_[slot].data, odd_lines(part.size())};
         copy(chunk, weight.from(inner.begin, part.begin), inner.size(), part.size());
-        multiply_thinned(out.from(0, part.begin), in.from(0, inner.begin), density, chunk,
+        multiply_thinned(out.from(0, part.begin), in.from(0, inner.begin),
+                         density_against(density, chunk, inner.size(), part.size()), chunk,
                          {rows_, part.size(), inner.size()}, inner.begin > 0, idle);
       });
       for (int64_t row = 0; row < rows_; ++row) {

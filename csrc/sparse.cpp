@@ -124,11 +124,13 @@ void multiply_sparse(Matrix out, Left left, Matrix right, Shape shape, bool accu
   });
 }
 
+double density_against(double density, Matrix weight, int64_t rows, int64_t columns) {
+  return sparse_cost(rows, columns, density) < 1 && is_finite(weight, rows, columns) ? density : 1;
+}
+
 void multiply_thinned(Matrix out, Left left, double density, Matrix right, Shape shape, bool accumulate,
                       Prefetcher& prefetcher) {
-  // Zero times a weight of NaN or infinity must give NaN, as in torch. A transposed left meets no weights.
-  if (sparse_cost(shape.depth, shape.columns, density) < 1 &&
-      (left.is_transposed || is_finite(right, shape.depth, shape.columns))) {
+  if (sparse_cost(shape.depth, shape.columns, density) < 1) {
     return multiply_sparse(out, left, right, shape, accumulate, prefetcher);
   }
   multiply(out, left, right, shape, accumulate, prefetcher);

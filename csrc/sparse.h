@@ -24,6 +24,9 @@ void multiply_sparse(Matrix out, Left left, Matrix right, Shape shape, bool accu
 void multiply_thinned(Matrix out, Left left, double density, Matrix right, Shape shape, bool accumulate,
                       Prefetcher& prefetcher);
 
+// `density`, or 1 if zeros may not be skipped: zero times a weight of NaN or infinity gives NaN, as in torch.
+double density_against(double density, Matrix weight, int64_t rows, int64_t columns);
+
 // A square of a transposed left operand, searched once for several products.
 class SparseSquare {
  public:

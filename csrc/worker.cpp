@@ -104,15 +104,26 @@ void Worker::compute_output(const Block& block, Matrix x, Matrix out) {
   const int64_t width = call_.width, frames = block.frames;
   const Matrix update = branch_.folded ? hidden_ : update_;
   if (!branch_.folded) {
-    multiply_thinned(update, hidden_, hidden_density(call_), weights_.mix(branch_.index),
-                     {frames, width, width}, false, prefetcher_);
+    multiply_thinned(update, hidden_, mixed_density_, weights_.mix(branch_.index), {frames, width, width},
+                     false, prefetcher_);
   }
   if (!branch_.is_last) return scatter(out, update, block);
 
   branch_.residual.forward(out, x, update, weights_.mix_bias(), {block.row, frames}, branch_.index > 0);
 }
 
+void Worker::check_mix() {
+  if (branch_.folded) return;
+  const int64_t width = call_.width;
+  const Matrix mix = weights_.mix(branch_.index);
+  mixed_density_ = density_against(hidden_density(call_), mix, width, width);
+  if (call_.parameter_gradients) {
+    unmixed_density_ = density_against(update_density(call_, branch_.layer), mix, width, width);
+  }
+}
+
 void Worker::forward(Tiles tiles, Matrix x, Matrix out) {
+  check_mix();
   const auto prefetch = [&](const Block& block, const Block& next) {
     prefetch_outputs(prefetcher_, out, convolution_, block);
     prefetch_inputs(prefetcher_, x, convolution_, next);
@@ -131,8 +142,8 @@ void Worker::compute_hidden_gradient(const Block& block) {
   const bool rectified = call_.form != Form::official;
   // The points are free now, and have more rows in all than the block has outputs.
   const Matrix hidden = hidden_, unmixed = rectified ? points_[0] : hidden;
-  multiply_thinned(unmixed, update_, update_density(call_, branch_.layer),
-                   weights_.transposed_mix(branch_.index), {frames, width, width}, false, prefetcher_);
+  multiply_thinned(unmixed, update_, unmixed_density_, weights_.transposed_mix(branch_.index),
+                   {frames, width, width}, false, prefetcher_);
   for (int64_t output = 0; rectified && output < frames; ++output) {
     for (int64_t column = 0; column < width; column += kLanes) {
       store(hidden[output] + column,
@@ -147,6 +158,7 @@ void Worker::backward(Tiles tiles, const BackwardRows& rows, const Sums& sums) {
   const bool folded = branch_.folded;
   const bool needs_hidden = !folded && (call_.form != Form::official || wanted.mix);
   const bool needs_inputs = needs_hidden || wanted.filter;
+  check_mix();
   fill_zero(sums.bias, 1, width);
   fill_zero(sums.mix_bias, 1, width);
 
