@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from fastdil import backends, checks, functional
 from fastdil.backends import cpu
-from fastdil.modules.fusion import describe, has_global_hooks, is_untouched
+from fastdil.modules.fusion import are_untouched, describe, has_global_hooks
 from fastdil.modules.layers import DilatedResidualLayer, DualDilatedLayer
 from fastdil.modules.models import MS_TCN2, MultiStageModel
 from fastdil.modules.stages import STAGE_KINDS
@@ -142,7 +142,7 @@ class _Plan:
 
 
 def _read_model(model: Any) -> list[_PlannedStage]:
-    if not any(is_untouched(model, kind) for kind in _MODELS):
+    if not are_untouched([model], *_MODELS):
         raise _altered(model)
     stages, passes = [_read_stage(stage) for stage in model.all_stages()], model.pass_features
     return [
@@ -158,9 +158,9 @@ def _read_model(model: Any) -> list[_PlannedStage]:
 
 def _read_stage(module: Any) -> _PlannedStage:
     fused = None
-    if any(is_untouched(module, kind) for kind in _LAYERS):
+    if are_untouched([module], *_LAYERS):
         fused = describe([module.parts()])
-    elif any(is_untouched(module, kind) for kind in STAGE_KINDS):
+    elif are_untouched([module], *STAGE_KINDS):
         fused = describe(module.layer_parts() or [], module.projections())
     if fused is None:
         raise _altered(module)

@@ -1,6 +1,6 @@
 """Reads submodules on each call, to decide whether a kernel may stand in for them."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -8,6 +8,9 @@ from torch.nn.modules import module as torch_module
 
 from fastdil.checks import Lengths
 from fastdil.spec import Stage, anchor
+
+# A convolution's outputs and inputs (None for any), its kernel_size, and its anchor if it is dilated.
+_Role = tuple[int | None, int | None, tuple[int], int | None]
 
 
 class LayerParts(NamedTuple):
@@ -20,18 +23,27 @@ class LayerParts(NamedTuple):
     dropout: Any
 
 
-def is_untouched(module: nn.Module, kind: type) -> bool:
-    """Whether calling `module` would run `kind.forward` and nothing else."""
-    if type(module) is not kind:
-        return False
-    own = module.__dict__  # a module's attributes are slow to read, and this runs for each on every call
-    return not (
-        own["_forward_hooks"]
-        or own["_forward_pre_hooks"]
-        or own["_backward_hooks"]
-        or own["_backward_pre_hooks"]
-        or "forward" in own
-    )
+def child(module: nn.Module, name: str) -> Any:
+    """`getattr`, which reaches a submodule only after a slow search that fails."""
+    children = module._modules
+    return children[name] if name in children else getattr(module, name)
+
+
+def are_untouched(modules: Iterable[Any], *kinds: type) -> bool:
+    """Whether calling each module would run the `forward` of one of `kinds`, and nothing else."""
+    for module in modules:
+        if type(module) not in kinds:
+            return False
+        own = module.__dict__  # a module's attributes are slow to read, and this runs on every call
+        if (
+            own["_forward_hooks"]
+            or own["_forward_pre_hooks"]
+            or own["_backward_hooks"]
+            or own["_backward_pre_hooks"]
+            or "forward" in own
+        ):
+            return False
+    return True
 
 
 def has_global_hooks() -> bool:
@@ -44,61 +56,73 @@ def has_global_hooks() -> bool:
 
 
 def describe(
-    layers: Sequence[LayerParts], projections: Sequence[Any] = ()
+    layers: Sequence[LayerParts],
+    projections: Sequence[Any] = (),
+    softmax: bool = False,
+    return_features: bool = False,
 ) -> tuple[Stage, list[Tensor]] | None:
     """The op and parameters that equal these submodules, or None if they must be called instead.
 
     `projections` is empty, or a stage's input and output convolutions.
     """
-    if not layers or has_global_hooks() or type(layers[0].dilated[0]) is not nn.Conv1d:
+    if not layers or has_global_hooks():
         return None
-    form, causal, (first, *_), _, _ = layers[0]
-    size, width = first.kernel_size[0], first.out_channels
+    form, causal, sides, _, _ = layers[0]
+    convs: list[Any] = []
+    dropouts = []
+    for its_form, its_causal, dilated, mix, dropout in layers:
+        if its_form != form or its_causal != causal:
+            return None
+        convs += dilated
+        convs.append(mix)
+        dropouts.append(dropout)
+    projected = len(projections) > 0
+    if projected:
+        convs = [projections[0], *convs, projections[1]]
+    if not (are_untouched(convs, nn.Conv1d) and are_untouched(dropouts, nn.Dropout)):
+        return None
+    size, width = sides[0].kernel_size[0], sides[0].out_channels
     if size % 2 == 0 and not causal:
         return None
-    reach = anchor(size, causal)
+    roles: list[_Role] = [(width, width, (size,), anchor(size, causal))] * len(sides)
+    roles = [*roles, (width, width * len(sides), (1,), None)] * len(layers)
+    if projected:
+        roles = [(width, None, (1,), None), *roles, (None, width, (1,), None)]
+    found = _read_convolutions(convs, roles)
+    if found is None:
+        return None
+    rates = [dropout.p if dropout.training else 0.0 for dropout in dropouts]
+    stage = Stage(form, found[0], rates, size, causal, False, softmax, projected, projected, return_features)
+    return stage, found[1]
+
+
+def _read_convolutions(convs: list[Any], roles: list[_Role]) -> tuple[list[int], list[Tensor]] | None:
+    """The dilations and the parameters, or None unless each is an ordinary convolution that fits its role."""
+    dilations: list[int] = []
     parameters: list[Tensor] = []
-    dilations, rates = [], []
-    if projections and not _collect(parameters, projections[0], (width, None, 1), 0):
-        return None
-    for layer in layers:
-        if layer.form != form or layer.causal != causal or not is_untouched(layer.dropout, nn.Dropout):
+    for conv, (outputs, inputs, kernel_size, reach) in zip(convs, roles, strict=True):
+        own, padding = conv.__dict__, (0,)
+        if reach is not None:
+            dilation = own["dilation"][0]
+            dilations.append(dilation)
+            padding = (reach * dilation,)
+        # A DataParallel replica keeps its tensors as plain attributes.
+        tensors = own["_parameters"]
+        bias = tensors["bias"] if "bias" in tensors else conv.bias
+        if (
+            bias is None
+            or (outputs is not None and own["out_channels"] != outputs)
+            or (inputs is not None and own["in_channels"] != inputs)
+            or own["kernel_size"] != kernel_size
+            or own["padding"] != padding
+            or own["stride"] != (1,)
+            or own["groups"] != 1
+            or own["padding_mode"] != "zeros"
+        ):
             return None
-        for conv in layer.dilated:
-            if not _collect(parameters, conv, (width, width, size), reach):
-                return None
-            dilations.append(conv.dilation[0])
-        if not _collect(parameters, layer.mix, (width, width * len(layer.dilated), 1), 0):
-            return None
-        rates.append(layer.dropout.p if layer.dropout.training else 0.0)
-    if projections and not _collect(parameters, projections[1], (None, width, 1), 0):
-        return None
-    projected = len(projections) > 0
-    stage = Stage(form, dilations, rates, size, causal, project_in=projected, project_out=projected)
-    return stage, parameters
-
-
-def _collect(
-    parameters: list[Tensor], conv: Any, shape: tuple[int | None, int | None, int], reach: int
-) -> bool:
-    """Appends the weight and bias of an ordinary convolution that pads by `reach` taps."""
-    if not is_untouched(conv, nn.Conv1d):
-        return False
-    (outputs, inputs, size), own = shape, conv.__dict__
-    # A DataParallel replica keeps its tensors as plain attributes.
-    tensors = own["_parameters"]
-    bias = tensors["bias"] if "bias" in tensors else conv.bias
-    parameters += (tensors["weight"] if "weight" in tensors else conv.weight, bias)
-    return (
-        bias is not None
-        and (outputs is None or own["out_channels"] == outputs)
-        and (inputs is None or own["in_channels"] == inputs)
-        and own["kernel_size"] == (size,)
-        and own["padding"] == (reach * own["dilation"][0],)
-        and own["stride"] == (1,)
-        and own["groups"] == 1
-        and own["padding_mode"] == "zeros"
-    )
+        parameters.append(tensors["weight"] if "weight" in tensors else conv.weight)
+        parameters.append(bias)
+    return dilations, parameters
 
 
 def call_with_padding(module: nn.Module, x: Tensor, mask: Tensor | None, lengths: Lengths | None) -> Any:

@@ -8,7 +8,7 @@ from typing_extensions import Unpack
 
 from fastdil import checks
 from fastdil.checks import Lengths
-from fastdil.modules.fusion import call_with_padding, has_global_hooks, is_untouched
+from fastdil.modules.fusion import are_untouched, call_with_padding, child, has_global_hooks
 from fastdil.modules.stages import (
     STAGE_KINDS,
     Prediction_Generation,
@@ -66,7 +66,7 @@ class MultiStageModule(nn.Module):
 def _run_stage(
     stage: Any, x: Tensor, mask: Tensor | None, lengths: Tensor | None, softmax: bool, keep_features: bool
 ) -> Any:
-    if type(stage) in STAGE_KINDS and is_untouched(stage, type(stage)) and not has_global_hooks():
+    if are_untouched([stage], *STAGE_KINDS) and not has_global_hooks():
         return stage.run(x, mask, lengths, softmax=softmax, return_features=keep_features)
     x = probabilities(x, mask, lengths) if softmax else x
     if keep_features:
@@ -105,7 +105,7 @@ class MultiStageModel(MultiStageModule):
         )
 
     def all_stages(self) -> list[Any]:
-        return [self.stage1, *self.stages]
+        return [child(self, "stage1"), *child(self, "stages")]
 
 
 class MS_TCN2(MultiStageModule):
@@ -137,7 +137,7 @@ class MS_TCN2(MultiStageModule):
         self.Rs = nn.ModuleList(distinct * num_R if share_refinement else distinct)
 
     def all_stages(self) -> list[Any]:
-        return [self.PG, *self.Rs]
+        return [child(self, "PG"), *child(self, "Rs")]
 
     def _load_from_state_dict(
         self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any

@@ -6,7 +6,7 @@ from torch import Tensor, nn
 
 from fastdil import checks, functional
 from fastdil.checks import Lengths
-from fastdil.modules.fusion import LayerParts, call_with_padding, describe, is_untouched
+from fastdil.modules.fusion import LayerParts, are_untouched, call_with_padding, child, describe
 from fastdil.modules.layers import DilatedResidualLayer, DualDilatedLayer, dilated_conv, run_layer
 from fastdil.reference import apply_padding, clear_padding
 from fastdil.spec import DUAL_FORMS, StageOutputs
@@ -59,10 +59,9 @@ class StageModule(nn.Module):
     ) -> StageOutputs:
         """With `softmax`, `x` is the logits of the stage before."""
         conv_in, conv_out = self.projections()
-        fused = describe(self.layer_parts() or [], (conv_in, conv_out))
+        fused = describe(self.layer_parts() or [], (conv_in, conv_out), softmax, return_features)
         if fused is not None:
-            spec = fused[0]._replace(softmax=softmax, return_features=return_features)
-            return functional.stage(x, spec, fused[1], mask, lengths=lengths)
+            return functional.stage(x, *fused, mask, lengths=lengths)
 
         checks.check_sequences("x", x, "B,D,T")
         frame_mask, lengths = checks.checked_padding(x, mask, lengths)
@@ -104,13 +103,12 @@ class SingleStageModel(StageModule):
         self.conv_out = nn.Conv1d(num_f_maps, num_classes, 1)
 
     def projections(self) -> tuple[Any, Any]:
-        return self.conv_1x1, self.conv_out
+        return child(self, "conv_1x1"), child(self, "conv_out")
 
     def layer_parts(self) -> list[LayerParts] | None:
-        layers: list[Any] = list(self.layers)
-        for layer in layers:
-            if not (is_untouched(layer, DilatedResidualLayer) or is_untouched(layer, DualDilatedLayer)):
-                return None
+        layers = list(child(self, "layers"))
+        if not are_untouched(layers, DilatedResidualLayer, DualDilatedLayer):
+            return None
         return [layer.parts() for layer in layers]
 
     def run_layers(self, x: Tensor, mask: Tensor | None, lengths: Lengths | None) -> Tensor:
@@ -155,15 +153,13 @@ class Prediction_Generation(StageModule):
         self.conv_out = nn.Conv1d(num_f_maps, num_classes, 1)
 
     def projections(self) -> tuple[Any, Any]:
-        return self.conv_1x1_in, self.conv_out
+        return child(self, "conv_1x1_in"), child(self, "conv_out")
 
     def layer_parts(self) -> list[LayerParts]:
-        form, causal, dropout = self.dual_form, self.causal, self.dropout
-        convs = list(zip(self.conv_dilated_1, self.conv_dilated_2, self.conv_fusion, strict=True))
-        return [
-            LayerParts(form, causal, (first, second), mix, dropout)
-            for first, second, mix in convs[: self.num_layers]
-        ]
+        form, causal, dropout = self.dual_form, self.causal, child(self, "dropout")
+        sides = zip(child(self, "conv_dilated_1"), child(self, "conv_dilated_2"), strict=True)
+        convs = list(zip(sides, child(self, "conv_fusion"), strict=True))
+        return [LayerParts(form, causal, dilated, mix, dropout) for dilated, mix in convs[: self.num_layers]]
 
     def run_layers(self, x: Tensor, mask: Tensor | None, lengths: Lengths | None) -> Tensor:
         for parts in self.layer_parts():

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fastdil import functional
-from fastdil.modules.fusion import call_with_padding, describe, is_untouched
+from fastdil.modules.fusion import are_untouched, call_with_padding, describe
 from fastdil.modules.layers import DilatedResidualLayer
 from fastdil.reference import clear_padding
 from fastdil.refiner.attention import NeighbourAttention, SegmentAttention
@@ -48,7 +48,7 @@ class FrameEncoder(nn.Module):
 
 def _run_stack(layers: Sequence[Any], x: Tensor, lengths: Tensor | None) -> Any:
     """One fused call, unless a user has changed a layer."""
-    untouched = all(is_untouched(layer, DilatedResidualLayer) for layer in layers)
+    untouched = are_untouched(layers, DilatedResidualLayer)
     if untouched and (fused := describe([layer.parts() for layer in layers])):
         return functional.stage(x, *fused, lengths=lengths).features
     for layer in layers:

@@ -61,6 +61,10 @@ EDITS = {
     "groups": lambda m: replace(m.Rs[0].layers[0], "conv_dilated", 16, 16, 3, padding=1, groups=2),
     "other taps": lambda m: replace(m.Rs[0].layers[1], "conv_dilated", 16, 16, 5, padding=6, dilation=3),
     "padding mode": lambda m: setattr(m.Rs[0].layers[0].conv_dilated, "padding_mode", "circular"),
+    "function for a projection": lambda m: (
+        delattr(m.Rs[1], "conv_out"),
+        setattr(m.Rs[1], "conv_out", lambda features: features[:, :5]),
+    ),
     "new classes": lambda m: replace(m.Rs[1], "conv_out", 16, 5, 1),
     "no dropout": lambda m: setattr(m.Rs[0].layers[0], "dropout", nn.Tanh()),
     "dropout of everything": lambda m: setattr(m.PG.dropout.train(), "p", 1.0),
