@@ -11,8 +11,8 @@ from fastdil.operators import are_plain, named_outputs
 from fastdil.spec import Loss, LossCall, Stage, StageCall, StageOutputs
 
 
-def _refuse_unsupported(*incoming: Tensor | None) -> None:
-    batched = not torch.compiler.is_compiling() and any(
+def _refuse_unsupported(plain: bool, incoming: Sequence[Tensor | None]) -> None:
+    batched = not (plain or torch.compiler.is_compiling()) and any(
         grad is not None and torch._C._functorch.is_legacy_batchedtensor(grad) for grad in incoming
     )
     if torch.is_grad_enabled() or batched:
@@ -51,8 +51,9 @@ class _FusedStage(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *incoming: Tensor | None) -> tuple[Tensor | None, ...]:
-        _refuse_unsupported(*incoming)
         backend, plain, stage, dtype = ctx.settings
+        plain = plain and are_plain(incoming)
+        _refuse_unsupported(plain, incoming)
         x_wanted, *wanted = ctx.needs_input_grad[4:]
         if incoming[0] is None and incoming[-1] is None:
             return (None,) * (5 + len(wanted))
@@ -60,10 +61,7 @@ class _FusedStage(torch.autograd.Function):
             wanted[-2:] = False, False  # zeros would let weight decay move an unused projection
         mask, lengths, seed, x, *rest = ctx.saved_tensors
         parameters, saved = rest[: len(wanted)], rest[len(wanted) :]
-        call, plain = (
-            StageCall(stage, x, parameters, mask, lengths, seed, dtype),
-            plain and are_plain(incoming),
-        )
+        call = StageCall(stage, x, parameters, mask, lengths, seed, dtype)
         grad_x, flat = operators.stage_backward(
             plain, call, backend, saved, *named_outputs(stage, incoming), x_wanted, wanted
         )
@@ -75,23 +73,24 @@ class _FusedStage(torch.autograd.Function):
 
 class _FusedLoss(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, backend: str, spec: Loss, *tensors: Any) -> Tensor:
-        loss, scales = operators.loss_forward(are_plain(tensors), LossCall(spec, *tensors), backend)
+    def forward(ctx: Any, backend: str, plain: bool, spec: Loss, *tensors: Any) -> Tensor:
+        loss, scales = operators.loss_forward(plain, LossCall(spec, *tensors), backend)
         ctx.backend, ctx.spec = backend, spec
         ctx.save_for_backward(scales, *tensors)
         return loss
 
     @staticmethod
     def backward(ctx: Any, incoming: Tensor) -> tuple[Tensor | None, ...]:
-        _refuse_unsupported(incoming)
         scales, *tensors = ctx.saved_tensors
         plain = are_plain((incoming, *tensors))
+        _refuse_unsupported(plain, (incoming,))
         grad = operators.loss_backward(plain, LossCall(ctx.spec, *tensors), ctx.backend, scales, incoming)
-        return None, None, grad, None, None, None, None
+        return None, None, None, grad, None, None, None, None
 
 
 # `Function.apply` first scans every argument for leftovers of torch.func, in Python.
 _apply_plain_stage = super(torch.autograd.Function, _FusedStage).apply
+_apply_plain_loss = super(torch.autograd.Function, _FusedLoss).apply
 
 
 def stage(backend: str, call: StageCall) -> StageOutputs:
@@ -106,4 +105,5 @@ def stage(backend: str, call: StageCall) -> StageOutputs:
 
 
 def loss(backend: str, call: LossCall) -> Tensor:
-    return _FusedLoss.apply(backend, *call)
+    plain = are_plain(call[1:])
+    return (_apply_plain_loss if plain else _FusedLoss.apply)(backend, plain, *call)

@@ -2,19 +2,21 @@
 
 import ctypes
 import os
-from array import array
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
 from importlib import import_module
 from importlib.util import find_spec
+from itertools import accumulate
+from operator import attrgetter, mul
+from struct import pack
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from fastdil.checks import check_choice
-from fastdil.spec import LossCall, Stage, StageCall, StageGradients, StageOutputs
+from fastdil.spec import LossCall, Stage, StageCall, StageGradients, StageOutputs, anchor
 
 _EXTENSION = "fastdil.backends._cpu"
 _extension: Any = import_module(_EXTENSION) if find_spec(_EXTENSION) else None
@@ -60,6 +62,7 @@ def _default_instruction_set() -> str:
     return name
 
 
+@cache
 def refusal(device: torch.device) -> str | None:
     if device.type != "cpu":
         return f"its kernels take CPU tensors, not {device.type} ones"
@@ -101,15 +104,15 @@ def stage_forward(call: StageCall, outputs: StageOutputs, saved: Sequence[Tensor
 def stage_backward(
     call: StageCall, saved: Sequence[Tensor], incoming: StageOutputs, grads: StageGradients
 ) -> None:
-    addresses = array("Q", bytes(8 * len(call.parameters)))
+    addresses = [0] * len(call.parameters)
     if grads.parameters is not None:
-        address = grads.parameters.data_ptr()
-        _extension.prefer_huge_pages(address, grads.parameters.nbytes)
-        for index, (parameter, wanted) in enumerate(zip(call.parameters, grads.wanted, strict=True)):
-            addresses[index] = address * wanted
-            address += parameter.nbytes
+        first = grads.parameters.data_ptr()
+        _extension.prefer_huge_pages(first, grads.parameters.nbytes)
+        starts = accumulate(map(attrgetter("nbytes"), call.parameters), initial=first)
+        addresses = list(map(mul, starts, grads.wanted))
     # A saved-tensor hook may hand back other strides.
-    _run_stage(call, incoming, [tensor.contiguous() for tensor in saved], addresses.tobytes(), grads.x)
+    saved = [tensor.contiguous() for tensor in saved]
+    _run_stage(call, incoming, saved, pack("Q" * len(addresses), *addresses), grads.x)
 
 
 class ChunkedStage:
@@ -149,17 +152,18 @@ class ChunkedStage:
 def _describe(
     stage: Stage, parameters: Sequence[Tensor], dilations: Sequence[int], seed: Tensor | None
 ) -> tuple[Any, ...]:
+    form, _, dropout, size, causal, replicate, softmax, project_in, project_out, _ = stage
     width, inputs, _ = parameters[0].shape
     return (
-        (_FORMS[stage.form], stage.depth, stage.kernel_size, stage.anchor),
-        (stage.causal, stage.replicate, stage.softmax, stage.project_in, stage.project_out),
-        (inputs, width, parameters[-1].shape[0]),
+        (_FORMS[form], len(dropout), size, anchor(size, causal)),
+        (causal, replicate, softmax, project_in, project_out),
+        (inputs, width, parameters[-1].numel()),
         (
-            array("q", dilations).tobytes(),
-            array("d", stage.dropout).tobytes(),
+            pack("q" * len(dilations), *dilations),
+            pack("d" * len(dropout), *dropout),
             0 if seed is None else seed.item(),
         ),
-        (array("Q", map(Tensor.data_ptr, parameters)).tobytes(), _DTYPES[parameters[0].dtype]),
+        (pack("Q" * len(parameters), *map(Tensor.data_ptr, parameters)), _DTYPES[parameters[0].dtype]),
     )
 
 
@@ -228,7 +232,12 @@ def _runtime() -> tuple[Any, ...]:
 
 
 def _allocate(size: int) -> Tensor:
-    return torch.empty(size, dtype=torch.uint8, device="cpu")
+    return _no_bytes().new_empty(size)  # quicker than parsing the options of torch.empty
+
+
+@cache
+def _no_bytes() -> Tensor:
+    return torch.empty(0, dtype=torch.uint8, device="cpu")
 
 
 @cache
