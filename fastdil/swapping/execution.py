@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fastdil import checks, functional
+from fastdil import backends, checks, functional
 from fastdil.spec import KERNEL_DTYPES, Stage
 
 
@@ -37,7 +37,8 @@ def run_stack(
     """
     if not isinstance(x, Tensor) or x.dim() != 3 or x.is_meta or any(size != x.shape[2] for size in lengths):
         return fallback(*operands)
-    autocast = torch.is_autocast_enabled(x.device.type)
+    device = backends.device_type(x)
+    autocast = torch.is_autocast_enabled(device)
     if (autocast and habits.in_place) or not (mask is None or _is_frame_mask(mask, x, autocast)):
         return fallback(*operands)
     if habits.mask_first and (_is_time_major(mask) or _is_time_major(x)):
@@ -49,7 +50,7 @@ def run_stack(
             parameters[place - 1].new_zeros(parameters[place - 1].shape[0]) if tensor is None else tensor
             for place, tensor in enumerate(parameters)
         ]
-    conv_dtype = torch.get_autocast_dtype(x.device.type) if autocast and x.dtype in KERNEL_DTYPES else x.dtype
+    conv_dtype = torch.get_autocast_dtype(device) if autocast and x.dtype in KERNEL_DTYPES else x.dtype
     if mask is not None and not mask.is_floating_point() and mask.dtype != torch.bool:
         mask = mask.to(conv_dtype)  # as written, it promotes nothing
     kept = _input_for_backward(x, spec, habits, conv_dtype) if torch.is_grad_enabled() else x

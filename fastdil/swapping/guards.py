@@ -17,6 +17,7 @@ class Guards(Code):
     def __init__(self) -> None:
         super().__init__()
         self._conditions: set[str] = set()
+        self._dicts: dict[str, str] = {}
 
     def variable(self, expression: str) -> str:
         if expression.isidentifier():
@@ -24,6 +25,12 @@ class Guards(Code):
         name = f"v{len(self.lines)}"
         self.lines.append(f"{name} = {expression}")
         return name
+
+    def own_dict(self, source: str) -> str:
+        """The variable for an object's `__dict__`, which is quicker to read than a module's attributes."""
+        if source not in self._dicts:
+            self._dicts[source] = self.variable(f"{source}.__dict__")
+        return self._dicts[source]
 
     def require(self, condition: str, *, eager_only: bool = False) -> None:
         """`torch.compile` traces the conditions, and so recompiles when one changes.

@@ -129,15 +129,14 @@ class Reader:
         if hasattr(inherited, "__set__"):
             return self.member(holder, kind, name)
         if name == "forward" and isinstance(value, nn.Module):
-            condition = (
-                f"'forward' not in {source}.__dict__ or {self.guards.name(runs_class_forward)}({source})"
-            )
+            patched = f"'forward' in {self.guards.own_dict(source)}"
+            condition = f"not {patched} or {self.guards.name(runs_class_forward)}({source})"
             if self.guards.observe(condition, runs_class_forward(value)):
                 return self.member(holder, kind, name)
         if name in own:
             return self.read(path, own[name])
         if hasattr(inherited, "__get__"):
-            self.guards.require(f"{name!r} not in {source}.__dict__")
+            self.guards.require(f"{name!r} not in {self.guards.own_dict(source)}")
             return self.member(holder, kind, name)
         if inherited is not _MISSING:
             return self.read(path, inherited)

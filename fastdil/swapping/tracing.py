@@ -109,7 +109,7 @@ class Tracer:
         kind = type(module)
         if kind.__call__ is not nn.Module.__call__:
             raise Untraceable(f"calls a {kind.__name__}, which has its own __call__")
-        hooks = " or ".join(f"{source}.{table}" for table in _HOOKS)
+        hooks = " or ".join(f"{self.guards.own_dict(source)}[{table!r}]" for table in _HOOKS)
         hooked = self.guards.observe(hooks, any(getattr(module, table) for table in _HOOKS))
         from_torch = kind.__module__.startswith("torch.nn.modules.") and not module._modules
         if hooked or nn.utils.parametrize.is_parametrized(module):
