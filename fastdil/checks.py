@@ -43,11 +43,14 @@ def check_sequences(name: str, x: Tensor, *layouts: str) -> None:
     check_tensor(name, x)
     if not x.is_floating_point():
         raise TypeError(f"{name} must have a floating-point dtype, got {x.dtype}")
-    if x.dim() not in [len(layout.split(",")) for layout in layouts] or x.shape[-1] < 1 or x.shape[-2] < 1:
-        expected = " or ".join(f"({layout})" for layout in layouts)
-        raise ValueError(
-            f"{name} must have shape {expected} with at least one channel and frame, got {tuple(x.shape)}"
-        )
+    shape = x.shape
+    for layout in layouts:
+        if len(shape) == layout.count(",") + 1 and shape[-1] >= 1 and shape[-2] >= 1:
+            return
+    expected = " or ".join(f"({layout})" for layout in layouts)
+    raise ValueError(
+        f"{name} must have shape {expected} with at least one channel and frame, got {tuple(shape)}"
+    )
 
 
 def check_stage(stage: Stage) -> None:

@@ -48,7 +48,7 @@ def stage(
     """
     checks.check_sequences("x", x, "B,D,T")
     checks.check_stage(spec)
-    device = x.device.type
+    device = backends.device_type(x)
     autocast = device != "meta" and torch.is_autocast_enabled(device)
     checks.check_parameters(spec, x, parameters, autocast)
     mask, lengths = checks.checked_padding(x, mask, lengths)

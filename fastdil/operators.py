@@ -71,11 +71,13 @@ def named_outputs(stage: Stage, tensors: Sequence[Tensor | None]) -> StageOutput
 
 @_operator(StageCall, "str backend, bool save", "(Tensor[], Tensor[])")
 def stage_forward(run: bool, call: StageCall, backend: str, save: bool) -> tuple[list[Tensor], list[Tensor]]:
-    kernels, stage, (batch, _, frames) = backends.load(backend), call.stage, call.x.shape
-    channels = [call.parameters[-1].shape[0]] if stage.project_out else []
+    kernels, stage, x = backends.load(backend), call.stage, call.x
+    batch, _, frames = x.shape
+    outputs = []
+    if stage.project_out:
+        outputs.append(x.new_empty(batch, call.parameters[-1].shape[0], frames, dtype=call.dtype))
     if stage.return_features or not stage.project_out:
-        channels.append(call.width)
-    outputs = [call.x.new_empty((batch, count, frames), dtype=call.dtype) for count in channels]
+        outputs.append(x.new_empty(batch, call.width, frames, dtype=call.dtype))
     saved = kernels.allocate_saved(call) if save else []
     if run:
         checks.check_length_values(call.lengths, frames)
@@ -99,7 +101,7 @@ def stage_backward(
     wanted: list[bool],
 ) -> tuple[Tensor, Tensor]:
     any_wanted = any(wanted)
-    grad_x = call.x.new_empty(call.x.shape if x_wanted else (0,))
+    grad_x = call.x.new_empty(*call.x.shape) if x_wanted else call.x.new_empty(0)
     flat = call.parameters[0].new_empty(sum(map(Tensor.numel, call.parameters)) if any_wanted else 0)
     if run:
         grads = StageGradients(grad_x if x_wanted else None, flat if any_wanted else None, wanted)
@@ -121,7 +123,7 @@ def loss_forward(run: bool, call: LossCall, backend: str) -> tuple[Tensor, Tenso
 
 @_operator(LossCall, "str backend, Tensor scales, Tensor incoming", "Tensor")
 def loss_backward(run: bool, call: LossCall, backend: str, scales: Tensor, incoming: Tensor) -> Tensor:
-    grad = call.logits.new_empty(call.logits.shape)
+    grad = call.logits.new_empty(*call.logits.shape)
     if run:
         backends.load(backend).loss_backward(call, scales, incoming, grad)
     return grad

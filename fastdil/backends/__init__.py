@@ -72,17 +72,22 @@ def load(name: str) -> Backend:
     return cast(Backend, import_module(_MODULES[name]))
 
 
+def device_type(x: Tensor) -> str:
+    """`x.device.type`, which formats a new string each time."""
+    return "cpu" if x.is_cpu else "cuda" if x.is_cuda else x.device.type
+
+
 def select(x: Tensor, *constants: Tensor | None, owner: Tensor | None = None) -> str:
     """The back end for input `x`. The kernels give no gradient for `constants`.
 
     `owner` is a parameter by which a checkpointed call is known when it runs again.
     """
-    name = _choice.name
+    name, usual = _choice.name, _DEFAULT_FOR_DEVICE.get(device_type(x))
     if owner is not None and not torch.compiler.is_compiling():
-        name = _repeated_choice(name, x, owner)
+        name = _repeated_choice(name, usual, owner)
     if name == "reference":
         return name
-    candidate = _DEFAULT_FOR_DEVICE.get(x.device.type, "cpu") if name == "auto" else name
+    candidate = (usual or "cpu") if name == "auto" else name
     reason = _common_refusal(x, constants) or _device_refusal(candidate, x.device)
     if reason is None:
         return candidate
@@ -91,14 +96,17 @@ def select(x: Tensor, *constants: Tensor | None, owner: Tensor | None = None) ->
     raise RuntimeError(f"the {name!r} back end cannot serve this call: {reason}")
 
 
-def _repeated_choice(name: str, x: Tensor, owner: Tensor) -> str:
+def _repeated_choice(name: str, usual: str | None, owner: Tensor) -> str:
     """Checkpointing runs a call again during backward, on any thread, and needs the same dropout masks."""
+    is_usual = name in ("auto", usual)
+    if is_usual and not _unusual_choices:
+        return name
     if torch._C._current_graph_task_id() != -1:
         return _unusual_choices.get(owner, name)
-    if name not in ("auto", _DEFAULT_FOR_DEVICE.get(x.device.type)):
-        _unusual_choices[owner] = name
-    elif _unusual_choices:
+    if is_usual:
         _unusual_choices.pop(owner, None)
+    else:
+        _unusual_choices[owner] = name
     return name
 
 

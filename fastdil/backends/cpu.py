@@ -232,12 +232,7 @@ def _runtime() -> tuple[Any, ...]:
 
 
 def _allocate(size: int) -> Tensor:
-    return _no_bytes().new_empty(size)  # quicker than parsing the options of torch.empty
-
-
-@cache
-def _no_bytes() -> Tensor:
-    return torch.empty(0, dtype=torch.uint8, device="cpu")
+    return torch.empty(size, dtype=torch.uint8, device="cpu")
 
 
 @cache
