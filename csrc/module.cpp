@@ -73,21 +73,32 @@ void prefer_huge_pages([[maybe_unused]] void* buffer, [[maybe_unused]] int64_t b
 #endif
 }
 
-// The workspace comes from torch, so that its profiler and its allocator's limits see it.
+template <class Call>
+void run_without_gil(int64_t (*kernel)(const Call&, void*), const Call& call, void* workspace) {
+  PyThreadState* state = PyEval_SaveThread();
+  kernel(call, workspace);
+  PyEval_RestoreThread(state);
+}
+
+// The workspace comes from torch, so that its profiler and its allocator's limits see it. That takes as long
+// as a tiny call itself, whose workspace is therefore on the stack.
 template <class Call>
 PyObject* run(int64_t (*Kernels::*entry)(const Call&, void*), Call& call, const Runtime& runtime) {
   const auto kernel = usable_instruction_set(runtime.rank).kernels->*entry;
   call.threads = runtime.threads;
   const long long bytes = kernel(call, nullptr);
+  alignas(64) char tiny[1 << 15];
+  if (bytes <= static_cast<long long>(sizeof tiny)) {
+    run_without_gil(kernel, call, tiny + sizeof tiny - bytes);  // at the end, where a sanitizer sees overruns
+    return Py_NewRef(Py_None);
+  }
   PyObject* tensor = PyObject_CallFunction(runtime.allocate, "L", bytes);
   PyObject* address = tensor ? PyObject_CallMethod(tensor, "data_ptr", nullptr) : nullptr;
   void* workspace = nullptr;
   const bool allocated = address && to_address(address, &workspace);
   if (allocated) {
-    PyThreadState* state = PyEval_SaveThread();
     prefer_huge_pages(workspace, bytes);
-    kernel(call, workspace);
-    PyEval_RestoreThread(state);
+    run_without_gil(kernel, call, workspace);
   }
   Py_XDECREF(address);
   Py_XDECREF(tensor);

@@ -22,8 +22,9 @@ ShortLayers::ShortLayers(const StageCall& call, Arena& arena, const Arena& lent)
   hidden_gradient_ = arena.matrix(call.parameter_gradients ? rows_ : 0, hidden_columns);
   update_ = arena.matrix(rows_, call.width + kLanes);  // a sparse square may start mid-vector too
   bias_ = arena.floats(call.width);
-  const int64_t slots = min(call.threads.count, ceil_div(max(window_, hidden_columns), kTileRows));
-  chunks_ = arena.matrices(slots, 1, odd_lines(kChunkShort) * kChunkLong);
+  const int64_t longest = max(window_, hidden_columns);  // side of a weight
+  chunks_ = arena.matrices(min(call.threads.count, ceil_div(longest, kTileRows)), 1,
+                           min(odd_lines(kChunkShort) * kChunkLong, odd_lines(longest) * longest));
   arena.skip_past(lent);
 }
 
@@ -105,7 +106,7 @@ void ShortLayers::write_weight_gradient(View wanted, Matrix gradient, double den
   const int64_t width = call_.width;
   const Split split(call_.threads, width, kTileRows, columns * (rows_ + kWorkPerCopy));
   parallel(call_.threads, split, [&](int64_t slot, Range share) {
-    const Matrix chunk{chunks_[slot].data, odd_lines(kChunkLong)};
+    const Matrix chunk{chunks_[slot].data, odd_lines(min(kChunkLong, columns))};
     Prefetcher idle;
     for_pieces(share, kChunkShort / kTileRows * kTileRows, [&](Range outputs) {
       for_pieces({0, columns}, kChunkLong, [&](Range part) {

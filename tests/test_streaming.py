@@ -158,12 +158,12 @@ def test_a_first_chunk_must_suit_the_model(model, x):
 
 
 def test_an_interrupted_chunk_is_not_built_on(model, x, monkeypatch):
-    def interrupt(size):
+    def interrupt():
         raise KeyboardInterrupt
 
     stream = fastdil.Stream(model)
     with monkeypatch.context() as patch:
-        patch.setattr(cpu, "_allocate", interrupt)
+        patch.setattr(cpu, "_runtime", interrupt)
         with pytest.raises(KeyboardInterrupt):
             stream(x)
     with pytest.raises(RuntimeError, match="did not finish"):

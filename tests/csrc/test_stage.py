@@ -62,6 +62,23 @@ def test_every_method_matches_the_reference_on_several_threads(
     assert_agree(case.fused("cpu"), case.plain())
 
 
+@pytest.mark.parametrize("width", [12, 104])
+@pytest.mark.parametrize(
+    ("padding", "options"),
+    [
+        (None, {}),
+        ("lengths", {"kernel_size": 5}),
+        ("float mask", {"causal": True}),
+        (None, {"kernel_size": 1}),
+    ],
+)
+def test_the_near_convolution_of_a_folded_layer_takes_the_far_ones_anchor(each_set, width, padding, options):
+    """On either side, the far one keeps some of its other taps or none."""
+    dilations = [200, 3, 3, 200, 300, 4, 4, 300, 280, 290, 140, 1]
+    case = large_case(whole_stage("official", dilations, **options), 3, 300, width, padding)
+    assert_agree(case.fused("cpu"), case.plain())
+
+
 @pytest.mark.parametrize("form", FORMS)
 @pytest.mark.parametrize("count", [1, 7, 64])
 @pytest.mark.parametrize(
