@@ -8,11 +8,17 @@ bool folding_pays(const StageCall& call) {
   return call.form == Form::official && call.batch.rows >= call.kernel_size * call.width;
 }
 
+// In a backward pass each slot sums whole filters. With this many rows, they take about as much memory as the
+// saved activations of those rows.
+int64_t least_rows_per_slot(const StageCall& call) {
+  return max(kTileRows, call.parameter_gradients ? call.width / 4 : 0);
+}
+
 int64_t count_most_terms(const StageCall& call) {
   int64_t most = 0;
   for (int64_t layer = 0; layer < call.depth; ++layer) {
-    for (int64_t side = 0; side < convs_per_layer(call); ++side) {
-      most = max(most, Convolution::plan(call, layer, side).terms());
+    for (int64_t index = 0; index < count_branches(call, layer, folding_pays(call)); ++index) {
+      most = max(most, Branch(call, layer, index, folding_pays(call)).convolution.terms());
     }
   }
   return most;
@@ -22,7 +28,8 @@ int64_t count_most_terms(const StageCall& call) {
 
 Layers::Layers(const StageCall& call, Arena& arena, const Arena& lent)
     : call_(call),
-      threads_{call.threads.parallel_for, min(call.threads.count, ceil_div(call.batch.rows, kTileRows))},
+      threads_{call.threads.parallel_for,
+               min(call.threads.count, ceil_div(call.batch.rows, least_rows_per_slot(call)))},
       // A core prepares its own copy of small weights sooner than it could fetch the parts that others
       // prepared.
       shares_weights_(call.width > kWidestCached),

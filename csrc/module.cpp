@@ -89,7 +89,8 @@ PyObject* run(int64_t (*Kernels::*entry)(const Call&, void*), Call& call, const 
   const long long bytes = kernel(call, nullptr);
   alignas(64) char tiny[1 << 15];
   if (bytes <= static_cast<long long>(sizeof tiny)) {
-    run_without_gil(kernel, call, tiny + sizeof tiny - bytes);  // at the end, where a sanitizer sees overruns
+    // At the end, where a sanitizer sees an overrun, and as NaN, so that a test sees a stray read.
+    run_without_gil(kernel, call, memset(tiny + sizeof tiny - bytes, 0xff, bytes));
     return Py_NewRef(Py_None);
   }
   PyObject* tensor = PyObject_CallFunction(runtime.allocate, "L", bytes);

@@ -2,6 +2,7 @@
 
 import math
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
 import torch
@@ -91,6 +92,16 @@ def test_any_thread_count_matches_the_reference(best_set, threads, form, count, 
     expected = case.plain()
     threads(count)
     assert_agree(case.fused("cpu"), expected)
+
+
+def test_threads_with_few_frames_each_add_no_scratch(best_set, threads):
+    case, largest = large_case(stack("residual", [1]), 1, 640, 128), {}
+    for count in (4, 20, 64):
+        threads(count)
+        with mock.patch.object(cpu, "_allocate", wraps=cpu._allocate) as allocate:
+            case.fused("cpu")
+        largest[count] = allocate.call_args.args[0]  # of the backward pass
+    assert largest[4] < largest[20] == largest[64]
 
 
 @pytest.mark.parametrize("index", range(16))
