@@ -51,15 +51,15 @@ void copy_elements(View to, View from, int64_t rows, int64_t columns) {
   for (int64_t row = 0; row < rows; ++row) {
     auto* __restrict target = static_cast<typename To::Storage*>(to.data) + row * to.row_stride;
     const auto* __restrict source = static_cast<typename From::Storage*>(from.data) + row * from.row_stride;
-    if (from.column_stride == 1) {
+    const auto copy_row = [&](int64_t step) FASTDIL_INLINE_LAMBDA {
       for (int64_t column = 0; column < columns; ++column) {
-        target[column] = To::narrow(From::widen(source[column]));
+        target[column] = To::narrow(From::widen(source[column * step]));
       }
-    } else {
-      for (int64_t column = 0; column < columns; ++column) {
-        target[column] = To::narrow(From::widen(source[column * from.column_stride]));
-      }
-    }
+    };
+    // A constant step is vectorised. Every second frame is the usual way to halve a frame rate.
+    from.column_stride == 1   ? copy_row(1)
+    : from.column_stride == 2 ? copy_row(2)
+                              : copy_row(from.column_stride);
   }
 }
 

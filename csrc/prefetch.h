@@ -35,9 +35,10 @@ class Prefetcher {
 
   void add(View view, int64_t rows, int64_t columns) {
     if (view.row_stride == 1 && view.column_stride != 1) return add(view.transposed(), columns, rows);
-    for (int64_t row = 0; view.column_stride == 1 && row < rows && end_ < kCapacity; ++row) {
+    const int64_t step = view.column_stride * size_of(view.dtype);
+    for (int64_t row = 0; step <= 64 && row < rows && end_ < kCapacity; ++row) {
       const char* start = static_cast<char*>(view.from(row).data);
-      add(start, reinterpret_cast<uintptr_t>(start) % 64 + columns * size_of(view.dtype));
+      add(start, reinterpret_cast<uintptr_t>(start) % 64 + columns * step);
     }
   }
 
