@@ -101,6 +101,13 @@ inline void scale_rows(Matrix matrix, const float* factors, int64_t rows, int64_
   }
 }
 
+inline void offset_rows(Matrix matrix, const float* offsets, int64_t rows, int64_t columns) {
+  for (int64_t row = 0; row < rows; ++row) {
+    for (int64_t column = 0; column < columns; column += kLanes)
+      add_to(matrix[row] + column, splat(offsets[row]));
+  }
+}
+
 // The sum of the first vector of each row.
 FASTDIL_INLINE Vec sum_rows(Matrix from, int64_t rows) {
   Vec sums[8] = {};  // independent, to hide the latency of an addition

@@ -8,7 +8,6 @@ namespace {
 // A chunk of the outside tensor. Its rows are long enough to stream from memory, and it fits the L2 cache
 // beside its product and the chunk after it.
 constexpr int64_t kChunkFrames = 504, kChunkChannels = 48;
-constexpr int64_t kOutwardChannels = round_up(kChunkChannels, kPanelColumns);
 
 // A part of a chunk that stays in the L1 cache for all panels of the weight. Where each channel is a stream
 // of its own, the processor follows few at once.
@@ -45,7 +44,8 @@ Projections::Scratch Projections::lay_out_scratch(Arena& arena) const {
   const int64_t deepest = max(round_up(chunk, kPanelColumns), backward * frames);
   return {.chunk = arena.matrix(chunk, frames),
           .probabilities = arena.matrix(backward * call_.softmax * chunk, frames),
-          .product = arena.matrix(frames, max(width, max(kOutwardChannels, call_.softmax * chunk))),
+          .product = arena.matrix(round_up(frames, kPanelColumns),
+                                  max(width, max(kChunkChannels, call_.softmax * chunk))),
           .packed = arena.floats(
               max(deepest * round_up(width, kPanelColumns), min(rows_, kMostUnpackedRows) * channels)),
           .bias = arena.matrix(1, max(channels, width)),
@@ -177,15 +177,18 @@ void Projections::outward(const Outside& outside, Matrix rows, View weight, View
   for_blocks(outside.channels * (width + kWorkPerCopy), [&](const Piece& piece) {
     const Span& span = piece.span;
     const Scratch& scratch = piece.scratch;
-    for_chunks(outside, piece, kOutwardChannels, [&](Range channels, Prefetcher& prefetcher) {
+    // With frames as its columns, the product is laid out like the outside.
+    const Right frames =
+        pack(scratch.product.data, View(rows.from(span.row)).transposed(), width, span.count);
+    const Matrix factors{scratch.packed, width};
+    for_chunks(outside, piece, kChunkChannels, [&](Range channels, Prefetcher& prefetcher) {
       const int64_t count = channels.size();
-      const Right packed = pack(scratch.packed, weight.from(0, channels.begin), width, count);
-      multiply(scratch.product, rows.from(span.row), packed, {span.count, count, width}, false, prefetcher);
+      copy(factors, weight.transposed().from(channels.begin), count, width);
+      multiply(scratch.chunk, factors, frames, {count, span.count, width}, false, prefetcher);
       if (bias) {
         copy(scratch.bias, bias.from(0, channels.begin), 1, count);
-        add_matrix(scratch.product, {scratch.bias.data, 0}, span.count, count);
+        offset_rows(scratch.chunk, scratch.bias[0], count, span.count);
       }
-      copy(scratch.chunk, View(scratch.product).transposed(), count, span.count);
       if (outside.masked) apply_mask(scratch.chunk, count, span);
       if (outside.softmax_of) {
         read_span(scratch.probabilities, *outside.softmax_of, channels, span);

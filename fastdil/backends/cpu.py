@@ -96,19 +96,17 @@ def _saved_activations(call: StageCall) -> tuple[int, int]:
 
 
 def stage_forward(call: StageCall, outputs: StageOutputs, saved: Sequence[Tensor]) -> None:
-    if saved:
-        _extension.prefer_huge_pages(saved[0].data_ptr(), saved[0].nbytes)
+    _prefer_huge_pages(*outputs, *saved)
     _run_stage(call, outputs, saved)
 
 
 def stage_backward(
     call: StageCall, saved: Sequence[Tensor], incoming: StageOutputs, grads: StageGradients
 ) -> None:
+    _prefer_huge_pages(grads.x, grads.parameters)
     addresses = [0] * len(call.parameters)
     if grads.parameters is not None:
-        first = grads.parameters.data_ptr()
-        _extension.prefer_huge_pages(first, grads.parameters.nbytes)
-        starts = accumulate(map(attrgetter("nbytes"), call.parameters), initial=first)
+        starts = accumulate(map(attrgetter("nbytes"), call.parameters), initial=grads.parameters.data_ptr())
         addresses = list(map(mul, starts, grads.wanted))
     # A saved-tensor hook may hand back other strides.
     saved = [tensor.contiguous() for tensor in saved]
@@ -197,6 +195,7 @@ def loss_forward(call: LossCall, loss: Tensor, scales: Tensor) -> None:
 
 
 def loss_backward(call: LossCall, scales: Tensor, incoming: Tensor, grad: Tensor) -> None:
+    _prefer_huge_pages(grad)
     _run_loss(call, scales.contiguous(), incoming.float(), grad)
 
 
@@ -214,6 +213,12 @@ def _run_loss(call: LossCall, scales: Tensor, loss: Tensor, gradient: Tensor | N
         loss.data_ptr(),
         _strided(gradient),
     )
+
+
+def _prefer_huge_pages(*fresh: Tensor | None) -> None:
+    for tensor in fresh:
+        if tensor is not None:
+            _extension.prefer_huge_pages(tensor.data_ptr(), tensor.nbytes)
 
 
 def _address(tensor: Tensor | None) -> int:
