@@ -27,8 +27,7 @@ struct Branches {
     }
     if (!folded) return;
     const Convolution& far = convolutions[1 - near];
-    if (far.dilation == convolutions[near].dilation || (far.skips_anchor && far.live_taps.size() == 1))
-      count = 1;
+    if (far.dilation == convolutions[near].dilation || far.is_empty()) count = 1;
   }
 };
 

@@ -69,6 +69,7 @@ Convolution Convolution::plan(const StageCall& call, int64_t layer, int64_t side
       call.replicate ? call.kernel_size : (call.past.frames + call.batch.longest - 1) / dilation;
   const Range live_taps{max(0, call.anchor - steps), min(call.kernel_size, call.anchor + steps + 1)};
   Convolution best = plan_with(Method::direct, call, dilation, live_taps);
+  // A product that skips nothing begins its sum with the first term, and so needs them all or none.
   best.skips_anchor = may_skip_anchor && (best.skips_padding || live_taps.size() == 1);
   const auto consider = [&](Method method) {
     const Convolution other = plan_with(method, call, dilation, live_taps);

@@ -33,6 +33,7 @@ struct Convolution {
   // replicate padding adds at the ends.
   Convolution transposed() const;
 
+  bool is_empty() const { return skips_anchor && live_taps.size() == 1; }
   int64_t terms() const { return points * groups; }
   // Products of width x width for each frame, with the preparing of the terms counted in.
   double products_per_row(const StageCall& call) const;
@@ -78,9 +79,9 @@ void transform_inputs(Matrices terms, Matrix x, const History& history, const fl
 // Calls body(tiles) on ranges that leave out those for which a term of the direct method is zero padding.
 template <class Body>
 void for_live_tiles(const Convolution& convolution, const Block& block, int64_t term, const Body& body) {
-  if (!convolution.skips_padding) return body(Range{0, block.tiles});
   const int64_t offset = (term - convolution.reach) * convolution.dilation;
   if (offset == 0 && convolution.skips_anchor) return;
+  if (!convolution.skips_padding) return body(Range{0, block.tiles});
   for (int64_t first = 0; first < block.tiles;) {
     const Block::Tile& tile = block.tile[first];
     const int64_t count = min(block.tiles - first, tile.length - tile.frame);

@@ -10,7 +10,7 @@ constexpr int64_t kPanelDepth = 16384 / (kPanelColumns * sizeof(float));
 // it.
 constexpr int kStepsPerPrefetch = 384 / (kTileRows * kTileVectors);
 
-// Columns that are a whole number of tiles, or fewer than one.
+// Columns that tiles of one breadth cover.
 struct Panel {
   Matrix out;
   Left left;

@@ -42,10 +42,10 @@ Projections::Scratch Projections::lay_out_scratch(Arena& arena) const {
   const int64_t frames = most_frames_;
   const int64_t chunk = max(min(channels, kPatchByFrame.channels), call_.softmax * call_.inputs);
   const int64_t deepest = max(round_up(chunk, kPanelColumns), backward * frames);
+  const int64_t packed_frames = round_up(frames, kPanelColumns);  // outward() packs them as columns
   return {.chunk = arena.matrix(chunk, frames),
           .probabilities = arena.matrix(backward * call_.softmax * chunk, frames),
-          .product = arena.matrix(round_up(frames, kPanelColumns),
-                                  max(width, max(kChunkChannels, call_.softmax * chunk))),
+          .product = arena.matrix(packed_frames, max(width, max(kChunkChannels, call_.softmax * chunk))),
           .packed = arena.floats(
               max(deepest * round_up(width, kPanelColumns), min(rows_, kMostUnpackedRows) * channels)),
           .bias = arena.matrix(1, max(channels, width)),

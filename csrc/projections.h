@@ -43,8 +43,8 @@ class Projections {
   // would take lines from the core that is writing the next slot.
   struct Scratch {
     Matrix chunk, probabilities;  // (channels, frames)
-    Matrix product;               // (frames, channels or width)
-    float* packed;                // the right operand of a chunk's product
+    Matrix product;               // (frames, channels or width); in outward(), the packed rows
+    float* packed;                // a chunk of the weight; in write_gradients(), the packed rows
     Matrix bias;
     Matrix sums;          // (channels + 1, width): the weight's gradient, then the inside bias's
     Matrix outside_sums;  // (1, channels)

@@ -20,7 +20,8 @@ void multiply_sparse(Matrix out, Left left, Matrix right, Shape shape, bool accu
                      Prefetcher& prefetcher);
 
 // Whichever of the sparse and the dense product is quicker if that share of `left` is nonzero. The choice
-// never looks at `left`, so no frame can change the rounding of another.
+// never looks at `left`, so no frame can change the rounding of another. If `right` is a weight, `density`
+// comes from density_against().
 void multiply_thinned(Matrix out, Left left, double density, Matrix right, Shape shape, bool accumulate,
                       Prefetcher& prefetcher);
 

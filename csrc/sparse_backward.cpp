@@ -35,7 +35,8 @@ SparseBackward::SparseBackward(const StageCall& call, int64_t layer, Arena& aren
       terms_(arena.matrices(branches_ * call.kernel_size, call.width, call.width)),
       bias_(arena.matrix(1, call.width)) {}
 
-// The two branches share the term of the tap that reads a frame itself.
+// In a backward pass branch i has the dilation of side i. The two share the term of the tap that reads a
+// frame itself.
 int64_t SparseBackward::term_of(int64_t branch, int64_t tap) const {
   return tap == call_.anchor ? tap : branch * call_.kernel_size + tap;
 }

@@ -44,7 +44,7 @@ class Weights {
 
   const Packed& filter() const { return filter_; }
   Matrix plain(int64_t side) const { return plain_[side]; }
-  // Of the convolution as it is run, so folded if the branch is.
+  // Of the convolution as it is run, so folded if the branch is. Only the live taps are set.
   Taps taps(const Branch& branch) const { return layout_.taps(effective(branch)); }
   const float* bias(const Branch& branch) const { return effective(branch)[layout_.bias_row()]; }
   Matrix mix(int64_t side) const { return mix_[side]; }                        // (hidden, output)

@@ -112,7 +112,7 @@ void Worker::compute_output(const Block& block, Matrix x, Matrix out) {
   branch_.residual.forward(out, x, update, weights_.mix_bias(), {block.row, frames}, branch_.index > 0);
 }
 
-void Worker::check_mix() {
+void Worker::choose_densities() {
   if (branch_.folded) return;
   const int64_t width = call_.width;
   const Matrix mix = weights_.mix(branch_.index);
@@ -123,7 +123,7 @@ void Worker::check_mix() {
 }
 
 void Worker::forward(Tiles tiles, Matrix x, Matrix out) {
-  check_mix();
+  choose_densities();
   const auto prefetch = [&](const Block& block, const Block& next) {
     prefetch_outputs(prefetcher_, out, convolution_, block);
     prefetch_inputs(prefetcher_, x, convolution_, next);
@@ -158,7 +158,7 @@ void Worker::backward(Tiles tiles, const BackwardRows& rows, const Sums& sums) {
   const bool folded = branch_.folded;
   const bool needs_hidden = !folded && (call_.form != Form::official || wanted.mix);
   const bool needs_inputs = needs_hidden || wanted.filter;
-  check_mix();
+  choose_densities();
   fill_zero(sums.bias, 1, width);
   fill_zero(sums.mix_bias, 1, width);
 

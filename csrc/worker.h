@@ -40,7 +40,7 @@ class Worker {
  private:
   template <class Prefetch, class Body>
   void for_blocks(Tiles tiles, int64_t next_layer, const Prefetch& prefetch, const Body& body);
-  void check_mix();
+  void choose_densities();
   void read_inputs(const Block& block, Matrix x);
   Matrix term_rows(const Block& block, int64_t term, int64_t tile) const;
   void multiply_terms(const Block& block);
@@ -61,7 +61,7 @@ class Worker {
   Matrix hidden_, update_;    // a row for each output
   Matrices filter_gradient_;  // [term], summed over the blocks so far
   float* zeros_;
-  double mixed_density_, unmixed_density_;  // of what the mix, and its transpose, multiply
+  double mixed_density_ = 1, unmixed_density_ = 1;  // of what the mix, and its transpose, multiply
   Prefetcher prefetcher_;
 };
 

@@ -23,10 +23,12 @@ class LayerParts(NamedTuple):
     dropout: Any
 
 
-def child(module: nn.Module, name: str) -> Any:
-    """`getattr`, which reaches a submodule only after a slow search that fails."""
-    children = module._modules
-    return children[name] if name in children else getattr(module, name)
+def submodule(module: nn.Module, kind: type, name: str) -> Any:
+    """`getattr`, less its slow search for a property or a plain attribute where there can be none."""
+    own = module.__dict__
+    if type(module) is kind and name not in own and name in own["_modules"]:
+        return own["_modules"][name]
+    return getattr(module, name)
 
 
 def are_untouched(modules: Iterable[Any], *kinds: type) -> bool:

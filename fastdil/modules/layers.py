@@ -5,7 +5,7 @@ from torch import Tensor, nn
 
 from fastdil import checks, functional
 from fastdil.checks import Lengths
-from fastdil.modules.fusion import LayerParts, describe
+from fastdil.modules.fusion import LayerParts, describe, submodule
 from fastdil.reference import apply_padding, clear_padding
 from fastdil.spec import DUAL_FORMS, anchor
 
@@ -69,8 +69,9 @@ class DilatedResidualLayer(Layer):
         self.dropout = nn.Dropout(dropout)
 
     def parts(self) -> LayerParts:
-        own = self._modules
-        return LayerParts("residual", self.causal, (own["conv_dilated"],), own["conv_1x1"], own["dropout"])
+        kind = DilatedResidualLayer
+        dilated, mix = submodule(self, kind, "conv_dilated"), submodule(self, kind, "conv_1x1")
+        return LayerParts("residual", self.causal, (dilated,), mix, submodule(self, kind, "dropout"))
 
 
 class DualDilatedLayer(Layer):
@@ -100,6 +101,7 @@ class DualDilatedLayer(Layer):
         self.dropout = nn.Dropout(dropout)
 
     def parts(self) -> LayerParts:
-        own = self._modules
-        dilated = (own["conv_dilated_1"], own["conv_dilated_2"])
-        return LayerParts(self.dual_form, self.causal, dilated, own["conv_fusion"], own["dropout"])
+        kind = DualDilatedLayer
+        dilated = submodule(self, kind, "conv_dilated_1"), submodule(self, kind, "conv_dilated_2")
+        mix, dropout = submodule(self, kind, "conv_fusion"), submodule(self, kind, "dropout")
+        return LayerParts(self.dual_form, self.causal, dilated, mix, dropout)

@@ -8,7 +8,7 @@ from typing_extensions import Unpack
 
 from fastdil import checks
 from fastdil.checks import Lengths
-from fastdil.modules.fusion import are_untouched, call_with_padding, child, has_global_hooks
+from fastdil.modules.fusion import are_untouched, call_with_padding, has_global_hooks
 from fastdil.modules.stages import (
     STAGE_KINDS,
     Prediction_Generation,
@@ -105,7 +105,7 @@ class MultiStageModel(MultiStageModule):
         )
 
     def all_stages(self) -> list[Any]:
-        return [child(self, "stage1"), *child(self, "stages")]
+        return [self.stage1, *self.stages]
 
 
 class MS_TCN2(MultiStageModule):
@@ -137,7 +137,7 @@ class MS_TCN2(MultiStageModule):
         self.Rs = nn.ModuleList(distinct * num_R if share_refinement else distinct)
 
     def all_stages(self) -> list[Any]:
-        return [child(self, "PG"), *child(self, "Rs")]
+        return [self.PG, *self.Rs]
 
     def _load_from_state_dict(
         self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any

@@ -6,7 +6,7 @@ from torch import Tensor, nn
 
 from fastdil import checks, functional
 from fastdil.checks import Lengths
-from fastdil.modules.fusion import LayerParts, are_untouched, call_with_padding, child, describe
+from fastdil.modules.fusion import LayerParts, are_untouched, call_with_padding, describe
 from fastdil.modules.layers import DilatedResidualLayer, DualDilatedLayer, dilated_conv, run_layer
 from fastdil.reference import apply_padding, clear_padding
 from fastdil.spec import DUAL_FORMS, StageOutputs
@@ -103,10 +103,10 @@ class SingleStageModel(StageModule):
         self.conv_out = nn.Conv1d(num_f_maps, num_classes, 1)
 
     def projections(self) -> tuple[Any, Any]:
-        return child(self, "conv_1x1"), child(self, "conv_out")
+        return self.conv_1x1, self.conv_out
 
     def layer_parts(self) -> list[LayerParts] | None:
-        layers = list(child(self, "layers"))
+        layers: list[Any] = list(self.layers)
         if not are_untouched(layers, DilatedResidualLayer, DualDilatedLayer):
             return None
         return [layer.parts() for layer in layers]
@@ -153,12 +153,12 @@ class Prediction_Generation(StageModule):
         self.conv_out = nn.Conv1d(num_f_maps, num_classes, 1)
 
     def projections(self) -> tuple[Any, Any]:
-        return child(self, "conv_1x1_in"), child(self, "conv_out")
+        return self.conv_1x1_in, self.conv_out
 
     def layer_parts(self) -> list[LayerParts]:
-        form, causal, dropout = self.dual_form, self.causal, child(self, "dropout")
-        sides = zip(child(self, "conv_dilated_1"), child(self, "conv_dilated_2"), strict=True)
-        convs = list(zip(sides, child(self, "conv_fusion"), strict=True))
+        form, causal, dropout = self.dual_form, self.causal, self.dropout
+        sides = zip(self.conv_dilated_1, self.conv_dilated_2, strict=True)
+        convs = list(zip(sides, self.conv_fusion, strict=True))
         return [LayerParts(form, causal, dilated, mix, dropout) for dilated, mix in convs[: self.num_layers]]
 
     def run_layers(self, x: Tensor, mask: Tensor | None, lengths: Lengths | None) -> Tensor:

@@ -39,6 +39,10 @@ def replace(module, name, *args, kind=nn.Conv1d, **options):
     setattr(module, name, kind(*args, **options).to(next(module.parameters())))
 
 
+def add_property(module, name, value):
+    module.__class__ = type("Subclass", (type(module),), {name: property(lambda _: value)})
+
+
 EDITS = {
     "weight through .data": lambda m: m.PG.conv_fusion[1].weight.data.mul_(3),
     "transposed weight": lambda m: setattr(
@@ -65,6 +69,13 @@ EDITS = {
         delattr(m.Rs[1], "conv_out"),
         setattr(m.Rs[1], "conv_out", lambda features: features[:, :5]),
     ),
+    "function for a dropout": lambda m: (
+        delattr(m.Rs[1].layers[0], "dropout"),
+        setattr(m.Rs[1].layers[0], "dropout", torch.tanh),
+    ),
+    "attribute over a projection": lambda m: vars(m.Rs[1]).update(conv_out=lambda features: features[:, :5]),
+    "attribute over a convolution": lambda m: vars(m.Rs[1].layers[0]).update(conv_1x1=torch.sin),
+    "property over a convolution": lambda m: add_property(m.Rs[1].layers[0], "conv_1x1", torch.sin),
     "new classes": lambda m: replace(m.Rs[1], "conv_out", 16, 5, 1),
     "no dropout": lambda m: setattr(m.Rs[0].layers[0], "dropout", nn.Tanh()),
     "dropout of everything": lambda m: setattr(m.PG.dropout.train(), "p", 1.0),
