@@ -10,6 +10,7 @@ import torch
 
 MAX_ROUNDS = 15
 TURN_SECONDS = 0.04  # a turn of short steps repeats them for this long
+COLD_SECONDS = 0.25  # the first pass after a pause can lose 5 ms, which would show in a shorter one
 
 
 @dataclass
@@ -21,16 +22,17 @@ class Lane:
     device: torch.device
     samples_ms: list[float] = field(default_factory=list)
     passes: int = 1
+    warms_up: bool = False
 
     def take_turn(self) -> None:
         if self.device.type == "cpu":
             wait_until_idle()
         with self.configured():
-            if self.passes > 1:
+            if self.warms_up:
                 self.run(1)  # refills the caches and wakes the threads
             seconds = self.run(self.passes) / self.passes
-        if not self.samples_ms and self.passes == 1 and seconds < TURN_SECONDS:
-            self.passes = 1 + int(TURN_SECONDS / seconds)
+        if not self.samples_ms and not self.warms_up and seconds < COLD_SECONDS:
+            self.warms_up, self.passes = True, 1 + int(TURN_SECONDS / seconds)
             self.take_turn()
         else:
             self.samples_ms.append(1e3 * seconds / len(self.steps))

@@ -16,5 +16,6 @@ def _leave_torch_as_found():
 def _no_waiting(monkeypatch):
     """Nothing here depends on a time, so the care that timing takes would only slow the tests."""
     monkeypatch.setattr(timing, "TURN_SECONDS", 0.0)
+    monkeypatch.setattr(timing, "COLD_SECONDS", 0.0)
     monkeypatch.setattr(timing.gc, "collect", lambda generation=2: 0)
     monkeypatch.setattr(measure, "forget_earlier_cases", lambda: None)

@@ -32,12 +32,22 @@ def test_rounds_go_on_until_the_budget_is_spent(clock):
 
 def test_a_sample_is_the_mean_step_over_all_lengths(clock, monkeypatch):
     monkeypatch.setattr(timing, "TURN_SECONDS", 0.04)
+    monkeypatch.setattr(timing, "COLD_SECONDS", 0.25)
     steps = [partial(clock.sleep, 0.001), partial(clock.sleep, 0.005)]
     lane = timing.Lane(steps, nullcontext, torch.device("cpu"))
     lane.take_turn()
     lane.take_turn()
     assert lane.passes == 7
     assert lane.samples_ms == pytest.approx([3, 3])
+
+
+@pytest.mark.parametrize(("seconds", "sample_ms"), [(0.1, 100), (1, 1005)])
+def test_only_a_long_pass_is_timed_cold(clock, monkeypatch, seconds, sample_ms):
+    monkeypatch.setattr(timing, "COLD_SECONDS", 0.25)
+    costs = iter([seconds + 0.005, seconds + 0.005, seconds])
+    lane = timing.Lane([lambda: clock.sleep(next(costs))], nullcontext, torch.device("cpu"))
+    lane.take_turn()
+    assert lane.samples_ms == pytest.approx([sample_ms])
 
 
 def test_a_turn_waits_for_spinning_threads(clock):
