@@ -138,6 +138,15 @@ def test_many_features_are_projected_from_any_layout(each_set, threads, layout, 
     assert_agree(case.fused("cpu"), case.plain())
 
 
+@pytest.mark.parametrize("step", [2, 3, 17])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_every_nth_frame_gives_the_bits_of_a_dense_copy(each_set, dtype, step):
+    case = large_case(whole_stage("residual", [1]), 2, 100 * step + 1, 16)
+    x, parameters = case.x.to(dtype)[..., ::step], [parameter.to(dtype) for parameter in case.parameters]
+    strided, dense = (functional.stage(one, case.spec, parameters).logits for one in (x, x.contiguous()))
+    assert torch.equal(strided, dense)
+
+
 @pytest.mark.parametrize("frames", [5, 300])
 def test_a_layer_that_is_run_again_for_the_backward_pass_repeats_its_dropout(best_set, frames):
     case = large_case(whole_stage("residual", [1, 2, 4], dropout=0.5), 1, frames, 32)
