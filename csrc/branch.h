@@ -13,28 +13,6 @@
 
 namespace fastdil::FASTDIL_ISA {
 
-// The branches of one layer.
-struct Branches {
-  int64_t count;
-  int64_t near = 0;  // the side with the smaller dilation, if folded
-  Convolution convolutions[2];
-
-  Branches(const StageCall& call, int64_t layer, bool folded) : count(convs_per_layer(call)) {
-    if (folded) near = dilation_of(call, layer, 1) < dilation_of(call, layer, 0);
-    for (int64_t side = 0; side < count; ++side) {
-      convolutions[side] =
-          Convolution::plan(call, layer, side, folded && !call.parameter_gradients && side != near);
-    }
-    if (!folded) return;
-    const Convolution& far = convolutions[1 - near];
-    if (far.dilation == convolutions[near].dilation || far.is_empty()) count = 1;
-  }
-};
-
-inline int64_t count_branches(const StageCall& call, int64_t layer, bool folded) {
-  return Branches(call, layer, folded).count;
-}
-
 struct Branch {
   int64_t layer, index;
   bool folded, is_last, is_alone;
@@ -42,17 +20,51 @@ struct Branch {
   Range sides;   // those that it has any tap of
   Convolution convolution;
   Residual residual;
+};
 
-  Branch(const StageCall& call, int64_t layer, int64_t index, bool folded)
-      : layer(layer), index(index), folded(folded), residual(call, layer) {
-    const Branches branches(call, layer, folded);
-    is_last = index + 1 == branches.count;
-    is_alone = branches.count == 1;
-    side = is_alone ? branches.near : index;
-    convolution = branches.convolutions[side];
-    const bool has_both = folded && (is_alone || branches.convolutions[1 - side].skips_anchor);
-    sides = has_both ? Range{0, 2} : Range{side, side + 1};
+// The branches of one layer. Their number is known only once both convolutions are planned.
+class Branches {
+ public:
+  Branches(const StageCall& call, int64_t layer, bool folded)
+      : call_(call),
+        layer_(layer),
+        folded_(folded),
+        near_(folded && dilation_of(call, layer, 1) < dilation_of(call, layer, 0)),
+        count_(convs_per_layer(call)) {
+    for (int64_t side = 0; side < count_; ++side) {
+      convolutions_[side] =
+          Convolution::plan(call, layer, side, folded && !call.parameter_gradients && side != near_);
+    }
+    if (!folded) return;
+    const Convolution& far = convolutions_[1 - near_];
+    if (far.dilation == convolutions_[near_].dilation || far.is_empty()) count_ = 1;
   }
+
+  int64_t layer() const { return layer_; }
+  int64_t size() const { return count_; }
+
+  Branch operator[](int64_t index) const {
+    const bool is_alone = count_ == 1;
+    const int64_t side = is_alone ? near_ : index;
+    const bool has_both = folded_ && (is_alone || convolutions_[1 - side].skips_anchor);
+    return {.layer = layer_,
+            .index = index,
+            .folded = folded_,
+            .is_last = index + 1 == count_,
+            .is_alone = is_alone,
+            .side = side,
+            .sides = has_both ? Range{0, 2} : Range{side, side + 1},
+            .convolution = convolutions_[side],
+            .residual = Residual(call_, layer_)};
+  }
+
+ private:
+  const StageCall& call_;
+  const int64_t layer_;
+  const bool folded_;
+  const int64_t near_;  // the side with the smaller dilation, if folded
+  int64_t count_;
+  Convolution convolutions_[2];
 };
 
 // Which of a branch's gradients a backward pass has to find.

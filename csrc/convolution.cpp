@@ -56,7 +56,7 @@ double Convolution::products_per_row(const StageCall& call) const {
   double products = 0;
   for (int64_t term = 0; term < terms(); ++term) {
     const bool skipped = skips_anchor && term == reach;
-    const int64_t live = skipped ? 0 : frames_reaching(0, length, length, (term - reach) * dilation).size();
+    const int64_t live = skipped ? 0 : frames_reaching(0, length, length, offset_of(term)).size();
     // Rows that are read in place save their transform.
     products += batch.size * (skips_padding ? 0.9 * live : tiles) + preparing;
   }

@@ -34,6 +34,8 @@ struct Convolution {
   Convolution transposed() const;
 
   bool is_empty() const { return skips_anchor && live_taps.size() == 1; }
+  // How many frames ahead a term of the direct method reads.
+  int64_t offset_of(int64_t term) const { return (term - reach) * dilation; }
   int64_t terms() const { return points * groups; }
   // Products of width x width for each frame, with the preparing of the terms counted in.
   double products_per_row(const StageCall& call) const;
@@ -79,7 +81,7 @@ void transform_inputs(Matrices terms, Matrix x, const History& history, const fl
 // Calls body(tiles) on ranges that leave out those for which a term of the direct method is zero padding.
 template <class Body>
 void for_live_tiles(const Convolution& convolution, const Block& block, int64_t term, const Body& body) {
-  const int64_t offset = (term - convolution.reach) * convolution.dilation;
+  const int64_t offset = convolution.offset_of(term);
   if (offset == 0 && convolution.skips_anchor) return;
   if (!convolution.skips_padding) return body(Range{0, block.tiles});
   for (int64_t first = 0; first < block.tiles;) {

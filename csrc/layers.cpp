@@ -17,8 +17,9 @@ int64_t least_rows_per_slot(const StageCall& call) {
 int64_t count_most_terms(const StageCall& call) {
   int64_t most = 0;
   for (int64_t layer = 0; layer < call.depth; ++layer) {
-    for (int64_t index = 0; index < count_branches(call, layer, folding_pays(call)); ++index) {
-      most = max(most, Branch(call, layer, index, folding_pays(call)).convolution.terms());
+    const Branches branches(call, layer, folding_pays(call));
+    for (int64_t index = 0; index < branches.size(); ++index) {
+      most = max(most, branches[index].convolution.terms());
     }
   }
   return most;
@@ -41,14 +42,15 @@ Layers::Layers(const StageCall& call, Arena& arena, const Arena& lent)
   const Slot measured = lay_out_slot(Arena(nullptr));
   Arena largest(nullptr);
   for (int64_t layer = 0; layer < call.depth; ++layer) {
-    for (int64_t index = 0; index < count_branches(call, layer, folding_.folded); ++index) {
-      const Branch branch(call, layer, index, folding_.folded);
+    const Branches branches(call, layer, folding_.folded);
+    for (int64_t index = 0; index < branches.size(); ++index) {
+      const Branch branch = branches[index];
       Arena rest = measured.rest;
       Worker(call, branch, branch.convolution, measured.weights, rest);
       largest.skip_past(rest);
     }
     Arena rest = measured.rest;
-    if (folding_.folded && call.parameter_gradients) SparseBackward(call, layer, rest);
+    if (folding_.folded && call.parameter_gradients) SparseBackward(call, branches, rest);
     largest.skip_past(rest);
   }
   slots_ = SlotArenas(arena, threads_.count, largest);
@@ -82,8 +84,8 @@ void Layers::fold_ahead() {
   parallel(threads_, split, [&](int64_t slot, Range) {
     Weights weights = slot_at(slot).weights;
     for (Range item; (item = dealer.take(slot)).size() > 0;) {
-      const int64_t layer = item.begin / 2, index = item.begin % 2;
-      if (index < count_branches(call_, layer, true)) weights.fold_ahead(Branch(call_, layer, index, true));
+      const Branches branches(call_, item.begin / 2, true);
+      if (item.begin % 2 < branches.size()) weights.fold_ahead(branches[item.begin % 2]);
     }
   });
 }
@@ -111,8 +113,9 @@ int64_t Layers::run_pass(const Branch& branch, const Convolution& convolution, S
 
 void Layers::forward(int64_t layer, Matrix x, Matrix out) {
   fold_ahead();
-  for (int64_t index = 0; index < count_branches(call_, layer, folding_.folded); ++index) {
-    const Branch branch(call_, layer, index, folding_.folded);
+  const Branches branches(call_, layer, folding_.folded);
+  for (int64_t index = 0; index < branches.size(); ++index) {
+    const Branch branch = branches[index];
     run_pass(
         branch, branch.convolution, Sharing::helped, [&](Weights& weights) { weights.load(branch, true); },
         [&](Worker& worker, Tiles tiles, const Sums&) { worker.forward(tiles, x, out); });
@@ -121,24 +124,22 @@ void Layers::forward(int64_t layer, Matrix x, Matrix out) {
 
 void Layers::backward(int64_t layer, const LayerBackward& pass) {
   fold_ahead();
-  if (folding_.folded && SparseBackward::suits(call_, layer)) return sparse_backward(layer, pass);
-  const int64_t branches = count_branches(call_, layer, folding_.folded);
-  for (int64_t index = 0; index < branches; ++index) {
-    branch_backward(Branch(call_, layer, index, folding_.folded), pass);
-  }
-  for (int64_t index = 0; pass.propagate && index < branches; ++index) {
-    propagate(Branch(call_, layer, index, folding_.folded), hidden_gradient_[index], pass.gradient);
+  const Branches branches(call_, layer, folding_.folded);
+  if (folding_.folded && SparseBackward::suits(call_, branches)) return sparse_backward(branches, pass);
+  for (int64_t index = 0; index < branches.size(); ++index) branch_backward(branches[index], pass);
+  for (int64_t index = 0; pass.propagate && index < branches.size(); ++index) {
+    propagate(branches[index], hidden_gradient_[index], pass.gradient);
   }
 }
 
-void Layers::sparse_backward(int64_t layer, const LayerBackward& pass) {
-  const int64_t width = call_.width, branches = count_branches(call_, layer, true);
-  const int64_t copy_work = branches * call_.kernel_size * width * kWorkPerCopy;
+void Layers::sparse_backward(const Branches& branches, const LayerBackward& pass) {
+  const int64_t width = call_.width;
+  const int64_t copy_work = branches.size() * call_.kernel_size * width * kWorkPerCopy;
   const Matrix update = hidden_gradient_[0];
   Slot first = slot_at(0);
-  SparseBackward total(call_, layer, first.rest);
+  SparseBackward total(call_, branches, first.rest);
   const auto load = [&](Weights& weights) {
-    for (int64_t index = 0; index < branches; ++index) weights.load(Branch(call_, layer, index, true), false);
+    for (int64_t index = 0; index < branches.size(); ++index) weights.load(branches[index], false);
   };
 
   const Split split(threads_, call_.batch.rows, 1, total.work_per_row());
@@ -146,14 +147,14 @@ void Layers::sparse_backward(int64_t layer, const LayerBackward& pass) {
   parallel(threads_, split, [&](int64_t index, Range rows) {
     Slot slot = slot_at(index);
     if (!shares_weights_) load(slot.weights);
-    SparseBackward(call_, layer, slot.rest).sum_gradients(rows, pass, update);
+    SparseBackward(call_, branches, slot.rest).sum_gradients(rows, pass, update);
   });
   for_weight_chunks(call_.threads, width, split.slots * copy_work, [&](Range channels, int64_t) {
     total.add_slots(channels, slots_.spacing(), split.slots);
   });
-  for (int64_t index = 0; index < branches; ++index) {
-    const Branch branch(call_, layer, index, true);
-    for_weight_chunks(call_.threads, width, copy_work / branches,
+  for (int64_t index = 0; index < branches.size(); ++index) {
+    const Branch branch = branches[index];
+    for_weight_chunks(call_.threads, width, copy_work / branches.size(),
                       [&](Range channels, int64_t) { total.collect(branch, first.sums, channels); });
     weight_gradients_.write(branch, first.weights, first.sums, 0, 1);
   }
@@ -166,7 +167,7 @@ void Layers::sparse_backward(int64_t layer, const LayerBackward& pass) {
   Dealer dealer(split, SparseBackward::kPropagatedRows, Sharing::helped);
   parallel(threads_, split, [&](int64_t index, Range) {
     Slot slot = slot_at(index);
-    SparseBackward own(call_, layer, slot.rest);
+    SparseBackward own(call_, branches, slot.rest);
     if (!shares_weights_) own.load_filters(slot.weights, {0, width});
     own.propagate(dealer, index, shares_weights_ ? total : own, update, pass.gradient);
   });

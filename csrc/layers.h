@@ -28,7 +28,7 @@ class Layers {
   template <class Prepare, class Body>
   int64_t run_pass(const Branch& branch, const Convolution& convolution, Sharing sharing,
                    const Prepare& prepare, const Body& body);
-  void sparse_backward(int64_t layer, const LayerBackward& pass);
+  void sparse_backward(const Branches& branches, const LayerBackward& pass);
   void branch_backward(const Branch& branch, const LayerBackward& pass);
   void propagate(const Branch& branch, Matrix hidden_gradient, Matrix gradient);
   void propagate_padding(const Branch& branch, Matrix hidden_gradient, Matrix gradient);

@@ -11,28 +11,27 @@ Range rows_reaching(const Batch& batch, const Run& run, int64_t offset) {
 
 }  // namespace
 
-bool SparseBackward::suits(const StageCall& call, int64_t layer) {
+bool SparseBackward::suits(const StageCall& call, const Branches& branches) {
   Arena counted(nullptr);
-  const SparseBackward sparse(call, layer, counted);
+  const SparseBackward sparse(call, branches, counted);
   double dense_cost = 0;
-  for (int64_t index = 0; index < sparse.branches_; ++index) {
-    dense_cost += Branch(call, layer, index, true).convolution.products_per_row(call);
+  for (int64_t index = 0; index < branches.size(); ++index) {
+    dense_cost += branches[index].convolution.products_per_row(call);
   }
   const int64_t length = ceil_div(call.batch.rows, call.batch.size);
   double taps = 0;
   sparse.for_terms(
       [&](int64_t, int64_t offset) { taps += frames_reaching(0, length, length, offset).size(); });
   return !call.replicate &&
-         taps / length * sparse_cost(call.width, call.width, update_density(call, layer)) < dense_cost;
+         taps / length * sparse_cost(call.width, call.width, update_density(call, branches.layer())) <
+             dense_cost;
 }
 
-SparseBackward::SparseBackward(const StageCall& call, int64_t layer, Arena& arena)
+SparseBackward::SparseBackward(const StageCall& call, const Branches& branches, Arena& arena)
     : call_(call),
-      layer_(layer),
-      branches_(count_branches(call, layer, true)),
-      wants_filters_(Wanted(call, Branch(call, layer, 0, true)).filter ||
-                     Wanted(call, Branch(call, layer, branches_ - 1, true)).filter),
-      terms_(arena.matrices(branches_ * call.kernel_size, call.width, call.width)),
+      branches_(branches),
+      wants_filters_(Wanted(call, branches[0]).filter || Wanted(call, branches[branches.size() - 1]).filter),
+      terms_(arena.matrices(branches.size() * call.kernel_size, call.width, call.width)),
       bias_(arena.matrix(1, call.width)) {}
 
 // In a backward pass branch i has the dilation of side i. The two share the term of the tap that reads a
@@ -44,9 +43,9 @@ int64_t SparseBackward::term_of(int64_t branch, int64_t tap) const {
 // Calls body(term, how many frames ahead it reads) on those that read more than padding.
 template <class Body>
 void SparseBackward::for_terms(const Body& body) const {
-  for (int64_t branch = 0; branch < branches_; ++branch) {
+  for (int64_t branch = 0; branch < branches_.size(); ++branch) {
     for (int64_t tap = 0; tap < call_.kernel_size; ++tap) {
-      const int64_t offset = (tap - call_.anchor) * dilation_of(call_, layer_, branch);
+      const int64_t offset = (tap - call_.anchor) * dilation_of(call_, branches_.layer(), branch);
       if ((branch == 0 || offset != 0) && max(offset, -offset) < call_.batch.longest) {
         body(term_of(branch, tap), offset);
       }
@@ -72,7 +71,7 @@ void SparseBackward::prefetch_taps(Matrix matrix, Range rows, int64_t direction)
 
 void SparseBackward::sum_gradients(Range rows, const LayerBackward& pass, Matrix update) {
   const int64_t width = call_.width;
-  const Residual residual(call_, layer_);
+  const Residual residual(call_, branches_.layer());
   fill_zero(bias_, 1, width);
   for_spans(call_.batch, rows, kSparseSide, [&](const Span& span) {
     static_assert(kSparseSide <= ConsecutiveRows::kMost);
@@ -130,8 +129,8 @@ void SparseBackward::collect(const Branch& branch, const Sums& sums, Range chann
 
 void SparseBackward::load_filters(const Weights& weights, Range channels) {
   const int64_t width = call_.width, count = channels.size();
-  for (int64_t index = 0; index < branches_; ++index) {
-    const Branch branch(call_, layer_, index, true);
+  for (int64_t index = 0; index < branches_.size(); ++index) {
+    const Branch branch = branches_[index];
     for (int64_t tap = branch.convolution.live_taps.begin; tap < branch.convolution.live_taps.end; ++tap) {
       const View filter = View(weights.taps(branch)[tap]).transposed().from(channels.begin);
       const int64_t own = index * call_.kernel_size + tap, shared = term_of(index, tap);

@@ -12,9 +12,9 @@ namespace fastdil::FASTDIL_ISA {
 
 class SparseBackward {
  public:
-  static bool suits(const StageCall& call, int64_t layer);
+  static bool suits(const StageCall& call, const Branches& branches);
 
-  SparseBackward(const StageCall& call, int64_t layer, Arena& arena);
+  SparseBackward(const StageCall& call, const Branches& branches, Arena& arena);
 
   // In multiply-adds, for either pass.
   int64_t work_per_row() const { return ceil_div(count_terms() * call_.width * call_.width, 2); }
@@ -46,7 +46,7 @@ class SparseBackward {
   void prefetch_taps(Matrix matrix, Range rows, int64_t direction);
 
   const StageCall& call_;
-  const int64_t layer_, branches_;
+  const Branches& branches_;
   const bool wants_filters_;
   Matrices terms_;  // [term] (output channel, input channel): a filter's tap, or its gradient
   Matrix bias_;

@@ -71,7 +71,7 @@ void Worker::read_inputs(const Block& block, Matrix x) {
 
 Matrix Worker::term_rows(const Block& block, int64_t term, int64_t tile) const {
   if (!convolution_.skips_padding) return terms_[term].from(tile);
-  return inputs_.from(block.tile[tile].row + (term - convolution_.reach) * convolution_.dilation);
+  return inputs_.from(block.tile[tile].row + convolution_.offset_of(term));
 }
 
 // points_ from the terms.
@@ -112,18 +112,12 @@ void Worker::compute_output(const Block& block, Matrix x, Matrix out) {
   branch_.residual.forward(out, x, update, weights_.mix_bias(), {block.row, frames}, branch_.index > 0);
 }
 
-void Worker::choose_densities() {
-  if (branch_.folded) return;
-  const int64_t width = call_.width;
-  const Matrix mix = weights_.mix(branch_.index);
-  mixed_density_ = density_against(hidden_density(call_), mix, width, width);
-  if (call_.parameter_gradients) {
-    unmixed_density_ = density_against(update_density(call_, branch_.layer), mix, width, width);
-  }
+double Worker::density_against_mix(double density) const {
+  return branch_.folded ? 1 : density_against(density, weights_.mix(branch_.index), call_.width, call_.width);
 }
 
 void Worker::forward(Tiles tiles, Matrix x, Matrix out) {
-  choose_densities();
+  mixed_density_ = density_against_mix(hidden_density(call_));
   const auto prefetch = [&](const Block& block, const Block& next) {
     prefetch_outputs(prefetcher_, out, convolution_, block);
     prefetch_inputs(prefetcher_, x, convolution_, next);
@@ -158,7 +152,8 @@ void Worker::backward(Tiles tiles, const BackwardRows& rows, const Sums& sums) {
   const bool folded = branch_.folded;
   const bool needs_hidden = !folded && (call_.form != Form::official || wanted.mix);
   const bool needs_inputs = needs_hidden || wanted.filter;
-  choose_densities();
+  if (rows.out) mixed_density_ = density_against_mix(hidden_density(call_));
+  unmixed_density_ = density_against_mix(update_density(call_, branch_.layer));
   fill_zero(sums.bias, 1, width);
   fill_zero(sums.mix_bias, 1, width);
 

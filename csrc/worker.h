@@ -40,7 +40,7 @@ class Worker {
  private:
   template <class Prefetch, class Body>
   void for_blocks(Tiles tiles, int64_t next_layer, const Prefetch& prefetch, const Body& body);
-  void choose_densities();
+  double density_against_mix(double density) const;
   void read_inputs(const Block& block, Matrix x);
   Matrix term_rows(const Block& block, int64_t term, int64_t tile) const;
   void multiply_terms(const Block& block);

@@ -66,7 +66,7 @@ class Stream:
 
     def _start(self, chunk: Tensor) -> None:
         plan = self._plan = _Plan(self.model)
-        autocast = torch.is_autocast_enabled(chunk.device.type)
+        autocast = torch.is_autocast_enabled(backends.device_type(chunk))
         x = chunk
         for spec, parameters in plan.stages:
             checks.check_stage(spec)

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from fastdil.checks import check_choice
-from fastdil.spec import LossCall, Stage, StageCall, StageGradients, StageOutputs, anchor
+from fastdil.spec import LossCall, Stage, StageCall, StageGradients, StageOutputs
 
 _EXTENSION = "fastdil.backends._cpu"
 _extension: Any = import_module(_EXTENSION) if find_spec(_EXTENSION) else None
@@ -150,15 +150,14 @@ class ChunkedStage:
 def _describe(
     stage: Stage, parameters: Sequence[Tensor], dilations: Sequence[int], seed: Tensor | None
 ) -> tuple[Any, ...]:
-    form, _, dropout, size, causal, replicate, softmax, project_in, project_out, _ = stage
     width, inputs, _ = parameters[0].shape
     return (
-        (_FORMS[form], len(dropout), size, anchor(size, causal)),
-        (causal, replicate, softmax, project_in, project_out),
+        (_FORMS[stage.form], stage.depth, stage.kernel_size, stage.anchor),
+        (stage.causal, stage.replicate, stage.softmax, stage.project_in, stage.project_out),
         (inputs, width, parameters[-1].numel()),
         (
             pack("q" * len(dilations), *dilations),
-            pack("d" * len(dropout), *dropout),
+            pack("d" * stage.depth, *stage.dropout),
             0 if seed is None else seed.item(),
         ),
         (pack("Q" * len(parameters), *map(Tensor.data_ptr, parameters)), _DTYPES[parameters[0].dtype]),

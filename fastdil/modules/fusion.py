@@ -94,8 +94,19 @@ def describe(
     if found is None:
         return None
     rates = [dropout.p if dropout.training else 0.0 for dropout in dropouts]
-    stage = Stage(form, found[0], rates, size, causal, False, softmax, projected, projected, return_features)
-    return stage, found[1]
+    dilations, parameters = found
+    stage = Stage(
+        form,
+        dilations,
+        rates,
+        size,
+        causal,
+        softmax=softmax,
+        project_in=projected,
+        project_out=projected,
+        return_features=return_features,
+    )
+    return stage, parameters
 
 
 def _read_convolutions(convs: list[Any], roles: list[_Role]) -> tuple[list[int], list[Tensor]] | None:
