@@ -60,8 +60,8 @@ def evaluate(
 ) -> None:
     """Print F1@{10,25,50}, Edit and Acc."""
     from fastdil.workflow import evaluation
-    from fastdil.workflow.alignment import official_sample_rate
-    from fastdil.workflow.dataset import DataFolder
+    from fastdil.workflow.data.alignment import official_sample_rate
+    from fastdil.workflow.data.folder import DataFolder
     from fastdil.workflow.metrics import mean_scores, scores_of
 
     if split == ALL_SPLITS:

@@ -8,7 +8,7 @@ from typer import Argument, Context, Option
 from fastdil.cli.options import ALL_SPLITS, Background, Data, Device, given_settings, split_option
 from fastdil.cli.output import show_scores
 from fastdil.workflow.reporting import log
-from fastdil.workflow.settings import DualForm, LossName, ModelName, RefinerSettings, Settings
+from fastdil.workflow.runs.settings import DualForm, LossName, ModelName, RefinerSettings, Settings
 
 
 def _model(help_text: str, *names: str, **more: Any) -> Any:

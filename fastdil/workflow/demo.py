@@ -4,7 +4,7 @@ from pathlib import Path
 
 import numpy as np
 
-from fastdil.workflow.dataset import DataFolder
+from fastdil.workflow.data.folder import DataFolder
 from fastdil.workflow.files import PathLike, replacing, write_text
 from fastdil.workflow.metrics import Scores
 from fastdil.workflow.plotting import plot

@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from fastdil.workflow import runs
-from fastdil.workflow.alignment import length_mismatch, nearly_equal, report_cuts
-from fastdil.workflow.dataset import DataFolder, split_folder
+from fastdil.workflow.data.alignment import length_mismatch, nearly_equal, report_cuts
+from fastdil.workflow.data.folder import DataFolder, split_folder
+from fastdil.workflow.data.labels import Labels, canonical, read_prediction
 from fastdil.workflow.files import PathLike
-from fastdil.workflow.labels import Labels, canonical, read_prediction
 from fastdil.workflow.metrics import Scores, Tally, scores_of, tally
 from fastdil.workflow.reporting import InputError
 

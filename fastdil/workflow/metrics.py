@@ -8,7 +8,7 @@ import numpy as np
 from rapidfuzz.distance import Levenshtein
 
 from fastdil.intervals import overlaps, runs_of
-from fastdil.workflow.labels import Labels
+from fastdil.workflow.data.labels import Labels
 
 OVERLAPS = (10, 25, 50)
 

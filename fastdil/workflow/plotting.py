@@ -16,10 +16,10 @@ from matplotlib.patches import Patch
 from matplotlib.textpath import text_to_path
 
 from fastdil.intervals import runs_of
-from fastdil.workflow.dataset import DataFolder, video_name
+from fastdil.workflow.data.folder import DataFolder, video_name
+from fastdil.workflow.data.labels import Labels
 from fastdil.workflow.evaluation import background_indices, find_predictions, matching_prediction
 from fastdil.workflow.files import PathLike, replacing
-from fastdil.workflow.labels import Labels
 from fastdil.workflow.reporting import InputError, log, printable
 
 DEFAULT_VIDEOS = 6

@@ -10,13 +10,13 @@ import numpy as np
 
 from fastdil.intervals import runs_of
 from fastdil.workflow import runs
-from fastdil.workflow.alignment import Sampling, find_already_sampled, official_sample_rate
-from fastdil.workflow.dataset import DataFolder, is_file_name
-from fastdil.workflow.features import FeatureFile, map_array, orient
+from fastdil.workflow.data.alignment import Sampling, find_already_sampled, official_sample_rate
+from fastdil.workflow.data.features import FeatureFile, map_array, orient
+from fastdil.workflow.data.folder import DataFolder, is_file_name
+from fastdil.workflow.data.labels import PREDICTION_HEADER, check_same_classes, read_mapping, write_prediction
 from fastdil.workflow.files import PathLike, read_lines, write_json
-from fastdil.workflow.labels import PREDICTION_HEADER, check_same_classes, read_mapping, write_prediction
-from fastdil.workflow.processes import choose_device
 from fastdil.workflow.reporting import InputError, log
+from fastdil.workflow.runs.processes import choose_device
 from fastdil.workflow.segmenter import Segmentation, load_official, load_run
 
 _SEGMENTS_HEADER = '[\n {\n  "start": 0,'  # how `write_json` begins any `describe_segments`

@@ -15,19 +15,19 @@ from fastdil.intervals import Runs, runs_of
 from fastdil.refiner.matching import match, segment_loss
 from fastdil.refiner.segments import pack
 from fastdil.workflow import runs
-from fastdil.workflow.checkpoints import read_tensors, write_tensors
-from fastdil.workflow.dataset import DataFolder
+from fastdil.workflow.data.folder import DataFolder
+from fastdil.workflow.data.loading import FeatureLoader
+from fastdil.workflow.data.videos import Video
 from fastdil.workflow.files import PathLike
-from fastdil.workflow.fitting import Task, Trainer, check_not_past, reseed
-from fastdil.workflow.jobs import Job, make_job, run_all_splits, score_run, start_run, videos_of_run
-from fastdil.workflow.loading import FeatureLoader
 from fastdil.workflow.metrics import Scores
-from fastdil.workflow.processes import Team, joined_team
 from fastdil.workflow.reporting import InputError
+from fastdil.workflow.runs.checkpoints import read_tensors, write_tensors
+from fastdil.workflow.runs.fitting import Task, Trainer, check_not_past, reseed
+from fastdil.workflow.runs.jobs import Job, make_job, run_all_splits, score_run, start_run, videos_of_run
+from fastdil.workflow.runs.processes import Team, joined_team
+from fastdil.workflow.runs.settings import RefinerSettings
 from fastdil.workflow.segmenter import Segmenter, build_refiner, load_backbone
-from fastdil.workflow.settings import RefinerSettings
 from fastdil.workflow.training import backbone_trainer
-from fastdil.workflow.videos import Video
 
 SNAPSHOTS = 10  # of each fold's backbone, evenly spaced over its epochs
 

@@ -11,13 +11,19 @@ from torch import Tensor, nn
 
 from fastdil import TemporalSegmentTransformer
 from fastdil.workflow import runs
-from fastdil.workflow.alignment import Sampling
-from fastdil.workflow.checkpoints import Weights, build_backbone, load_weights, read_official, read_tensors
-from fastdil.workflow.features import FeatureFile
+from fastdil.workflow.data.alignment import Sampling
+from fastdil.workflow.data.features import FeatureFile
+from fastdil.workflow.data.labels import Labels, read_mapping
+from fastdil.workflow.data.loading import FeatureLoader
 from fastdil.workflow.files import PathLike
-from fastdil.workflow.labels import Labels, read_mapping
-from fastdil.workflow.loading import FeatureLoader
 from fastdil.workflow.reporting import InputError, log, with_progress
+from fastdil.workflow.runs.checkpoints import (
+    Weights,
+    build_backbone,
+    load_weights,
+    read_official,
+    read_tensors,
+)
 
 
 class Segmentation(NamedTuple):

@@ -11,19 +11,19 @@ from torch import Tensor, nn
 
 from fastdil import SegmentationLoss
 from fastdil.workflow import runs
-from fastdil.workflow.alignment import official_sample_rate
-from fastdil.workflow.checkpoints import build_backbone
-from fastdil.workflow.dataset import DataFolder
+from fastdil.workflow.data.alignment import official_sample_rate
+from fastdil.workflow.data.folder import DataFolder
+from fastdil.workflow.data.loading import FeatureLoader, pad_batch
+from fastdil.workflow.data.videos import Split, Video, load_split
 from fastdil.workflow.files import PathLike
-from fastdil.workflow.fitting import Task, Trainer, check_not_past, reseed
-from fastdil.workflow.jobs import Job, make_job, run_all_splits, score_run, start_run, videos_of_run
-from fastdil.workflow.loading import FeatureLoader, pad_batch
 from fastdil.workflow.metrics import Scores
-from fastdil.workflow.processes import Team, joined_team
 from fastdil.workflow.reporting import InputError, log
+from fastdil.workflow.runs.checkpoints import build_backbone
+from fastdil.workflow.runs.fitting import Task, Trainer, check_not_past, reseed
+from fastdil.workflow.runs.jobs import Job, make_job, run_all_splits, score_run, start_run, videos_of_run
+from fastdil.workflow.runs.processes import Team, joined_team
+from fastdil.workflow.runs.settings import Settings
 from fastdil.workflow.segmenter import Segmenter
-from fastdil.workflow.settings import Settings
-from fastdil.workflow.videos import Split, Video, load_split
 
 PADDING_LABEL = -100
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from fastdil.workflow import fitting
+from fastdil.workflow.runs import fitting
 
 CLASSES = ["background", "cut", "mélanger", "pour"]
 FEATURE_DIM = 6

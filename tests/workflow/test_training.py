@@ -6,12 +6,12 @@ import pytest
 import torch
 
 from fastdil import MS_TCN2, MultiStageModel, SegmentationLoss
-from fastdil.workflow.checkpoints import build_backbone
-from fastdil.workflow.dataset import DataFolder
+from fastdil.workflow.data.folder import DataFolder
 from fastdil.workflow.evaluation import evaluate
-from fastdil.workflow.fitting import reseed
+from fastdil.workflow.runs.checkpoints import build_backbone
+from fastdil.workflow.runs.fitting import reseed
+from fastdil.workflow.runs.settings import Settings
 from fastdil.workflow.segmenter import load_run
-from fastdil.workflow.settings import Settings
 from fastdil.workflow.training import train
 from tests.workflow.support import (
     FRAMES,

@@ -9,11 +9,11 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import fastdil
-from fastdil.workflow.alignment import Sampling
-from fastdil.workflow.dataset import split_folder
+from fastdil.workflow.data.alignment import Sampling
+from fastdil.workflow.data.folder import split_folder
 from fastdil.workflow.files import PARTIAL_FILES, read_lines, write_json
 from fastdil.workflow.reporting import InputError
-from fastdil.workflow.settings import RefinerSettings, Schedule, Settings, option
+from fastdil.workflow.runs.settings import RefinerSettings, Schedule, Settings, option
 
 FORMAT = 1
 

@@ -4,8 +4,8 @@ import re
 from functools import cached_property
 from pathlib import Path
 
+from fastdil.workflow.data.labels import Labels, read_ground_truth, read_mapping
 from fastdil.workflow.files import PathLike, read_lines
-from fastdil.workflow.labels import Labels, read_ground_truth, read_mapping
 from fastdil.workflow.reporting import InputError
 
 

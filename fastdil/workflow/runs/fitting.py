@@ -13,13 +13,13 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from fastdil.workflow import runs
-from fastdil.workflow.checkpoints import load_weights, read_tensors, write_tensors
+from fastdil.workflow.data.loading import FeatureLoader
+from fastdil.workflow.data.videos import Video
 from fastdil.workflow.files import write_text
-from fastdil.workflow.loading import FeatureLoader
-from fastdil.workflow.processes import Team
 from fastdil.workflow.reporting import InputError, log, with_progress
-from fastdil.workflow.settings import Schedule
-from fastdil.workflow.videos import Video
+from fastdil.workflow.runs.checkpoints import load_weights, read_tensors, write_tensors
+from fastdil.workflow.runs.processes import Team
+from fastdil.workflow.runs.settings import Schedule
 
 CHECK_EVERY = 64  # steps between reads of the losses, each of which waits for the GPU
 CHECKPOINT_SECONDS = 2.0  # epochs shorter than this share a checkpoint, which would outweigh them

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from fastdil.workflow.alignment import (
+from fastdil.workflow.data.alignment import (
     ALREADY_SAMPLED,
     Sampling,
     find_already_sampled,
@@ -13,9 +13,9 @@ from fastdil.workflow.alignment import (
     nearly_equal,
     report_cuts,
 )
-from fastdil.workflow.dataset import DataFolder
-from fastdil.workflow.features import FeatureFile, map_array, orient
-from fastdil.workflow.labels import Labels
+from fastdil.workflow.data.features import FeatureFile, map_array, orient
+from fastdil.workflow.data.folder import DataFolder
+from fastdil.workflow.data.labels import Labels
 from fastdil.workflow.reporting import log
 
 

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fastdil.workflow.features import FeatureFile
+from fastdil.workflow.data.features import FeatureFile
 
 _TORCH_FLOATS = (np.float16, np.float32, np.float64)
 _GPU_CACHE_SHARE = 0.25  # of the memory that is free at the start

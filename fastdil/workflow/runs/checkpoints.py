@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from fastdil import MS_TCN2, MultiStageModel
 from fastdil.workflow.files import replacing
 from fastdil.workflow.reporting import InputError
-from fastdil.workflow.settings import Settings
+from fastdil.workflow.runs.settings import Settings
 
 Weights = dict[str, Tensor]
 

@@ -8,15 +8,15 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from fastdil.workflow import runs
-from fastdil.workflow.dataset import DataFolder, split_folder
+from fastdil.workflow.data.folder import DataFolder, split_folder
+from fastdil.workflow.data.labels import check_same_classes, write_prediction
+from fastdil.workflow.data.videos import Split, load_split
 from fastdil.workflow.evaluation import background_indices
 from fastdil.workflow.files import write_json
-from fastdil.workflow.labels import check_same_classes, write_prediction
 from fastdil.workflow.metrics import Scores, mean_scores, scores_of, tally
-from fastdil.workflow.processes import Team, joined_team
 from fastdil.workflow.reporting import InputError, log
+from fastdil.workflow.runs.processes import Team, joined_team
 from fastdil.workflow.segmenter import Segmenter
-from fastdil.workflow.videos import Split, load_split
 
 
 class Job(NamedTuple):

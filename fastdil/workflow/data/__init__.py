@@ -1,0 +1,1 @@
+"""The standard data folder: its labels and features, checked, aligned and loaded."""
