@@ -6,7 +6,7 @@ import sys
 
 import typer
 
-from fastdil.cli import info, results, training
+from fastdil.cli import info, plotting, refinement, results, training
 from fastdil.cli.output import report_to_terminal, show_error
 from fastdil.workflow.reporting import InputError, PeerError
 
@@ -23,10 +23,10 @@ app = typer.Typer(
 )
 app.command()(training.demo)
 app.command()(training.train)
-app.command()(training.refine)
+app.command()(refinement.refine)
 app.command()(results.predict)
 app.command("eval")(results.evaluate)
-app.command()(results.plot)
+app.command()(plotting.plot)
 app.command()(info.info)
 
 

@@ -1,10 +1,14 @@
 """Arguments that several commands share."""
 
+from collections.abc import Callable
 from dataclasses import fields
+from inspect import Parameter, Signature, signature
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
-from typer import Argument, BadParameter, Context, Option
+from typer import Argument, BadParameter, Option
+
+from fastdil.workflow.runs.settings import option
 
 ALL_SPLITS = "all"
 
@@ -33,7 +37,26 @@ Background = Annotated[
 ]
 
 
-def given_settings(context: Context, settings: Any) -> dict[str, Any]:
-    """The fields of a dataclass that the user typed. The model or a resumed run supplies the rest."""
-    sources = {field.name: context.get_parameter_source(field.name) for field in fields(settings)}
-    return {name: context.params[name] for name, how in sources.items() if how and how.name == "COMMANDLINE"}
+Out = Annotated[Path, Option(help="The run folder to create.")]
+Resume = Annotated[bool, Option("--resume", help="Continue the run in --out, with its own settings.")]
+
+
+def with_settings(settings: Any) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    """Adds an option for each field of a dataclass, which reaches the command's `**` as None if absent."""
+
+    def decorate(command: Any) -> Any:
+        own = [one for one in signature(command).parameters.values() if one.kind != one.VAR_KEYWORD]
+        command.__signature__ = Signature(own + [_as_option(one) for one in fields(settings)])
+        return command
+
+    return decorate
+
+
+def _as_option(field: Any) -> Parameter:
+    about, default = field.metadata, field.default
+    kind: Any = Literal[about["choices"]] if "choices" in about else field.type
+    shown = about.get("shown", default is not None and default is not False and str(default))
+    info = Option(option(field.name), help=about["about"], show_default=shown, rich_help_panel=about["panel"])
+    return Parameter(
+        field.name, Parameter.KEYWORD_ONLY, default=None, annotation=Annotated[kind | None, info]
+    )

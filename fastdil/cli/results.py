@@ -30,16 +30,8 @@ def predict(
     """Write a label for every frame."""
     from fastdil.workflow.prediction import predict
 
-    written = predict(
-        model,
-        inputs,
-        out,
-        split=split,
-        sample_rate=sample_rate,
-        mapping=mapping,
-        segments=segments,
-        device=device,
-    )
+    options = {"split": split, "sample_rate": sample_rate, "mapping": mapping, "segments": segments}
+    written = predict(model, inputs, out, device=device, **options)
     log.info(f"wrote {len(written)} predictions to {out}")
 
 
@@ -85,24 +77,3 @@ def evaluate(
         print(json.dumps(overall | details))
     else:
         show_scores(*details.values(), each | {"mean": overall} if split == ALL_SPLITS else each)
-
-
-def plot(
-    data: Data,
-    predictions: Annotated[list[Path], Argument(help="Folders of predictions, or run folders.")],
-    out: Annotated[Path, Option(help="The picture to write: .png, .pdf, .svg and so on.")],
-    split: Annotated[
-        int | None, Option(help="The split whose test videos are drawn.", show_default="the run's, or 1")
-    ] = None,
-    video: Annotated[
-        list[str] | None, Option(help="A video to draw; repeat it.", show_default="the first 6")
-    ] = None,
-    name: Annotated[list[str] | None, Option(help="A caption for each folder, in their order.")] = None,
-    fps: Annotated[float | None, Option(help="Labels per second, for an axis in seconds.")] = None,
-    background: Background = None,
-) -> None:
-    """Draw the true and the predicted segments as colour bars."""
-    from fastdil.workflow.plotting import plot
-
-    plot(data, predictions, out, split=split, videos=video, names=name, fps=fps, background=background)
-    log.info(f"wrote {out}")

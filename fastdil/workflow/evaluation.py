@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from itertools import pairwise
 from math import inf
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from fastdil.workflow import runs
 from fastdil.workflow.data.alignment import length_mismatch, nearly_equal, report_cuts
@@ -17,15 +17,9 @@ from fastdil.workflow.reporting import InputError
 DURATION_LIMITS = (60.0, 90.0)  # seconds, as in the MS-TCN++ paper
 
 
-def evaluate(
-    data: PathLike,
-    predictions: PathLike,
-    *,
-    split: int | None = None,
-    background: Sequence[str] | None = None,
-) -> Scores:
-    """F1@{10,25,50}, Edit and Acc on a split's test videos. A run supplies its own split and background."""
-    return scores_of(list(tally_videos(data, predictions, split=split, background=background).values()))
+def evaluate(data: PathLike, predictions: PathLike, **options: Any) -> Scores:
+    """The five scores on the test videos. The options are `split` and `background`, by default a run's."""
+    return scores_of(list(tally_videos(data, predictions, **options).values()))
 
 
 def tally_videos(

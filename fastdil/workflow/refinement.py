@@ -15,68 +15,43 @@ from fastdil.intervals import Runs, runs_of
 from fastdil.refiner.matching import match, segment_loss
 from fastdil.refiner.segments import pack
 from fastdil.workflow import runs
-from fastdil.workflow.data.folder import DataFolder
 from fastdil.workflow.data.loading import FeatureLoader
 from fastdil.workflow.data.videos import Video
 from fastdil.workflow.files import PathLike
 from fastdil.workflow.metrics import Scores
+from fastdil.workflow.models.refiner import build_refiner
 from fastdil.workflow.reporting import InputError
 from fastdil.workflow.runs.checkpoints import read_tensors, write_tensors
 from fastdil.workflow.runs.fitting import Task, Trainer, check_not_past, reseed
-from fastdil.workflow.runs.jobs import Job, make_job, run_all_splits, score_run, start_run, videos_of_run
-from fastdil.workflow.runs.processes import Team, joined_team
-from fastdil.workflow.runs.settings import RefinerSettings
-from fastdil.workflow.segmenter import Segmenter, build_refiner, load_backbone
+from fastdil.workflow.runs.jobs import Command, Job, Request, make_job, score_run, start_run, videos_of_run
+from fastdil.workflow.runs.processes import Team
+from fastdil.workflow.runs.refiner_settings import RefinerSettings
+from fastdil.workflow.segmenter import Segmenter, load_backbone
 from fastdil.workflow.training import backbone_trainer
 
 SNAPSHOTS = 10  # of each fold's backbone, evenly spaced over its epochs
 
 
-def refine(
-    run: PathLike,
-    data: PathLike,
-    out: PathLike,
-    *,
-    split: int | None = None,
-    resume: bool = False,
-    background: Sequence[str] | None = None,
-    device: str = "auto",
-    **options: Any,
-) -> Scores:
+def refine(run: PathLike, data: PathLike, out: PathLike, **options: Any) -> Scores:
     """Trains a refiner over the backbone in `run`, and returns the last epoch's scores on the test videos.
 
-    `out` becomes a run that holds both models. `options` are fields of `RefinerSettings`.
+    `out` becomes a run that holds both models. `options` are those of `fastdil refine`: `split`, `resume`,
+    `background`, `device` and the fields of `RefinerSettings`.
     """
-    with joined_team(device) as team:
-        with team.together():
-            job = _prepare(Path(run), DataFolder(data), resume, background, options, Path(out), split)
-        return _refine(job, team)
+    return refining(run).one_split(data, out, **options)
 
 
-def refine_all_splits(
-    run: PathLike,
-    data: PathLike,
-    out: PathLike,
-    *,
-    resume: bool = False,
-    background: Sequence[str] | None = None,
-    device: str = "auto",
-    **options: Any,
-) -> dict[str, Scores]:
+def refine_all_splits(run: PathLike, data: PathLike, out: PathLike, **options: Any) -> dict[str, Scores]:
     """Refines every split of a cross-validation. Returns their scores, and last the "mean"."""
-    prepare = partial(_prepare, Path(run), DataFolder(data), resume)
-    return run_all_splits(DataFolder(data), Path(out), device, background, options, prepare, _refine)
+    return refining(run).all_splits(data, out, **options)
 
 
-def _prepare(
-    source: Path,
-    data: DataFolder,
-    resume: bool,
-    background: Sequence[str] | None,
-    options: dict[str, Any],
-    out: Path,
-    split: int | None,
-) -> Job:
+def refining(run: PathLike) -> Command:
+    return Command(partial(_prepare, Path(run)), _refine)
+
+
+def _prepare(source: Path, request: Request) -> Job:
+    data, out, options, split = request.data, request.out, request.options, request.split
     source = runs.find_run(source, split)
     base = runs.read_run(source)
     if base.refiner:
@@ -86,7 +61,7 @@ def _prepare(
         raise InputError(f"{source}: has not finished; continue it with `fastdil train --resume`")
     if len(base.train_videos) < 2:
         raise InputError(f"{source}: has one training video, and the refiner needs some to hold out")
-    if earlier := runs.earlier_run(out, resume):
+    if earlier := runs.earlier_run(out, request.resume):
         base = replace(base, background=earlier.background)
         if not earlier.refiner or replace(earlier, refiner=None) != base or not _holds(out, state["model"]):
             raise InputError(f"{out}: is not a refined run of {source}; choose another --out")
@@ -96,9 +71,7 @@ def _prepare(
         settings = RefinerSettings(**{"seed": base.settings.seed, **options})
     videos = videos_of_run(data, source, base, split)
     backbone = load_backbone(base, state["model"], source / runs.CHECKPOINT)
-    job = make_job(
-        data, out, replace(base, refiner=settings), videos, background, resumed=earlier is not None
-    )
+    job = make_job(request, replace(base, refiner=settings), videos, resumed=earlier is not None)
     return job._replace(backbone=backbone)
 
 

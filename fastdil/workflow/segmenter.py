@@ -16,14 +16,11 @@ from fastdil.workflow.data.features import FeatureFile
 from fastdil.workflow.data.labels import Labels, read_mapping
 from fastdil.workflow.data.loading import FeatureLoader
 from fastdil.workflow.files import PathLike
+from fastdil.workflow.models import recipe_for
+from fastdil.workflow.models.official import read_official
+from fastdil.workflow.models.refiner import build_refiner
 from fastdil.workflow.reporting import InputError, log, with_progress
-from fastdil.workflow.runs.checkpoints import (
-    Weights,
-    build_backbone,
-    load_weights,
-    read_official,
-    read_tensors,
-)
+from fastdil.workflow.runs.checkpoints import Weights, load_weights, read_tensors
 
 
 class Segmentation(NamedTuple):
@@ -60,17 +57,18 @@ class Segmenter:
 
     @torch.no_grad()
     def _label(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        stages, features = self.backbone(x, return_features=True)
-        if not stages[-1].isfinite().all():
+        recipe = recipe_for(self.run.settings)
+        outputs = recipe.outputs(self.backbone, x)
+        if not outputs.stages[-1].isfinite().all():
             raise ValueError("the model's output is non-finite; check the scale of the features")
         if self.refiner is not None:
-            return self.refiner.vote(features, stages)
-        confidence, labels = stages[-1].softmax(1).max(1)
-        return labels, confidence
+            return self.refiner.vote(outputs.features, outputs.stages)
+        labels, probabilities = recipe.label(outputs)
+        return labels, probabilities.gather(1, labels[:, None])[:, 0]
 
 
 def load_backbone(run: runs.Run, weights: Weights, path: Path) -> nn.Module:
-    backbone = build_backbone(run.settings, run.feature_dim, len(run.classes)).eval()
+    backbone = recipe_for(run.settings).build(run.feature_dim, len(run.classes)).eval()
     load_weights(backbone, weights, path)
     return backbone
 
@@ -102,9 +100,3 @@ def load_official(path: Path, mapping: Path | None) -> Segmenter:
         raise InputError(f"{path}: has {num_classes} classes, but {mapping} lists {len(classes)}")
     run = runs.Run(settings, feature_dim, classes)
     return Segmenter(run, load_backbone(run, weights, path))
-
-
-def build_refiner(run: runs.Run) -> TemporalSegmentTransformer:
-    assert run.refiner is not None
-    sizes = run.settings.width, len(run.classes)
-    return TemporalSegmentTransformer(*sizes, width=run.refiner.width, frame_width=run.refiner.frame_width)

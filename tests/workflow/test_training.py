@@ -8,7 +8,7 @@ import torch
 from fastdil import MS_TCN2, MultiStageModel, SegmentationLoss
 from fastdil.workflow.data.folder import DataFolder
 from fastdil.workflow.evaluation import evaluate
-from fastdil.workflow.runs.checkpoints import build_backbone
+from fastdil.workflow.models import recipe_for
 from fastdil.workflow.runs.fitting import reseed
 from fastdil.workflow.runs.settings import Settings
 from fastdil.workflow.segmenter import load_run
@@ -32,7 +32,7 @@ from tests.workflow.support import (
     [("ms-tcn", 800_396), ("ms-tcn++", 997_836), ("ms-tcn++sh", 662_566), ("ss-tcn", 297_491)],
 )
 def test_default_models_have_the_papers_sizes(model, count):
-    backbone = build_backbone(Settings.for_model(model), 2048, 19)
+    backbone = recipe_for(Settings.for_model(model)).build(2048, 19)
     assert sum(parameter.numel() for parameter in backbone.parameters()) == count
 
 

@@ -13,7 +13,8 @@ from fastdil.workflow.data.alignment import Sampling
 from fastdil.workflow.data.folder import split_folder
 from fastdil.workflow.files import PARTIAL_FILES, read_lines, write_json
 from fastdil.workflow.reporting import InputError
-from fastdil.workflow.runs.settings import RefinerSettings, Schedule, Settings, option
+from fastdil.workflow.runs.refiner_settings import RefinerSettings
+from fastdil.workflow.runs.settings import Schedule, Settings, option
 
 FORMAT = 1
 

@@ -1,7 +1,7 @@
 """What `train` and `refine` do around their training: checking a run, starting it and scoring it."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,11 +12,23 @@ from fastdil.workflow.data.folder import DataFolder, split_folder
 from fastdil.workflow.data.labels import check_same_classes, write_prediction
 from fastdil.workflow.data.videos import Split, load_split
 from fastdil.workflow.evaluation import background_indices
-from fastdil.workflow.files import write_json
+from fastdil.workflow.files import PathLike, write_json
 from fastdil.workflow.metrics import Scores, mean_scores, scores_of, tally
 from fastdil.workflow.reporting import InputError, log
 from fastdil.workflow.runs.processes import Team, joined_team
 from fastdil.workflow.segmenter import Segmenter
+
+
+@dataclass(frozen=True)
+class Request:
+    """What a user asked of `train` or `refine`."""
+
+    data: DataFolder
+    out: Path
+    options: dict[str, Any]  # the settings that were given
+    split: int | None = None
+    resume: bool = False
+    background: Sequence[str] | None = None
 
 
 class Job(NamedTuple):
@@ -30,19 +42,11 @@ class Job(NamedTuple):
     backbone: nn.Module | None = None  # the frozen one, for a refined run
 
 
-def make_job(
-    data: DataFolder,
-    out: Path,
-    run: runs.Run,
-    videos: Split,
-    background: Sequence[str] | None,
-    *,
-    resumed: bool,
-) -> Job:
+def make_job(request: Request, run: runs.Run, videos: Split, *, resumed: bool) -> Job:
     """The run keeps its background classes unless others are named."""
-    if background is not None:
-        run = replace(run, background=list(background))
-    return Job(out, run, videos, background_indices(data, run.background), resumed)
+    if request.background is not None:
+        run = replace(run, background=list(request.background))
+    return Job(request.out, run, videos, background_indices(request.data, run.background), resumed)
 
 
 def videos_of_run(data: DataFolder, folder: Path, run: runs.Run, split: int | None) -> Split:
@@ -89,36 +93,50 @@ def score_run(job: Job, segmenter: Segmenter, team: Team) -> Scores:
     return scores
 
 
-def run_all_splits(
-    data: DataFolder,
-    out: Path,
-    device: str,
-    background: Sequence[str] | None,
-    options: dict[str, Any],
-    prepare: Callable[[Sequence[str] | None, dict[str, Any], Path, int], Job],
-    execute: Callable[[Job, Team], Scores],
-) -> dict[str, Scores]:
-    """Checks every split before it trains any."""
-    with joined_team(device) as team:
-        with team.together():
-            folders = {split: split_folder(out, split) for split in data.splits()}
-            if runs.is_run(out):
-                raise InputError(f"{out}: holds the run of a single split; choose another --out")
-            if not any(map(runs.is_run, folders.values())):
-                runs.check_free(out, *(folder.name for folder in folders.values()))
-            jobs: dict[int, Job] = {}
-            for split, folder in folders.items():
-                jobs[split] = prepare(background, options, folder, split)
-                # Splits that have not started follow the settings of those that have.
-                options = vars(jobs[split].run.refiner or jobs[split].run.settings)
-                background = jobs[split].run.background
-        if team.leads:
-            (out / runs.SCORES).unlink(missing_ok=True)
-        scores = {}
-        for split, job in jobs.items():
-            log.info(f"split {split}")
-            scores[job.folder.name] = execute(job, team)
-        scores[runs.MEAN] = mean_scores(scores.values())
-        if team.leads:
-            write_json(out / runs.SCORES, scores)
-        return scores
+class Command(NamedTuple):
+    """`train` or `refine`. Both methods take the command's options as keywords."""
+
+    prepare: Callable[[Request], Job]
+    execute: Callable[[Job, Team], Scores]
+
+    def one_split(self, data: PathLike, out: PathLike, *, device: str = "auto", **options: Any) -> Scores:
+        with joined_team(device) as team:
+            with team.together():
+                job = self.prepare(_request(data, out, options))
+            return self.execute(job, team)
+
+    def all_splits(
+        self, data: PathLike, out: PathLike, *, device: str = "auto", **options: Any
+    ) -> dict[str, Scores]:
+        """Checks every split before it trains any."""
+        with joined_team(device) as team:
+            with team.together():
+                jobs = self._prepare_all(_request(data, out, options))
+            if team.leads:
+                Path(out, runs.SCORES).unlink(missing_ok=True)
+            scores = {}
+            for job in jobs:
+                log.info(f"split {job.run.split}")
+                scores[job.folder.name] = self.execute(job, team)
+            scores[runs.MEAN] = mean_scores(scores.values())
+            if team.leads:
+                write_json(Path(out, runs.SCORES), scores)
+            return scores
+
+    def _prepare_all(self, request: Request) -> list[Job]:
+        folders = {split: split_folder(request.out, split) for split in request.data.splits()}
+        if runs.is_run(request.out):
+            raise InputError(f"{request.out}: holds the run of a single split; choose another --out")
+        if not any(map(runs.is_run, folders.values())):
+            runs.check_free(request.out, *(folder.name for folder in folders.values()))
+        jobs = []
+        for split, folder in folders.items():
+            jobs.append(self.prepare(replace(request, out=folder, split=split)))
+            run = jobs[-1].run  # splits that have not started follow the settings of those that have
+            request = replace(request, options=vars(run.refiner or run.settings), background=run.background)
+        return jobs
+
+
+def _request(data: PathLike, out: PathLike, options: dict[str, Any]) -> Request:
+    named = {one.name: options.pop(one.name) for one in fields(Request) if one.name in options}
+    return Request(DataFolder(data), Path(out), options, **named)
