@@ -109,7 +109,7 @@ def test_resuming_on_other_data_is_refused(command, data, out, clean_run, name, 
 @pytest.mark.parametrize(
     ("name", "change", "phrase"),
     [
-        ("run.json", lambda text: json.dumps({**json.loads(text), "format": 2}).encode(), "upgrade"),
+        ("run.json", lambda text: json.dumps({**json.loads(text), "format": 3}).encode(), "upgrade"),
         ("run.json", lambda text: text[:50], "damaged"),
         ("checkpoint.pt", lambda content: content[:-100], "truncated"),
     ],

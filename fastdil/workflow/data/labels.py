@@ -13,6 +13,9 @@ from fastdil.workflow.reporting import InputError
 
 Labels = NDArray[np.integer]  # (T,) class indices
 
+NO_LABEL = -100  # of a frame that the loss and the scores leave out
+UNLABELLED = "<unlabelled>"  # such a frame's line in groundTruth/
+
 PREDICTION_HEADER = "### Frame level recognition: ###"
 
 

@@ -1,4 +1,4 @@
-"""The run folder, format 1. Every later release must open it: add fields only with defaults."""
+"""The run folder. Every release must open the formats before it, so a new field needs a default."""
 
 import json
 import shutil
@@ -13,10 +13,10 @@ from fastdil.workflow.data.alignment import Sampling
 from fastdil.workflow.data.folder import split_folder
 from fastdil.workflow.files import PARTIAL_FILES, read_lines, write_json
 from fastdil.workflow.reporting import InputError
-from fastdil.workflow.runs.refiner_settings import RefinerSettings
+from fastdil.workflow.runs.refiner_settings import IN_FORMAT_1, RefinerSettings
 from fastdil.workflow.runs.settings import Schedule, Settings, option
 
-FORMAT = 1
+FORMAT = 2
 
 DESCRIPTION = "run.json"
 CHECKPOINT = "checkpoint.pt"  # of the model that this run trains
@@ -75,10 +75,12 @@ def read_run(folder: Path) -> Run:
     try:
         fields = json.loads(text)
         version, writer = fields.pop("format"), fields.pop("fastdil")
-        if version != FORMAT:
+        if version not in (1, FORMAT):
             raise InputError(
                 f"fastdil {writer} wrote format {version!r}, but this release reads {FORMAT}; upgrade fastdil"
             )
+        if version == 1 and fields["refiner"]:
+            fields["refiner"] = IN_FORMAT_1 | fields["refiner"]
         fields["settings"] = Settings(**fields["settings"])
         fields["refiner"] = fields["refiner"] and RefinerSettings(**fields["refiner"])
         run = Run(**fields)

@@ -4,6 +4,9 @@ from dataclasses import dataclass
 
 from fastdil.workflow.runs.settings import Schedule, architecture, training
 
+# What a run of format 1 did, for the fields that it does not record and whose default has changed since.
+IN_FORMAT_1: dict[str, object] = {}
+
 
 @dataclass(frozen=True)
 class RefinerSettings(Schedule):

@@ -16,7 +16,7 @@ def option(name: str) -> str:
 
 
 def training(default: Any, about: str, **more: Any) -> Any:
-    """A field. `more` may give `choices`, the `least` of an integer, and the default as `shown` in --help."""
+    """A field. `more` may give `choices`, an integer's `least` and `most`, and the default `shown`."""
     return field(default=default, metadata={"about": about, "panel": "Training", **more})
 
 
@@ -43,6 +43,8 @@ class Schedule:
                 self._check(
                     one.name, isinstance(value, int) and value >= least, f"an integer of at least {least}"
                 )
+                most = one.metadata.get("most", inf)
+                self._check(one.name, value <= most, f"at most {most:,}")
             if one.type is float:
                 self._check(one.name, 0 <= value < inf, "at least 0")
         self._check("learning_rate", self.learning_rate > 0, "above 0")
