@@ -5,10 +5,10 @@ from numbers import Integral
 
 import torch
 from torch import Tensor
-from torch._subclasses import FakeTensor
 
-from fastdil import reference
-from fastdil.spec import DUAL_FORMS, KERNEL_DTYPES, Stage, convs_per_layer
+from fastdil import torch_private
+from fastdil.padding import valid_frames
+from fastdil.spec import DUAL_FORMS, KERNEL_DTYPES, Stage, convs_per_layer, table_of
 
 Lengths = Tensor | Sequence[int]
 
@@ -74,8 +74,8 @@ def check_stage(stage: Stage) -> None:
 def check_parameters(stage: Stage, x: Tensor, parameters: Sequence[Tensor], autocast: bool) -> None:
     if not parameters or parameters[0].dim() != 3:
         raise ValueError("parameters must start with a Conv1d weight of shape (out,in,kernel_size)")
-    width, inputs, _ = parameters[0].shape
-    shapes = stage.parameter_shapes(inputs, width, parameters[-1].numel())
+    table = table_of(stage, parameters)
+    inputs, shapes = table.inputs, table.shapes
     if 0 in shapes[0] or 0 in shapes[-1]:
         raise ValueError(f"parameters must not be empty, got shapes {shapes[0]} to {shapes[-1]}")
     if len(parameters) != len(shapes):
@@ -160,8 +160,8 @@ def is_readable(values: Tensor | None) -> bool:
         and values is not None
         and values.is_cpu
         and values.numel() > 0
-        and not isinstance(values, FakeTensor)
-        and not torch._C._are_functorch_transforms_active()
+        and not isinstance(values, torch_private.FakeTensor)
+        and not torch_private.is_under_torch_func()
     )
 
 
@@ -176,7 +176,8 @@ def check_length_values(lengths: Tensor | None, frames: int) -> None:
 def assert_length_values(lengths: Tensor | None, frames: int) -> None:
     """For the reference, where neither the host nor a kernel has seen them."""
     if lengths is not None and (lengths.is_cuda or torch.compiler.is_compiling()):
-        torch._assert_async(((lengths >= 1) & (lengths <= frames)).all(), "lengths must be between 1 and T")
+        in_range = ((lengths >= 1) & (lengths <= frames)).all()
+        torch_private.assert_without_waiting(in_range, "lengths must be between 1 and T")
 
 
 def check_label_values(
@@ -189,7 +190,7 @@ def check_label_values(
         return
     wrong = ((target < 0) | (target >= classes)) & (target != ignore_index)
     if lengths is not None:
-        wrong &= reference.valid_frames(lengths, target.shape[1])
+        wrong &= valid_frames(lengths, target.shape[1])
     if wrong.any():
         raise ValueError(
             f"target must hold classes from 0 to {classes - 1} or ignore_index={ignore_index}, "

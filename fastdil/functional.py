@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from typing_extensions import Unpack
 
-from fastdil import backends, checks, ops, reference
+from fastdil import autograd, backends, checks, reference
 from fastdil.checks import Lengths
 from fastdil.spec import DUAL_FORMS, SMOOTHING_TERMS, Loss, LossCall, Stage, StageCall, StageOutputs
 
@@ -58,7 +58,7 @@ def stage(
         checks.assert_length_values(lengths, x.shape[2])
         outputs = reference.stage(spec, x, parameters, mask, lengths)
     else:
-        outputs = ops.stage(backend, _stage_call(x, spec, parameters, mask, lengths, low))
+        outputs = autograd.stage(backend, _stage_call(x, spec, parameters, mask, lengths, low))
     if low is None:
         return outputs
 
@@ -223,7 +223,7 @@ def _loss(
             checks.check_label_values(target, logits.shape[2], spec.ignore_index, lengths)
         return reference.loss(spec, logits, target, weight, mask, lengths)
     call = LossCall(spec, logits, target, _dense_float32(weight), _dense_float32(mask), lengths)
-    return ops.loss(backend, call)
+    return autograd.loss(backend, call)
 
 
 def _stacked_stages(logits: Tensor | Sequence[Tensor]) -> Tensor:

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastdil import backends, checks
-from fastdil.spec import Loss, LossCall, Stage, StageCall, StageGradients, StageOutputs
+from fastdil import backends, checks, torch_private
+from fastdil.spec import Loss, LossCall, Stage, StageCall, StageGradients, StageOutputs, table_of
 
 # A schema has no structs, so a call travels as its tensors and then the fields of its spec.
 _STAGE_CALL = (
@@ -25,15 +25,10 @@ _library = torch.library.Library("fastdil", "DEF")
 
 def are_plain(tensors: Sequence[Tensor | None], parameters: Sequence[Tensor] = ()) -> bool:
     """Whether the dispatcher has nothing to add to a call. It costs more than a layer's launch."""
-    if torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack():
+    if torch.compiler.is_compiling() or torch_private.count_dispatch_modes():
         return False
     for tensor in tensors:
-        if tensor is not None and (
-            type(tensor) is not Tensor
-            or tensor.is_neg()
-            or tensor._is_zerotensor()
-            or not torch._C._has_storage(tensor)
-        ):
+        if tensor is not None and not (type(tensor) is Tensor and torch_private.has_ordinary_memory(tensor)):
             return False
     return _PLAIN_TYPES.issuperset(map(type, parameters))
 
@@ -102,7 +97,7 @@ def stage_backward(
 ) -> tuple[Tensor, Tensor]:
     any_wanted = any(wanted)
     grad_x = call.x.new_empty(*call.x.shape) if x_wanted else call.x.new_empty(0)
-    flat = call.parameters[0].new_empty(sum(map(Tensor.numel, call.parameters)) if any_wanted else 0)
+    flat = call.parameters[0].new_empty(table_of(call.stage, call.parameters).size if any_wanted else 0)
     if run:
         grads = StageGradients(grad_x if x_wanted else None, flat if any_wanted else None, wanted)
         backends.load(backend).stage_backward(call, saved, StageOutputs(grad_logits, grad_features), grads)

@@ -1,12 +1,13 @@
 """The ops in plain PyTorch: the specification that every kernel is tested against."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fastdil.spec import Loss, Stage, StageOutputs, anchor, convs_per_layer
+from fastdil.padding import apply_padding, clear_padding, valid_frames
+from fastdil.spec import Loss, Stage, StageOutputs, anchor, table_of
 
 
 def stage(
@@ -16,25 +17,26 @@ def stage(
     mask: Tensor | None = None,  # (B,T)
     lengths: Tensor | None = None,  # (B,)
 ) -> StageOutputs:
-    convs: Iterator[tuple[Tensor, Tensor]] = zip(parameters[::2], parameters[1::2], strict=True)
+    table = table_of(spec, parameters)
     x = clear_padding(x, lengths)
     if spec.softmax:
         x = apply_padding(x.softmax(1), mask, lengths)
-    if spec.project_in:
-        x = clear_padding(F.conv1d(x, *next(convs)), lengths)
-    for layer, rate in enumerate(spec.dropout):
-        count = convs_per_layer(spec.form)
-        dilations = spec.dilations[layer * count : (layer + 1) * count]
-        sides = [dilated_conv(spec, x, *next(convs), dilation, lengths) for dilation in dilations]
-        hidden = torch.cat(sides, 1) if count > 1 else sides[0]
+    if table.input is not None:
+        x = clear_padding(F.conv1d(x, *table.input.tensors(parameters)), lengths)
+    dilations = iter(spec.dilations)
+    for (*dilated, mix), rate in zip(table.layers, spec.dropout, strict=True):
+        sides = [
+            dilated_conv(spec, x, *conv.tensors(parameters), next(dilations), lengths) for conv in dilated
+        ]
+        hidden = torch.cat(sides, 1) if len(sides) > 1 else sides[0]
         if spec.form == "official":
-            update = F.conv1d(hidden, *next(convs)).relu()
+            update = F.conv1d(hidden, *mix.tensors(parameters)).relu()
         else:
-            update = F.conv1d(hidden.relu(), *next(convs))
+            update = F.conv1d(hidden.relu(), *mix.tensors(parameters))
         x = apply_padding(x + F.dropout(update, rate), mask, lengths)
-    if not spec.project_out:
+    if table.output is None:
         return StageOutputs(None, x)
-    logits = apply_padding(F.conv1d(x, *next(convs)), mask, lengths)
+    logits = apply_padding(F.conv1d(x, *table.output.tensors(parameters)), mask, lengths)
     return StageOutputs(logits, x if spec.return_features else None)
 
 
@@ -97,17 +99,3 @@ def smoothing_term(spec: Loss, log_p: Tensor, mask: Tensor | None, lengths: Tens
         return per_pair.sum() / torch.sym_max(per_pair.shape[1] * per_pair.shape[2], 1)
     valid_pairs = valid_frames(lengths, log_p.shape[3])[:, 1:]
     return torch.where(valid_pairs, per_pair, 0).sum() / valid_pairs.sum().clamp(min=1)
-
-
-def valid_frames(lengths: Tensor, frames: int) -> Tensor:
-    """(B,T), True before each sequence's end."""
-    return torch.arange(frames, device=lengths.device) < lengths[:, None]
-
-
-def clear_padding(x: Tensor, lengths: Tensor | None) -> Tensor:
-    """Zeroes (...,B,C,T) past `lengths`. It selects, because a product would keep a NaN."""
-    return x if lengths is None else torch.where(valid_frames(lengths, x.shape[-1])[:, None], x, 0)
-
-
-def apply_padding(x: Tensor, mask: Tensor | None, lengths: Tensor | None) -> Tensor:
-    return clear_padding(x, lengths) if mask is None else x * mask[:, None].to(x.dtype)

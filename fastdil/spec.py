@@ -1,7 +1,8 @@
 """What the two ops compute, described once for the reference and every back end."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from functools import lru_cache
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -32,6 +33,7 @@ class Stage(NamedTuple):
 
     Parameters travel as one list in the order of use, each weight followed by its bias: the input
     projection, each layer's dilated convolutions and then its mix, the output projection.
+    `parameter_table` has their shapes.
     """
 
     form: str  # "residual", or one of DUAL_FORMS
@@ -57,13 +59,73 @@ class Stage(NamedTuple):
     def anchor(self) -> int:
         return anchor(self.kernel_size, self.causal)
 
-    def parameter_shapes(self, inputs: int, width: int, classes: int) -> list[tuple[int, ...]]:
-        convs = convs_per_layer(self.form)
-        layer: list[tuple[int, ...]] = [(width, width, self.kernel_size), (width,)] * convs
-        layer += [(width, convs * width, 1), (width,)]
-        first: list[tuple[int, ...]] = [(width, inputs, 1), (width,)] if self.project_in else []
-        last: list[tuple[int, ...]] = [(classes, width, 1), (classes,)] if self.project_out else []
-        return first + layer * len(self.dropout) + last
+    def layer_convs(self, width: int) -> tuple[tuple[str, int, int, int], ...]:
+        """The role, outputs, inputs and taps of each convolution of a layer."""
+        count = convs_per_layer(self.form)
+        return (("dilated", width, width, self.kernel_size),) * count + (("mix", width, count * width, 1),)
+
+
+class Conv(NamedTuple):
+    """A row of the parameter table: one convolution's weight, which its bias follows."""
+
+    role: str
+    outputs: int
+    inputs: int
+    taps: int
+    weight: int  # its place in the list of parameters
+    bias: int
+    offset: int  # elements before it, with all parameters flattened end to end
+    end: int  # the offset of the next row
+
+    def tensors(self, parameters: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+        return parameters[self.weight], parameters[self.bias]
+
+
+class ParameterTable(NamedTuple):
+    """The order, shapes and offsets of a stage's parameters. Nothing else works them out."""
+
+    inputs: int
+    width: int
+    input: Conv | None  # the input projection
+    layers: tuple[tuple[Conv, ...], ...]
+    output: Conv | None
+    convs: tuple[Conv, ...]  # all of those, in order
+    shapes: tuple[tuple[int, ...], ...]  # of each parameter
+    size: int  # elements in all
+
+
+def parameter_table(stage: Stage, inputs: int, width: int, classes: int) -> ParameterTable:
+    """`inputs` and `classes` count only where the stage has that projection."""
+    first = (("input", width, inputs, 1),) if stage.project_in else ()
+    last = (("output", classes, width, 1),) if stage.project_out else ()
+    # The compiler's symbolic sizes cannot be hashed.
+    is_hashable = not torch.compiler.is_compiling() and type(inputs) is type(width) is type(classes) is int
+    return (_cached_table if is_hashable else _table)(
+        first, stage.layer_convs(width), len(stage.dropout), last
+    )
+
+
+def table_of(stage: Stage, parameters: Sequence[Tensor]) -> ParameterTable:
+    """With the sizes of these parameters, of which the first is a weight."""
+    width, inputs, _ = parameters[0].shape
+    return parameter_table(stage, inputs, width, parameters[-1].numel())
+
+
+def _table(first: Any, layer: Any, depth: int, last: Any) -> ParameterTable:
+    convs: list[Conv] = []
+    shapes: list[tuple[int, ...]] = []
+    offset = 0
+    for role, outputs, inputs, taps in first + layer * depth + last:
+        end = offset + outputs * (inputs * taps + 1)
+        convs.append(Conv(role, outputs, inputs, taps, len(shapes), len(shapes) + 1, offset, end))
+        shapes += [(outputs, inputs, taps), (outputs,)]
+        offset = end
+    layers = tuple(tuple(convs[len(first) + i * len(layer) :][: len(layer)]) for i in range(depth))
+    ends = convs[0] if first else None, layers, convs[-1] if last else None
+    return ParameterTable(convs[0].inputs, convs[0].outputs, *ends, tuple(convs), tuple(shapes), offset)
+
+
+_cached_table = lru_cache(256)(_table)
 
 
 class StageCall(NamedTuple):

@@ -8,7 +8,8 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from fastdil import functional, reference
-from fastdil.spec import Stage
+from fastdil.padding import valid_frames
+from fastdil.spec import Stage, parameter_table
 
 FLOAT32_BOUND = 1e-5
 FULL_SIZE_GRADIENT_BOUND = 2e-3
@@ -62,7 +63,7 @@ def draw_padding(kind, batch, frames):
 def fill_padding(x, lengths, value=math.nan):
     if lengths is None:
         return x
-    return torch.where(reference.valid_frames(lengths, x.shape[-1])[:, None], x, value)
+    return torch.where(valid_frames(lengths, x.shape[-1])[:, None], x, value)
 
 
 def to(device, *tensors):
@@ -105,7 +106,7 @@ class StageCase:
         inputs = inputs if spec.project_in else width
         parameters = [
             torch.randn(shape) / (math.sqrt(math.prod(shape[1:])) if len(shape) > 1 else 3)
-            for shape in spec.parameter_shapes(inputs, width, classes)
+            for shape in parameter_table(spec, inputs, width, classes).shapes
         ]
         mask, lengths = draw_padding(padding, batch, frames)
         x = fill_padding(torch.randn(batch, inputs, frames), lengths)

@@ -9,9 +9,9 @@ from typing import Protocol, cast
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 from torch.utils.weak import WeakIdKeyDictionary
 
+from fastdil import torch_private
 from fastdil.checks import check_choice
 from fastdil.spec import KERNEL_DTYPES, LossCall, StageCall, StageGradients, StageOutputs
 
@@ -101,7 +101,7 @@ def _repeated_choice(name: str, usual: str | None, owner: Tensor) -> str:
     is_usual = name in ("auto", usual)
     if is_usual and not _unusual_choices:
         return name
-    if torch._C._current_graph_task_id() != -1:
+    if torch_private.is_in_backward_pass():
         return _unusual_choices.get(owner, name)
     if is_usual:
         _unusual_choices.pop(owner, None)
@@ -113,12 +113,11 @@ def _repeated_choice(name: str, usual: str | None, owner: Tensor) -> str:
 def _common_refusal(x: Tensor, constants: Sequence[Tensor | None]) -> str | None:
     if x.dtype not in KERNEL_DTYPES:
         return f"its kernels take float32, bfloat16 and float16, not {x.dtype}"
-    # Before 2.13, Dynamo may take `is_exporting()` for True under plain torch.compile.
-    if torch.compiler._is_exporting_flag or torch.jit.is_tracing():
+    if torch_private.is_exporting():
         return "an exported graph holds standard operators only"
     if x.numel() == 0:
         return "the batch is empty"
-    if forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active():
+    if torch_private.is_in_forward_mode() or torch_private.is_under_torch_func():
         return 'torch.func and forward-mode gradients need use_backend("auto") or "reference"'
     for constant in constants:
         if constant is not None and constant.requires_grad and torch.is_grad_enabled():
@@ -126,9 +125,6 @@ def _common_refusal(x: Tensor, constants: Sequence[Tensor | None]) -> str | None
     return None
 
 
+@torch_private.constant_when_compiled
 def _device_refusal(name: str, device: torch.device) -> str | None:
     return load(name).refusal(device)
-
-
-# What `torch.compiler.assume_constant_result` does, less its import of Dynamo and Triton.
-_device_refusal._dynamo_marked_constant = True  # type: ignore[attr-defined]

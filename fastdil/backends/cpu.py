@@ -1,6 +1,5 @@
 """The CPU back end: hands the addresses and strides of tensors to the C++ kernels in csrc/."""
 
-import ctypes
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -15,6 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fastdil import torch_private
 from fastdil.checks import check_choice
 from fastdil.spec import LossCall, Stage, StageCall, StageGradients, StageOutputs
 
@@ -28,6 +28,7 @@ _ROW_ALIGNMENT, _GATES_PER_WORD = 16, 64
 _NOTHING_SAVED, _NO_PAST = (0, 0, 0, 0), (0, 0)
 
 _chosen: str | None = None
+_parallel_for = cache(torch_private.parallel_for_address)
 
 
 @cache
@@ -237,9 +238,3 @@ def _runtime() -> tuple[Any, ...]:
 
 def _allocate(size: int) -> Tensor:
     return torch.empty(size, dtype=torch.uint8, device="cpu")
-
-
-@cache
-def _parallel_for() -> int | None:
-    """The address of torch's parallel loop. Its threads spare us a second OpenMP runtime."""
-    return ctypes.cast(ctypes.CDLL(torch._C.__file__).torch_parallel_for, ctypes.c_void_p).value

@@ -6,7 +6,7 @@ from torch import Tensor, nn
 from fastdil import checks, functional
 from fastdil.checks import Lengths
 from fastdil.modules.fusion import LayerParts, describe, submodule
-from fastdil.reference import apply_padding, clear_padding
+from fastdil.padding import apply_padding, clear_padding
 from fastdil.spec import DUAL_FORMS, anchor
 
 

@@ -8,7 +8,7 @@ from fastdil import checks, functional
 from fastdil.checks import Lengths
 from fastdil.modules.fusion import LayerParts, are_untouched, call_with_padding, describe
 from fastdil.modules.layers import DilatedResidualLayer, DualDilatedLayer, dilated_conv, run_layer
-from fastdil.reference import apply_padding, clear_padding
+from fastdil.padding import apply_padding, clear_padding
 from fastdil.spec import DUAL_FORMS, StageOutputs
 
 

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from fastdil import functional
 from fastdil.modules.fusion import are_untouched, call_with_padding, describe
 from fastdil.modules.layers import DilatedResidualLayer
-from fastdil.reference import clear_padding
+from fastdil.padding import clear_padding
 from fastdil.refiner.attention import NeighbourAttention, SegmentAttention
 from fastdil.refiner.segments import Segments, accumulator, segment_means
 

@@ -3,6 +3,7 @@
 import torch
 
 from fastdil import functional, reference
+from fastdil.spec import parameter_table
 from tests.support import assert_agree, whole_stage
 
 TAIL = 100  # frames that are compared, at the far end
@@ -16,7 +17,7 @@ def with_random_tail(channels, frames, dtype):
 
 def assert_tails_agree(spec, x, width, bound):
     """The output and the gradients of its last frames, which depend on the tail of x alone."""
-    shapes = spec.parameter_shapes(x.shape[1], width, 3)
+    shapes = parameter_table(spec, x.shape[1], width, 3).shapes
     parameters = [(torch.randn(shape) / 20).to(x.dtype) for shape in shapes]
 
     def results(stage, x, parameters):

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from fastdil import ops, reference
+from fastdil import autograd, reference
 from fastdil.spec import Loss, LossCall
 from tests.support import assert_agree, draw_padding, fill_padding
 
@@ -21,6 +21,8 @@ def test_pairs_that_straddle_two_threads_count_once(each_set, threads, spec, pad
         return {"loss": loss, "gradient": torch.autograd.grad(loss, logits)[0]}
 
     assert_agree(
-        results(lambda x: ops.loss("cpu", LossCall(spec, x, target, None, mask, lengths)), logits.clone()),
+        results(
+            lambda x: autograd.loss("cpu", LossCall(spec, x, target, None, mask, lengths)), logits.clone()
+        ),
         results(lambda x: reference.loss(spec, x, target, None, mask, lengths), logits.double()),
     )

@@ -11,6 +11,7 @@ import torch.nn.functional as F
 import fastdil
 from fastdil import functional
 from fastdil.backends import cpu
+from fastdil.spec import parameter_table
 from tests.support import (
     FORMS,
     StageCase,
@@ -29,7 +30,7 @@ def large_case(spec, batch, frames, width, padding=None, inputs=70):
     inputs = inputs if spec.project_in else width
     parameters = [
         torch.randn(shape) / (8 * math.sqrt(math.prod(shape[1:])) if len(shape) > 1 else 1)
-        for shape in spec.parameter_shapes(inputs, width, 5)
+        for shape in parameter_table(spec, inputs, width, 5).shapes
     ]
     parameters[1::2] = [bias.sign() * 2 for bias in parameters[1::2]]
     mask, lengths = draw_padding(padding, batch, frames)
@@ -254,7 +255,7 @@ def test_every_half_precision_sum_rounds_as_in_torch(each_set, dtype, layout):
     x = x[(x == 0) | (x.abs() > 1e-30) & (x.abs() < 1e30)].repeat(1, 8, 1)
     bias = torch.tensor([0, 2**-24, -(2**-14), 3e-3, 0.5, -1, 16, 65504], dtype=dtype)
     spec = stack("residual", [1], kernel_size=1)
-    zeros = [torch.zeros(shape, dtype=dtype) for shape in spec.parameter_shapes(8, 8, 8)[:3]]
+    zeros = [torch.zeros(shape, dtype=dtype) for shape in parameter_table(spec, 8, 8, 8).shapes[:3]]
     features = functional.stage(with_layout(x, layout), spec, [*zeros, bias]).features
     assert torch.equal(features, (x.float() + bias.float()[:, None]).to(dtype))
 

@@ -19,6 +19,7 @@ from triton.backends.compiler import GPUTarget
 import fastdil
 from fastdil import functional
 from fastdil.kernels import device
+from fastdil.spec import parameter_table
 from tests.kernels.recording import name_of, recorded_launches
 from tests.support import stack
 
@@ -39,7 +40,9 @@ def ms_tcn2(width=64, classes=19, **options):
 def lone_layers():
     """Without projections: transposed input, replicate padding, a wider causal kernel, and inference."""
     spec = stack("residual", [1, 2], kernel_size=np.int64(5), causal=True, replicate=True)
-    parameters = [torch.empty(shape, requires_grad=True) for shape in spec.parameter_shapes(64, 64, 64)]
+    parameters = [
+        torch.empty(shape, requires_grad=True) for shape in parameter_table(spec, 64, 64, 64).shapes
+    ]
     x = torch.empty(2, 100, 64, requires_grad=True).transpose(1, 2)
     features = functional.stage(x, spec, parameters).features
     functional.truncated_mse_loss(features, detach_previous=False).backward()

@@ -5,11 +5,12 @@ import math
 import pytest
 import torch
 
+from fastdil.spec import parameter_table
 from tests.support import FORMS, StageCase, assert_agree, assert_agree_under_dropout, drawn_masks, stack
 
 
 def blank_case(spec, batch, frames, width):
-    shapes = spec.parameter_shapes(width, width, width)
+    shapes = parameter_table(spec, width, width, width).shapes
     return StageCase(spec, torch.zeros(batch, width, frames), [torch.zeros(shape) for shape in shapes])
 
 

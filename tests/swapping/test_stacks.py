@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from bench import plain
-from fastdil import ops
+from fastdil import autograd
 from tests.support import relative_error
 from tests.swapping.support import (
     CLASSES,
@@ -224,7 +224,10 @@ def test_a_crop_to_another_tensors_length_is_fused_only_where_that_is_the_same()
 def test_an_error_in_a_back_end_is_not_hidden(error, native):
     twins, x = Twins(Layer().to(native.device)), frames(WIDTH).to(native.device)
     assert twins.compare(x) == [1]
-    with mock.patch.object(ops, "stage", side_effect=error("launch")), pytest.raises(error, match="launch"):
+    with (
+        mock.patch.object(autograd, "stage", side_effect=error("launch")),
+        pytest.raises(error, match="launch"),
+    ):
         twins.swapped(x)
 
 

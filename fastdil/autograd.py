@@ -1,4 +1,4 @@
-"""The two ops, with their gradients."""
+"""The autograd functions that join each forward operator to its backward one."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,14 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastdil import operators
+from fastdil import operators, torch_private
 from fastdil.operators import are_plain, named_outputs
-from fastdil.spec import Loss, LossCall, Stage, StageCall, StageOutputs
+from fastdil.spec import Loss, LossCall, Stage, StageCall, StageOutputs, table_of
 
 
 def _refuse_unsupported(plain: bool, incoming: Sequence[Tensor | None]) -> None:
     batched = not (plain or torch.compiler.is_compiling()) and any(
-        grad is not None and torch._C._functorch.is_legacy_batchedtensor(grad) for grad in incoming
+        grad is not None and torch_private.is_batched_gradient(grad) for grad in incoming
     )
     if torch.is_grad_enabled() or batched:
         raise RuntimeError(
@@ -24,9 +24,7 @@ def _refuse_unsupported(plain: bool, incoming: Sequence[Tensor | None]) -> None:
 
 def _split_like(flat: Tensor, parameters: Sequence[Tensor], plain: bool) -> Sequence[Tensor]:
     if plain:
-        # Nothing else sees `flat`, so its pieces need not be tracked as views, which is slow.
-        with torch._C._AutoDispatchBelowADInplaceOrView():
-            return torch._utils._unflatten_dense_tensors(flat, parameters)
+        return torch_private.split_untracked(flat, parameters)
     pieces = flat.split([parameter.numel() for parameter in parameters])
     return [piece.view_as(parameter) for piece, parameter in zip(pieces, parameters, strict=True)]
 
@@ -57,10 +55,10 @@ class _FusedStage(torch.autograd.Function):
         x_wanted, *wanted = ctx.needs_input_grad[4:]
         if incoming[0] is None and incoming[-1] is None:
             return (None,) * (5 + len(wanted))
-        if stage.project_out and incoming[0] is None:
-            wanted[-2:] = False, False  # zeros would let weight decay move an unused projection
         mask, lengths, seed, x, *rest = ctx.saved_tensors
         parameters, saved = rest[: len(wanted)], rest[len(wanted) :]
+        if incoming[0] is None and (unused := table_of(stage, parameters).output) is not None:
+            wanted[unused.weight] = wanted[unused.bias] = False  # zeros would let weight decay move it
         call = StageCall(stage, x, parameters, mask, lengths, seed, dtype)
         grad_x, flat = operators.stage_backward(
             plain, call, backend, saved, *named_outputs(stage, incoming), x_wanted, wanted

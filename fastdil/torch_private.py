@@ -1,0 +1,50 @@
+"""Every private name of torch that fastdil uses. tests/test_torch_private.py pins what each one does."""
+
+import ctypes
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._subclasses import FakeTensor as FakeTensor
+from torch.autograd import forward_ad
+
+assert_without_waiting = torch._assert_async
+count_dispatch_modes = torch._C._len_torch_dispatch_stack
+is_under_torch_func = torch._C._are_functorch_transforms_active
+is_batched_gradient = torch._C._functorch.is_legacy_batchedtensor
+
+
+def is_exporting() -> bool:
+    """Before 2.13, Dynamo may take the public function for True under plain torch.compile."""
+    return torch.compiler._is_exporting_flag or torch.jit.is_tracing()
+
+
+def is_in_forward_mode() -> bool:
+    return forward_ad._current_level >= 0
+
+
+def is_in_backward_pass() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def has_ordinary_memory(tensor: Tensor) -> bool:
+    """Whether its address holds its values."""
+    return not (tensor.is_neg() or tensor._is_zerotensor()) and torch._C._has_storage(tensor)
+
+
+def constant_when_compiled(function: Any) -> Any:
+    """`torch.compiler.assume_constant_result`, less its import of Dynamo and Triton."""
+    function._dynamo_marked_constant = True
+    return function
+
+
+def split_untracked(flat: Tensor, like: Sequence[Tensor]) -> Sequence[Tensor]:
+    """Pieces of `flat` with the shapes of `like`. Autograd does not track them as views, which is slow."""
+    with torch._C._AutoDispatchBelowADInplaceOrView():
+        return torch._utils._unflatten_dense_tensors(flat, like)
+
+
+def parallel_for_address() -> int | None:
+    """Of torch's parallel loop in C. Its threads spare us a second OpenMP runtime."""
+    return ctypes.cast(ctypes.CDLL(torch._C.__file__).torch_parallel_for, ctypes.c_void_p).value

@@ -1,0 +1,101 @@
+"""One test for each private name of torch. If one fails, torch has changed: mend fastdil/torch_private.py."""
+
+import ctypes
+
+import pytest
+import torch
+from torch._subclasses import FakeTensorMode
+from torch.autograd import forward_ad
+
+from fastdil import torch_private
+
+
+def seen_by(probe, run):
+    """What `probe` returns inside a function that `run` is given."""
+    seen = []
+    run(lambda x: (seen.append(probe()), x * 2)[1])
+    return seen[0]
+
+
+def test_an_assertion_without_waiting_still_raises_on_the_cpu():
+    torch_private.assert_without_waiting(torch.tensor(True), "fine")
+    with pytest.raises(RuntimeError, match="the cause"):
+        torch_private.assert_without_waiting(torch.tensor(False), "the cause")
+
+
+def test_fake_tensors_and_their_dispatch_mode_are_recognised():
+    assert torch_private.count_dispatch_modes() == 0
+    with FakeTensorMode():
+        assert isinstance(torch.ones(1), torch_private.FakeTensor)
+        assert torch_private.count_dispatch_modes() == 1
+
+
+def test_torch_func_is_recognised():
+    assert not torch_private.is_under_torch_func()
+    assert seen_by(torch_private.is_under_torch_func, lambda f: torch.vmap(f)(torch.ones(2)))
+
+
+@pytest.mark.parametrize("batched", [False, True])
+def test_batched_gradients_and_the_backward_pass_are_recognised(batched):
+    x, seen = torch.ones(2, requires_grad=True), []
+    y = x * 2
+    y.register_hook(
+        lambda grad: seen.extend(
+            [torch_private.is_batched_gradient(grad), torch_private.is_in_backward_pass()]
+        )
+    )
+    torch.autograd.grad(y, x, torch.eye(2) if batched else torch.ones(2), is_grads_batched=batched)
+    assert seen == [batched, True]
+    assert not torch_private.is_in_backward_pass()
+
+
+def test_export_is_told_from_compilation():
+    class Probe(torch.nn.Module):
+        def forward(self, x):
+            return x + torch_private.is_exporting()
+
+    x = torch.zeros(1)
+    assert torch.export.export(Probe(), (x,)).module()(x) == 1
+    assert torch.compile(Probe(), backend="eager", fullgraph=True)(x) == 0
+
+
+def test_forward_mode_is_recognised():
+    assert not torch_private.is_in_forward_mode()
+    with forward_ad.dual_level():
+        assert torch_private.is_in_forward_mode()
+
+
+def test_lazy_tensors_have_no_ordinary_memory():
+    assert torch_private.has_ordinary_memory(torch.ones(2))
+    for lazy in (torch.ones(2)._neg_view(), torch._efficientzerotensor(2), torch.ones(2).to_sparse()):
+        assert not torch_private.has_ordinary_memory(lazy)
+
+
+def test_a_constant_function_runs_only_while_it_is_compiled():
+    calls = []
+
+    @torch_private.constant_when_compiled
+    def constant():
+        calls.append(1)
+        return 3
+
+    compiled = torch.compile(lambda x: x + constant(), backend="eager", fullgraph=True)
+    assert compiled(torch.zeros(1)) == compiled(torch.zeros(1)) == 3
+    assert len(calls) == 1
+
+
+def test_untracked_pieces_share_memory_but_are_no_views():
+    flat = torch.arange(8.0)
+    first, second = torch_private.split_untracked(flat, [torch.empty(2, 3), torch.empty(2)])
+    assert (first.shape, second.tolist(), first.data_ptr()) == ((2, 3), [6, 7], flat.data_ptr())
+    assert first._base is None
+
+
+def test_the_parallel_loop_covers_its_range():
+    body = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64, ctypes.c_void_p)
+    loop = ctypes.CFUNCTYPE(ctypes.c_int32, *[ctypes.c_int64] * 3, body, ctypes.c_void_p)
+    covered = []
+    loop(torch_private.parallel_for_address())(
+        2, 9, 1, body(lambda a, b, _: covered.extend(range(a, b))), None
+    )
+    assert sorted(covered) == list(range(2, 9))
