@@ -8,7 +8,7 @@ from torch import Tensor
 
 from fastdil import operators, torch_private
 from fastdil.operators import are_plain, named_outputs
-from fastdil.spec import Loss, LossCall, Stage, StageCall, StageOutputs, table_of
+from fastdil.spec import AnyStage, Loss, LossCall, StageCall, StageOutputs, Window, WindowCall, table_of
 
 
 def _refuse_unsupported(plain: bool, incoming: Sequence[Tensor | None]) -> None:
@@ -29,21 +29,27 @@ def _split_like(flat: Tensor, parameters: Sequence[Tensor], plain: bool) -> Sequ
     return [piece.view_as(parameter) for piece, parameter in zip(pieces, parameters, strict=True)]
 
 
+def _dense(tensors: Sequence[Any]) -> list[Any]:
+    """A saved-tensor hook may hand back other strides than the kernels were promised."""
+    return [tensor if tensor is None else tensor.contiguous() for tensor in tensors]
+
+
 class _FusedStage(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any,
-        settings: tuple[str, bool, Stage, torch.dtype],
+        settings: tuple[str, bool, AnyStage, torch.dtype],
         mask: Tensor | None,
         lengths: Tensor | None,
         seed: Tensor | None,
         x: Tensor,
+        context: Tensor | None,
         *parameters: Tensor,
     ) -> tuple[Tensor, ...]:
         backend, plain, stage, dtype = ctx.settings = settings
-        call = StageCall(stage, x, parameters, mask, lengths, seed, dtype)
+        call = StageCall(stage, x, parameters, mask, lengths, seed, dtype, context)
         outputs, saved = operators.stage_forward(plain, call, backend, True)
-        ctx.save_for_backward(mask, lengths, seed, x, *parameters, *saved)
+        ctx.save_for_backward(x, context, mask, lengths, seed, *parameters, *saved)
         ctx.set_materialize_grads(False)
         return tuple(outputs)
 
@@ -52,21 +58,42 @@ class _FusedStage(torch.autograd.Function):
         backend, plain, stage, dtype = ctx.settings
         plain = plain and are_plain(incoming)
         _refuse_unsupported(plain, incoming)
-        x_wanted, *wanted = ctx.needs_input_grad[4:]
+        x_wanted, context_wanted, *wanted = ctx.needs_input_grad[4:]
         if incoming[0] is None and incoming[-1] is None:
-            return (None,) * (5 + len(wanted))
-        mask, lengths, seed, x, *rest = ctx.saved_tensors
+            return (None,) * (6 + len(wanted))
+        x, context, *rest = ctx.saved_tensors
+        mask, lengths, seed, *rest = _dense(rest)
         parameters, saved = rest[: len(wanted)], rest[len(wanted) :]
         if incoming[0] is None and (unused := table_of(stage, parameters).output) is not None:
             wanted[unused.weight] = wanted[unused.bias] = False  # zeros would let weight decay move it
-        call = StageCall(stage, x, parameters, mask, lengths, seed, dtype)
-        grad_x, flat = operators.stage_backward(
-            plain, call, backend, saved, *named_outputs(stage, incoming), x_wanted, wanted
+        call = StageCall(stage, x, parameters, mask, lengths, seed, dtype, context)
+        grad_x, grad_context, flat = operators.stage_backward(
+            plain, call, backend, saved, *named_outputs(stage, incoming), x_wanted, context_wanted, wanted
         )
         grads: Sequence[Tensor | None] = _split_like(flat, parameters, plain) if any(wanted) else parameters
         if not all(wanted):
             grads = [grad if keep else None for grad, keep in zip(grads, wanted, strict=True)]
-        return None, None, None, None, grad_x if x_wanted else None, *grads
+        inputs = grad_x if x_wanted else None, grad_context if context_wanted else None
+        return None, None, None, None, *inputs, *grads
+
+
+class _FusedWindow(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, backend: str, plain: bool, window: Window, *tensors: Any) -> Tensor:
+        result, normalisers = operators.window_forward(plain, WindowCall(window, *tensors), backend)
+        ctx.backend, ctx.window = backend, window
+        ctx.save_for_backward(*tensors, result, normalisers)
+        return result
+
+    @staticmethod
+    def backward(ctx: Any, incoming: Tensor) -> tuple[Tensor | None, ...]:
+        query, key, value, *rest = ctx.saved_tensors
+        mask, lengths, result, normalisers = _dense(rest)
+        call = WindowCall(ctx.window, query, key, value, mask, lengths)
+        plain = are_plain((incoming, *call[1:]))
+        _refuse_unsupported(plain, (incoming,))
+        grads = operators.window_backward(plain, call, ctx.backend, result, normalisers, incoming)
+        return None, None, None, *grads, None, None
 
 
 class _FusedLoss(torch.autograd.Function):
@@ -74,15 +101,17 @@ class _FusedLoss(torch.autograd.Function):
     def forward(ctx: Any, backend: str, plain: bool, spec: Loss, *tensors: Any) -> Tensor:
         loss, scales = operators.loss_forward(plain, LossCall(spec, *tensors), backend)
         ctx.backend, ctx.spec = backend, spec
-        ctx.save_for_backward(scales, *tensors)
+        ctx.save_for_backward(*tensors, scales)
         return loss
 
     @staticmethod
     def backward(ctx: Any, incoming: Tensor) -> tuple[Tensor | None, ...]:
-        scales, *tensors = ctx.saved_tensors
-        plain = are_plain((incoming, *tensors))
+        logits, *rest = ctx.saved_tensors
+        *constants, scales = _dense(rest)
+        call = LossCall(ctx.spec, logits, *constants)
+        plain = are_plain((incoming, *call[1:]))
         _refuse_unsupported(plain, (incoming,))
-        grad = operators.loss_backward(plain, LossCall(ctx.spec, *tensors), ctx.backend, scales, incoming)
+        grad = operators.loss_backward(plain, call, ctx.backend, scales, incoming)
         return None, None, None, grad, None, None, None, None
 
 
@@ -92,14 +121,18 @@ _apply_plain_loss = super(torch.autograd.Function, _FusedLoss).apply
 
 
 def stage(backend: str, call: StageCall) -> StageOutputs:
-    spec, x, parameters, mask, lengths, seed, dtype = call
-    plain = are_plain((x, mask, lengths), parameters)
-    if torch.is_grad_enabled() and (x.requires_grad or any(p.requires_grad for p in parameters)):
+    spec, x, parameters, mask, lengths, seed, dtype, context = call
+    plain = are_plain((x, mask, lengths, context), parameters)
+    if torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in (x, context, *parameters)):
         apply = _apply_plain_stage if plain else _FusedStage.apply
-        outputs = apply((backend, plain, spec, dtype), mask, lengths, seed, x, *parameters)
+        outputs = apply((backend, plain, spec, dtype), mask, lengths, seed, x, context, *parameters)
     else:
         outputs, _ = operators.stage_forward(plain, call, backend, False)
     return named_outputs(spec, outputs)
+
+
+def window_attention(backend: str, call: WindowCall) -> Tensor:
+    return _FusedWindow.apply(backend, are_plain(call[1:]), *call)
 
 
 def loss(backend: str, call: LossCall) -> Tensor:

@@ -8,7 +8,15 @@ from torch import Tensor
 
 from fastdil import torch_private
 from fastdil.padding import valid_frames
-from fastdil.spec import DUAL_FORMS, KERNEL_DTYPES, Stage, convs_per_layer, table_of
+from fastdil.spec import (
+    DUAL_FORMS,
+    KERNEL_DTYPES,
+    WINDOW_FORMS,
+    AnyStage,
+    AttentionStage,
+    convs_per_layer,
+    table_of,
+)
 
 Lengths = Tensor | Sequence[int]
 
@@ -53,10 +61,16 @@ def check_sequences(name: str, x: Tensor, *layouts: str) -> None:
     )
 
 
-def check_stage(stage: Stage) -> None:
-    check_choice("form", stage.form, ("residual", *DUAL_FORMS))
-    check_kernel_size(stage.kernel_size, stage.causal)
-    depth, convs = len(stage.dropout), convs_per_layer(stage.form)
+def check_stage(stage: AnyStage) -> None:
+    depth, convs = len(stage.dropout), 1
+    if isinstance(stage, AttentionStage):
+        check_choice("form", stage.form, WINDOW_FORMS)
+        check_count("key_width", stage.key_width)
+        check_count("value_width", stage.value_width)
+    else:
+        check_choice("form", stage.form, ("residual", *DUAL_FORMS))
+        check_kernel_size(stage.kernel_size, stage.causal)
+        convs = convs_per_layer(stage.form)
     if depth < 1 or len(stage.dilations) != depth * convs:
         raise ValueError(
             f"dilations must hold {convs} for each of at least one layer, "
@@ -71,7 +85,7 @@ def check_stage(stage: Stage) -> None:
         raise ValueError("softmax=True needs project_in=True")
 
 
-def check_parameters(stage: Stage, x: Tensor, parameters: Sequence[Tensor], autocast: bool) -> None:
+def check_parameters(stage: AnyStage, x: Tensor, parameters: Sequence[Tensor], autocast: bool) -> None:
     if not parameters or parameters[0].dim() != 3:
         raise ValueError("parameters must start with a Conv1d weight of shape (out,in,kernel_size)")
     table = table_of(stage, parameters)
@@ -91,6 +105,19 @@ def check_parameters(stage: Stage, x: Tensor, parameters: Sequence[Tensor], auto
             raise ValueError(f"x must be on the parameters' device {parameter.device}, got {device}")
         if parameter.dtype not in dtypes:
             raise TypeError(f"x must have the parameters' dtype {parameter.dtype}, got {dtype}")
+
+
+def check_beside(name: str, value: Tensor, x: Tensor, channels: int | None, autocast: bool) -> None:
+    """For another input with the sequences and frames of `x`."""
+    check_sequences(name, value, "B,C,T")
+    check_tensor(name, value, x.device)
+    shape = (x.shape[0], value.shape[1] if channels is None else channels, x.shape[2])
+    if value.shape != shape:
+        raise ValueError(f"{name} must have shape {shape}, got {tuple(value.shape)}")
+    if value.dtype != x.dtype and not (
+        autocast and value.dtype in KERNEL_DTYPES and x.dtype in KERNEL_DTYPES
+    ):
+        raise TypeError(f"{name} must have the input's dtype {x.dtype}, got {value.dtype}")
 
 
 def checked_padding(

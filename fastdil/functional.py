@@ -13,9 +13,23 @@ from typing_extensions import Unpack
 
 from fastdil import autograd, backends, checks, reference
 from fastdil.checks import Lengths
-from fastdil.spec import DUAL_FORMS, SMOOTHING_TERMS, Loss, LossCall, Stage, StageCall, StageOutputs
+from fastdil.spec import (
+    DUAL_FORMS,
+    SMOOTHING_TERMS,
+    WINDOW_FORMS,
+    AnyStage,
+    AttentionStage,
+    Loss,
+    LossCall,
+    Stage,
+    StageCall,
+    StageOutputs,
+    Window,
+    WindowCall,
+)
 
 __all__ = [
+    "AttentionStage",
     "Stage",
     "dilated_residual_layer",
     "dual_dilated_layer",
@@ -23,6 +37,7 @@ __all__ = [
     "segmentation_loss",
     "stage",
     "truncated_mse_loss",
+    "window_attention",
 ]
 
 
@@ -36,29 +51,33 @@ class LayerOptions(TypedDict, total=False):
 
 def stage(
     x: Tensor,
-    spec: Stage,
+    spec: AnyStage,
     parameters: Sequence[Tensor],
     mask: Tensor | None = None,
     *,
     lengths: Lengths | None = None,
+    context: Tensor | None = None,
 ) -> StageOutputs:
     """The stack of layers and the projections that `spec` describes, as one fused call.
 
     Returns `(logits, features)`, with None for the one that `spec` does not ask for. Both are contiguous.
+    An `AttentionStage` takes its values from `context` (B,C,T) if that is given, as a decoder does.
     """
     checks.check_sequences("x", x, "B,D,T")
     checks.check_stage(spec)
-    device = backends.device_type(x)
-    autocast = device != "meta" and torch.is_autocast_enabled(device)
-    checks.check_parameters(spec, x, parameters, autocast)
+    low = autocast_dtype(x)
+    checks.check_parameters(spec, x, parameters, low is not None)
+    if context is not None:
+        if not isinstance(spec, AttentionStage):
+            raise ValueError("only an AttentionStage takes a context")
+        checks.check_beside("context", context, x, parameters[0].shape[0], low is not None)
     mask, lengths = checks.checked_padding(x, mask, lengths)
     backend = backends.select(x, mask, owner=parameters[0])
-    low = torch.get_autocast_dtype(device) if autocast and x.dtype != torch.float64 else None
     if backend == "reference":
         checks.assert_length_values(lengths, x.shape[2])
-        outputs = reference.stage(spec, x, parameters, mask, lengths)
+        outputs = reference.stage(spec, x, parameters, mask, lengths, context)
     else:
-        outputs = autograd.stage(backend, _stage_call(x, spec, parameters, mask, lengths, low))
+        outputs = autograd.stage(backend, _stage_call(x, spec, parameters, mask, lengths, context, low))
     if low is None:
         return outputs
 
@@ -71,23 +90,31 @@ def stage(
     )
 
 
+def autocast_dtype(x: Tensor) -> torch.dtype | None:
+    """What autocast would turn `x` into, if it applies."""
+    device = backends.device_type(x)
+    applies = device != "meta" and torch.is_autocast_enabled(device) and x.dtype != torch.float64
+    return torch.get_autocast_dtype(device) if applies else None
+
+
 def _stage_call(
     x: Tensor,
-    spec: Stage,
+    spec: AnyStage,
     parameters: Sequence[Tensor],
     mask: Tensor | None,
     lengths: Tensor | None,
-    autocast_dtype: torch.dtype | None,
+    context: Tensor | None,
+    low: torch.dtype | None,
 ) -> StageCall:
     dtype = x.dtype
-    if autocast_dtype is not None:
+    if low is not None:
         # As in plain PyTorch, the residual stream keeps the input's precision unless it is projected.
-        dtype = autocast_dtype if spec.project_in else torch.promote_types(dtype, autocast_dtype)
+        dtype = low if spec.project_in else torch.promote_types(dtype, low)
         if any(parameter.dtype != parameters[0].dtype for parameter in parameters):
             parameters = [parameter.float() for parameter in parameters]
     parameters = [parameter.contiguous() for parameter in parameters]
     seed = torch.randint(2**62, (1,), device=x.device) if max(spec.dropout) > 0 else None
-    return StageCall(spec, x, parameters, _dense_float32(mask), lengths, seed, dtype)
+    return StageCall(spec, x, parameters, dense_float32(mask), lengths, seed, dtype, context)
 
 
 def in_layout_of(x: Tensor, result: Tensor) -> Tensor:
@@ -166,6 +193,39 @@ def dual_dilated_layer(
     return layer_stack(x, [parameters], [dilations], mask, **options)
 
 
+def window_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    window: int,
+    mask: Tensor | None = None,
+    *,
+    lengths: Lengths | None = None,
+    window_form: str = "official",
+) -> Tensor:
+    """ASFormer's attention: one head, scaled by the root of the queries' channels, in linear memory.
+
+    `query` and `key` are (B,C,T); `value` and the result are (B,any,T). A masked frame is an excluded key.
+    `window_form` is `"official"`, `"paper"`, `"block"` or `"whole"`: see `fastdil.spec.Window`.
+    """
+    checks.check_sequences("query", query, "B,C,T")
+    low = autocast_dtype(query)
+    checks.check_beside("key", key, query, query.shape[1], low is not None)
+    checks.check_beside("value", value, query, None, low is not None)
+    checks.check_count("window", window)
+    checks.check_choice("window_form", window_form, WINDOW_FORMS)
+    mask, lengths = checks.checked_padding(query, mask, lengths)
+    if low is not None:
+        query, key, value = query.to(low), key.to(low), value.to(low)
+    spec, backend = Window(window, window_form), backends.select(query, mask)
+    if backend == "reference":
+        checks.assert_length_values(lengths, query.shape[2])
+        return reference.window_attention(spec, query, key, value, mask, lengths).contiguous()
+    return autograd.window_attention(
+        backend, WindowCall(spec, query, key, value, dense_float32(mask), lengths)
+    )
+
+
 def truncated_mse_loss(
     logits: Tensor | Sequence[Tensor],
     mask: Tensor | None = None,
@@ -222,7 +282,7 @@ def _loss(
         if checks.is_readable(target):
             checks.check_label_values(target, logits.shape[2], spec.ignore_index, lengths)
         return reference.loss(spec, logits, target, weight, mask, lengths)
-    call = LossCall(spec, logits, target, _dense_float32(weight), _dense_float32(mask), lengths)
+    call = LossCall(spec, logits, target, dense_float32(weight), dense_float32(mask), lengths)
     return autograd.loss(backend, call)
 
 
@@ -239,5 +299,5 @@ def _stacked_stages(logits: Tensor | Sequence[Tensor]) -> Tensor:
     return stages if stages.dim() == 4 else stages[None]
 
 
-def _dense_float32(constant: Tensor | None) -> Tensor | None:
+def dense_float32(constant: Tensor | None) -> Tensor | None:
     return None if constant is None else constant.float().contiguous()

@@ -7,18 +7,33 @@ import torch
 from torch import Tensor
 
 from fastdil import backends, checks, torch_private
-from fastdil.spec import Loss, LossCall, Stage, StageCall, StageGradients, StageOutputs, table_of
+from fastdil.spec import (
+    AnyStage,
+    AttentionStage,
+    Loss,
+    LossCall,
+    Stage,
+    StageCall,
+    StageGradients,
+    StageOutputs,
+    Window,
+    WindowCall,
+    table_of,
+)
 
 # A schema has no structs, so a call travels as its tensors and then the fields of its spec.
-_STAGE_CALL = (
-    "Tensor x, Tensor[] parameters, Tensor? mask, Tensor? lengths, Tensor? seed, ScalarType dtype, "
-    "str form, int[] dilations, float[] dropout, int kernel_size, bool causal, bool replicate, "
-    "bool softmax, bool project_in, bool project_out, bool return_features"
-)
-_LOSS_CALL = (
-    "Tensor logits, Tensor? target, Tensor? weight, Tensor? mask, Tensor? lengths, "
-    "float smoothing, float tau, bool kl, bool detach_previous, int ignore_index"
-)
+_ENDS = "bool softmax, bool project_in, bool project_out, bool return_features"
+_LAYERS = "str form, int[] dilations, float[] dropout"
+_SCHEMAS = {
+    StageCall: "Tensor x, Tensor[] parameters, Tensor? mask, Tensor? lengths, Tensor? seed, "
+    "ScalarType dtype, Tensor? context",
+    Stage: f"{_LAYERS}, int kernel_size, bool causal, bool replicate, {_ENDS}",
+    AttentionStage: f"{_LAYERS}, int key_width, int value_width, float alpha, {_ENDS}",
+    WindowCall: "Tensor query, Tensor key, Tensor value, Tensor? mask, Tensor? lengths",
+    Window: "int size, str form",
+    LossCall: "Tensor logits, Tensor? target, Tensor? weight, Tensor? mask, Tensor? lengths",
+    Loss: "float smoothing, float tau, bool kl, bool detach_previous, int ignore_index",
+}
 _PLAIN_TYPES = frozenset((Tensor, torch.nn.Parameter))
 _library = torch.library.Library("fastdil", "DEF")
 
@@ -33,57 +48,72 @@ def are_plain(tensors: Sequence[Tensor | None], parameters: Sequence[Tensor] = (
     return _PLAIN_TYPES.issuperset(map(type, parameters))
 
 
-def _operator(kind: Any, arguments: str, results: str) -> Callable[[Any], Any]:
-    """Turns `body(run, call, ...)` into `function(plain, call, ...)`; a plain call skips the dispatcher."""
-    spec, schema = (Stage, _STAGE_CALL) if kind is StageCall else (Loss, _LOSS_CALL)
+def _define(name: str, kind: Any, spec: Any, signature: str, body: Any) -> Any:
     tensors = len(kind._fields) - 1
     fields = tensors + len(spec._fields)
 
-    def define(body: Any) -> Any:
-        def unpacking(run: bool) -> Any:
-            return lambda *args: body(run, kind(spec(*args[tensors:fields]), *args[:tensors]), *args[fields:])
+    def unpacking(run: bool) -> Any:
+        return lambda *args: body(run, kind(spec(*args[tensors:fields]), *args[:tensors]), *args[fields:])
 
-        name = body.__name__
-        # The kernels index raw memory, so the compiler must hand over the strides that it traced.
-        _library.define(f"{name}({schema}, {arguments}) -> {results}", tags=[torch.Tag.needs_exact_strides])
-        _library.impl(name, unpacking(True), "CompositeExplicitAutograd")
-        torch.library.register_fake(f"fastdil::{name}", unpacking(False), lib=_library)
-        operator = getattr(torch.ops.fastdil, name).default
+    # The kernels index raw memory, so the compiler must hand over the strides that it traced.
+    schema = f"{name}({_SCHEMAS[kind]}, {_SCHEMAS[spec]}, {signature}"
+    _library.define(schema, tags=[torch.Tag.needs_exact_strides])
+    _library.impl(name, unpacking(True), "CompositeExplicitAutograd")
+    torch.library.register_fake(f"fastdil::{name}", unpacking(False), lib=_library)
+    return getattr(torch.ops.fastdil, name).default
+
+
+def _operator(kind: Any, spec: Any, arguments: str, results: str) -> Callable[[Any], Any]:
+    """Turns `body(run, call, ...)` into `function(plain, call, ...)`; a plain call skips the dispatcher."""
+
+    def define(body: Any) -> Any:
+        name, signature = body.__name__, f"{arguments}) -> {results}"
+        usual = attending = _define(name, kind, spec, signature, body)
+        if spec is Stage:
+            attending = _define(f"attention_{name}", kind, AttentionStage, signature, body)
 
         def function(plain: bool, call: Any, *args: Any) -> Any:
-            return body(True, call, *args) if plain else operator(*call[1:], *call[0], *args)
+            if plain:
+                return body(True, call, *args)
+            return (attending if isinstance(call[0], AttentionStage) else usual)(*call[1:], *call[0], *args)
 
         return function
 
     return define
 
 
-def named_outputs(stage: Stage, tensors: Sequence[Tensor | None]) -> StageOutputs:
+def named_outputs(stage: AnyStage, tensors: Sequence[Tensor | None]) -> StageOutputs:
     if not stage.project_out:
         return StageOutputs(None, tensors[0])
     return StageOutputs(tensors[0], tensors[1] if stage.return_features else None)
 
 
-@_operator(StageCall, "str backend, bool save", "(Tensor[], Tensor[])")
-def stage_forward(run: bool, call: StageCall, backend: str, save: bool) -> tuple[list[Tensor], list[Tensor]]:
-    kernels, stage, x = backends.load(backend), call.stage, call.x
-    batch, _, frames = x.shape
+def allocate_outputs(call: StageCall) -> list[Tensor]:
+    stage, x, (batch, _, frames) = call.stage, call.x, call.x.shape
     outputs = []
     if stage.project_out:
         outputs.append(x.new_empty(batch, call.parameters[-1].shape[0], frames, dtype=call.dtype))
     if stage.return_features or not stage.project_out:
         outputs.append(x.new_empty(batch, call.width, frames, dtype=call.dtype))
+    return outputs
+
+
+@_operator(StageCall, Stage, "str backend, bool save", "(Tensor[], Tensor[])")
+def stage_forward(run: bool, call: StageCall, backend: str, save: bool) -> tuple[list[Tensor], list[Tensor]]:
+    kernels, outputs = backends.load(backend), allocate_outputs(call)
     saved = kernels.allocate_saved(call) if save else []
     if run:
-        checks.check_length_values(call.lengths, frames)
-        kernels.stage_forward(call, named_outputs(stage, outputs), saved)
+        checks.check_length_values(call.lengths, call.x.shape[2])
+        kernels.stage_forward(call, named_outputs(call.stage, outputs), saved)
     return outputs, saved
 
 
 @_operator(
     StageCall,
-    "str backend, Tensor[] saved, Tensor? grad_logits, Tensor? grad_features, bool x_wanted, bool[] wanted",
-    "(Tensor, Tensor)",
+    Stage,
+    "str backend, Tensor[] saved, Tensor? grad_logits, Tensor? grad_features, "
+    "bool x_wanted, bool context_wanted, bool[] wanted",
+    "(Tensor, Tensor, Tensor)",
 )
 def stage_backward(
     run: bool,
@@ -93,18 +123,49 @@ def stage_backward(
     grad_logits: Tensor | None,
     grad_features: Tensor | None,
     x_wanted: bool,
+    context_wanted: bool,
     wanted: list[bool],
-) -> tuple[Tensor, Tensor]:
-    any_wanted = any(wanted)
-    grad_x = call.x.new_empty(*call.x.shape) if x_wanted else call.x.new_empty(0)
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Returns the gradients of x, the context and the flat parameters. One that is not wanted is empty."""
+    any_wanted, x, context = any(wanted), call.x, call.context
+    grad_x = x.new_empty(x.shape if x_wanted else 0)
+    grad_context = (
+        context.new_empty(context.shape) if context is not None and context_wanted else x.new_empty(0)
+    )
     flat = call.parameters[0].new_empty(table_of(call.stage, call.parameters).size if any_wanted else 0)
     if run:
-        grads = StageGradients(grad_x if x_wanted else None, flat if any_wanted else None, wanted)
+        grads = StageGradients(
+            grad_x if x_wanted else None,
+            flat if any_wanted else None,
+            wanted,
+            grad_context if context_wanted else None,
+        )
         backends.load(backend).stage_backward(call, saved, StageOutputs(grad_logits, grad_features), grads)
-    return grad_x, flat
+    return grad_x, grad_context, flat
 
 
-@_operator(LossCall, "str backend", "(Tensor, Tensor)")
+@_operator(WindowCall, Window, "str backend", "(Tensor, Tensor)")
+def window_forward(run: bool, call: WindowCall, backend: str) -> tuple[Tensor, Tensor]:
+    batch, _, frames = call.value.shape
+    result = call.value.new_empty(call.value.shape)
+    normalisers = result.new_empty((batch * frames, 2), dtype=torch.float32)
+    if run:
+        checks.check_length_values(call.lengths, frames)
+        backends.load(backend).window_forward(call, result, normalisers)
+    return result, normalisers
+
+
+@_operator(WindowCall, Window, "str backend, Tensor result, Tensor normalisers, Tensor incoming", "Tensor[]")
+def window_backward(
+    run: bool, call: WindowCall, backend: str, result: Tensor, normalisers: Tensor, incoming: Tensor
+) -> list[Tensor]:
+    grads = [one.new_empty(one.shape) for one in (call.query, call.key, call.value)]
+    if run:
+        backends.load(backend).window_backward(call, result, normalisers, incoming, grads)
+    return grads
+
+
+@_operator(LossCall, Loss, "str backend", "(Tensor, Tensor)")
 def loss_forward(run: bool, call: LossCall, backend: str) -> tuple[Tensor, Tensor]:
     loss = call.logits.new_empty((), dtype=torch.float32)
     scales = call.logits.new_empty(2, dtype=torch.float32)
@@ -116,7 +177,7 @@ def loss_forward(run: bool, call: LossCall, backend: str) -> tuple[Tensor, Tenso
     return loss, scales
 
 
-@_operator(LossCall, "str backend, Tensor scales, Tensor incoming", "Tensor")
+@_operator(LossCall, Loss, "str backend, Tensor scales, Tensor incoming", "Tensor")
 def loss_backward(run: bool, call: LossCall, backend: str, scales: Tensor, incoming: Tensor) -> Tensor:
     grad = call.logits.new_empty(*call.logits.shape)
     if run:

@@ -7,15 +7,29 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fastdil.padding import apply_padding, clear_padding, valid_frames
-from fastdil.spec import Loss, Stage, StageOutputs, anchor, table_of
+from fastdil.spec import (
+    EXCLUDED_WEIGHT,
+    NORM_EPSILON,
+    AnyStage,
+    AttentionStage,
+    Loss,
+    Stage,
+    StageOutputs,
+    Window,
+    anchor,
+    table_of,
+)
+
+Convs = Sequence[tuple[Tensor, Tensor]]  # the weight and bias of each convolution of a layer
 
 
 def stage(
-    spec: Stage,
+    spec: AnyStage,
     x: Tensor,  # (B,D,T)
     parameters: Sequence[Tensor],
     mask: Tensor | None = None,  # (B,T)
     lengths: Tensor | None = None,  # (B,)
+    context: Tensor | None = None,  # (B,C,T)
 ) -> StageOutputs:
     table = table_of(spec, parameters)
     x = clear_padding(x, lengths)
@@ -23,21 +37,25 @@ def stage(
         x = apply_padding(x.softmax(1), mask, lengths)
     if table.input is not None:
         x = clear_padding(F.conv1d(x, *table.input.tensors(parameters)), lengths)
-    dilations = iter(spec.dilations)
-    for (*dilated, mix), rate in zip(table.layers, spec.dropout, strict=True):
-        sides = [
-            dilated_conv(spec, x, *conv.tensors(parameters), next(dilations), lengths) for conv in dilated
-        ]
-        hidden = torch.cat(sides, 1) if len(sides) > 1 else sides[0]
-        if spec.form == "official":
-            update = F.conv1d(hidden, *mix.tensors(parameters)).relu()
+    for index, layer in enumerate(table.layers):
+        convs = [conv.tensors(parameters) for conv in layer]
+        if isinstance(spec, AttentionStage):
+            update = attention_update(spec, index, x, convs, mask, lengths, context)
         else:
-            update = F.conv1d(hidden.relu(), *mix.tensors(parameters))
-        x = apply_padding(x + F.dropout(update, rate), mask, lengths)
+            update = dilated_update(spec, index, x, convs, lengths)
+        x = apply_padding(x + F.dropout(update, spec.dropout[index]), mask, lengths)
     if table.output is None:
         return StageOutputs(None, x)
     logits = apply_padding(F.conv1d(x, *table.output.tensors(parameters)), mask, lengths)
     return StageOutputs(logits, x if spec.return_features else None)
+
+
+def dilated_update(spec: Stage, index: int, x: Tensor, convs: Convs, lengths: Tensor | None) -> Tensor:
+    *dilated, mix = convs
+    dilations = spec.dilations[index * len(dilated) :]
+    sides = [dilated_conv(spec, x, *conv, dilations[side], lengths) for side, conv in enumerate(dilated)]
+    hidden = torch.cat(sides, 1) if len(sides) > 1 else sides[0]
+    return F.conv1d(hidden, *mix).relu() if spec.form == "official" else F.conv1d(hidden.relu(), *mix)
 
 
 def dilated_conv(
@@ -52,6 +70,74 @@ def dilated_conv(
         return F.conv1d(x, weight, bias, padding=left, dilation=dilation)
     padded = F.pad(x, (left, right), "replicate" if spec.replicate else "constant")
     return F.conv1d(padded, weight, bias, dilation=dilation)
+
+
+def attention_update(
+    spec: AttentionStage,
+    index: int,
+    x: Tensor,
+    convs: Convs,
+    mask: Tensor | None,
+    lengths: Tensor | None,
+    context: Tensor | None,
+) -> Tensor:
+    dilated, query, key, value, merge, mix = convs
+    size = spec.dilations[index]
+    hidden = F.conv1d(x, *dilated, padding=size, dilation=size).relu()
+    normed = instance_norm(hidden, lengths)
+    values = F.conv1d(normed if context is None else clear_padding(context, lengths), *value)
+    queries, keys = F.conv1d(normed, *query), F.conv1d(normed, *key)
+    attended = window_attention(Window(size, spec.form), queries, keys, values, mask, lengths)
+    merged = apply_padding(F.conv1d(attended.relu(), *merge), mask, lengths)
+    return F.conv1d(hidden + spec.alpha * merged, *mix)
+
+
+def instance_norm(x: Tensor, lengths: Tensor | None) -> Tensor:
+    def mean(values: Tensor) -> Tensor:
+        if lengths is None:
+            return values.mean(2, keepdim=True)
+        return clear_padding(values, lengths).sum(2, keepdim=True) / lengths[:, None, None]
+
+    precise = x.to(torch.promote_types(x.dtype, torch.float32))
+    centred = precise - mean(precise)
+    return (centred * (mean(centred.square()) + NORM_EPSILON).rsqrt()).to(x.dtype)
+
+
+def window_attention(
+    window: Window,
+    query: Tensor,  # (B,key_width,T)
+    key: Tensor,
+    value: Tensor,  # (B,value_width,T)
+    mask: Tensor | None = None,
+    lengths: Tensor | None = None,
+) -> Tensor:
+    frames, form = query.shape[2], window.form
+    size = frames if form == "whole" else window.size
+    half = size // 2 if form in ("official", "paper") else 0
+    starts = torch.arange((frames + size - 1) // size, device=query.device)[:, None] * size
+    own, places = torch.arange(size, device=query.device), torch.arange(size + 2 * half, device=query.device)
+
+    def gathered(x: Tensor, offsets: Tensor) -> Tensor:
+        """(B,blocks,offsets,channels), where an offset of `half` is the start of the block."""
+        return F.pad(clear_padding(x, lengths), (half, size + half)).transpose(1, 2)[:, starts + offsets]
+
+    # All of these are (B,blocks,queries,keys), or broadcast to that.
+    scores = gathered(query, own + half) @ gathered(key, places).transpose(2, 3) * query.shape[1] ** -0.5
+    scores = scores.to(torch.promote_types(scores.dtype, torch.float32))
+    ones = torch.ones_like(query[:, :1], dtype=scores.dtype)
+    included = gathered(apply_padding(ones, mask, None), places).transpose(2, 3)
+    if form == "paper":
+        weights = included = included * ((places >= own[:, None]) & (places < own[:, None] + size))
+    elif form == "whole":
+        weights = included + EXCLUDED_WEIGHT * gathered(ones, places).transpose(2, 3)
+    else:
+        included = included * (places < 2 * size - 1)
+        weights = included + EXCLUDED_WEIGHT
+    unseen = weights == 0
+    scores = torch.where(unseen, -1e30, scores + torch.where(unseen, 1, weights).log())
+    result = (scores.softmax(3) * included).to(value.dtype) @ gathered(value, places)
+    in_order = torch.arange(frames, device=query.device)
+    return clear_padding(result[:, in_order // size, in_order % size].transpose(1, 2), lengths)
 
 
 def loss(

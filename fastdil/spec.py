@@ -1,4 +1,4 @@
-"""What the two ops compute, described once for the reference and every back end."""
+"""What the ops compute, described once for the reference and every back end."""
 
 from collections.abc import Sequence
 from functools import lru_cache
@@ -8,8 +8,13 @@ import torch
 from torch import Tensor
 
 DUAL_FORMS = ("official", "paper")
+WINDOW_FORMS = ("official", "paper", "block", "whole")
 SMOOTHING_TERMS = ("truncated_mse", "kl")
 KERNEL_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+NORM_EPSILON = 1e-5
+EXCLUDED_WEIGHT = (
+    1e-6  # what an excluded key still adds to the softmax's denominator, in all forms but "paper"
+)
 
 
 # Code that torch.compile traces calls these two itself: 2.10 cannot trace a NamedTuple's properties.
@@ -65,6 +70,56 @@ class Stage(NamedTuple):
         return (("dilated", width, width, self.kernel_size),) * count + (("mix", width, count * width, 1),)
 
 
+class Window(NamedTuple):
+    """Which keys a query sees. Frames form blocks of `size`, and half is `size // 2`.
+
+    - `"official"`: its block, and half more on each side. Place 2*size - 1 among those is excluded.
+    - `"paper"`: `size` frames, from half before itself.
+    - `"block"`: its block.
+    - `"whole"`: its sequence.
+
+    With m a key's mask, or 0 if it is excluded, exp(score) is weighted by m + EXCLUDED_WEIGHT and the
+    value by m. A place outside the sequence is excluded, and has a score of 0. The `"paper"` form weights
+    by m alone, and gives zeros to a query that sees nothing.
+    """
+
+    size: int
+    form: str
+
+
+class AttentionStage(NamedTuple):
+    """A stack of ASFormer's layers, between optional 1x1 projections. Its other fields are a Stage's.
+
+    h = relu(dilated(x));  n = instance_norm(h)
+    a = window_attention(query(n), key(n), value(n, or the call's context if it has one))
+    y = (x + dropout(mix(h + alpha * merge(relu(a)) * mask))) * mask
+    """
+
+    form: str  # one of WINDOW_FORMS
+    dilations: Sequence[int]  # of each layer, and also the size of its window
+    dropout: Sequence[float]
+    key_width: int  # of the queries too
+    value_width: int
+    alpha: float = 1.0
+    softmax: bool = False
+    project_in: bool = False
+    project_out: bool = False
+    return_features: bool = False
+
+    def layer_convs(self, width: int) -> tuple[tuple[str, int, int, int], ...]:
+        return (
+            ("dilated", width, width, 3),
+            ("query", self.key_width, width, 1),
+            ("key", self.key_width, width, 1),
+            ("value", self.value_width, width, 1),
+            ("merge", width, self.value_width, 1),
+            ("mix", width, width, 1),
+        )
+
+
+AnyStage = Stage | AttentionStage
+
+
 class Conv(NamedTuple):
     """A row of the parameter table: one convolution's weight, which its bias follows."""
 
@@ -94,7 +149,7 @@ class ParameterTable(NamedTuple):
     size: int  # elements in all
 
 
-def parameter_table(stage: Stage, inputs: int, width: int, classes: int) -> ParameterTable:
+def parameter_table(stage: AnyStage, inputs: int, width: int, classes: int) -> ParameterTable:
     """`inputs` and `classes` count only where the stage has that projection."""
     first = (("input", width, inputs, 1),) if stage.project_in else ()
     last = (("output", classes, width, 1),) if stage.project_out else ()
@@ -105,7 +160,7 @@ def parameter_table(stage: Stage, inputs: int, width: int, classes: int) -> Para
     )
 
 
-def table_of(stage: Stage, parameters: Sequence[Tensor]) -> ParameterTable:
+def table_of(stage: AnyStage, parameters: Sequence[Tensor]) -> ParameterTable:
     """With the sizes of these parameters, of which the first is a weight."""
     width, inputs, _ = parameters[0].shape
     return parameter_table(stage, inputs, width, parameters[-1].numel())
@@ -131,17 +186,21 @@ _cached_table = lru_cache(256)(_table)
 class StageCall(NamedTuple):
     """A checked call of a stage. Its tensors share a device, and each size is at least 1."""
 
-    stage: Stage
+    stage: Any  # a Stage or an AttentionStage
     x: Tensor  # (B,D,T), any strides, any of KERNEL_DTYPES
     parameters: Sequence[Tensor]  # contiguous, all of one of KERNEL_DTYPES
     mask: Tensor | None  # (B,T) float32, contiguous
     lengths: Tensor | None  # (B,) int64 in [1,T], contiguous; never together with a mask
     seed: Tensor | None  # (1,) int64; None when no layer has dropout
     dtype: torch.dtype  # of the outputs; unlike x's or the parameters' only under autocast
+    context: Tensor | None = None  # (B,C,T), like x: what an AttentionStage takes its values from
 
     @property
     def width(self) -> int:
         return self.parameters[0].shape[0]
+
+
+Kept = dict[Any, Any]  # what a back end has derived from parameters that never change
 
 
 class StageOutputs(NamedTuple):
@@ -159,6 +218,18 @@ class StageGradients(NamedTuple):
     # For each parameter; never the output projection's if the logits are unused. The places of the
     # others may hold anything.
     wanted: Sequence[bool]
+    context: Tensor | None = None  # like x's
+
+
+class WindowCall(NamedTuple):
+    """A checked call of windowed attention. Its tensors share a device, and each size is at least 1."""
+
+    window: Window
+    query: Tensor  # (B,key_width,T), any strides. All three have one of KERNEL_DTYPES
+    key: Tensor
+    value: Tensor  # (B,value_width,T)
+    mask: Tensor | None  # as in StageCall
+    lengths: Tensor | None
 
 
 class Loss(NamedTuple):

@@ -53,6 +53,8 @@ def run_on(target):
         stack.enter_context(fastdil.use_backend(target.backend))
         stack.enter_context(counted("stage_forward"))
         stack.enter_context(counted("loss_forward"))
+        if hasattr(kernels, "window_forward"):
+            stack.enter_context(counted("window_forward"))
         if target.instruction_set:
             stack.enter_context(cpu.use_instruction_set(target.instruction_set))
         if target.interpreted:

@@ -13,7 +13,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from fastdil import torch_private
 from fastdil.checks import check_choice
-from fastdil.spec import KERNEL_DTYPES, LossCall, StageCall, StageGradients, StageOutputs
+from fastdil.spec import KERNEL_DTYPES, Kept, LossCall, StageCall, StageGradients, StageOutputs, WindowCall
 
 _MODULES = {"cpu": "fastdil.backends.cpu", "triton": "fastdil.kernels.backend"}
 _DEFAULT_FOR_DEVICE = {"cpu": "cpu", "cuda": "triton"}
@@ -28,13 +28,26 @@ class Backend(Protocol):
     def allocate_saved(self, call: StageCall) -> list[Tensor]:
         """Empty buffers for what backward needs. B and T may be symbolic: never branch on them."""
 
-    def stage_forward(self, call: StageCall, outputs: StageOutputs, saved: Sequence[Tensor]) -> None:
-        """`saved` is empty when no backward pass will follow."""
+    def stage_forward(
+        self, call: StageCall, outputs: StageOutputs, saved: Sequence[Tensor], kept: Kept | None = None
+    ) -> None:
+        """`saved` is empty when no backward pass will follow.
+
+        `kept` comes back with every call of the same spec and parameters, from any thread.
+        """
 
     def stage_backward(
         self, call: StageCall, saved: Sequence[Tensor], incoming: StageOutputs, grads: StageGradients
     ) -> None:
         """`incoming` has any strides, and one tensor at least. `saved` must stay as it is."""
+
+    def window_forward(self, call: WindowCall, result: Tensor, normalisers: Tensor) -> None:
+        """`normalisers` is (B*T,2) float32, for whatever the backward pass needs of each softmax."""
+
+    def window_backward(
+        self, call: WindowCall, result: Tensor, normalisers: Tensor, incoming: Tensor, grads: Sequence[Tensor]
+    ) -> None:
+        """Writes the gradients of the query, the key and the value. `incoming` has any strides."""
 
     def loss_forward(self, call: LossCall, loss: Tensor, scales: Tensor) -> None:
         """Writes the float32 loss, and in `scales` (2,) the factor on each term's sum."""

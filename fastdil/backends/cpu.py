@@ -16,7 +16,7 @@ from torch import Tensor
 
 from fastdil import torch_private
 from fastdil.checks import check_choice
-from fastdil.spec import LossCall, Stage, StageCall, StageGradients, StageOutputs
+from fastdil.spec import Kept, LossCall, Stage, StageCall, StageGradients, StageOutputs
 
 _EXTENSION = "fastdil.backends._cpu"
 _extension: Any = import_module(_EXTENSION) if find_spec(_EXTENSION) else None
@@ -96,7 +96,9 @@ def _saved_activations(call: StageCall) -> tuple[int, int]:
     return first, (stage.depth + 1 if stage.project_out else stage.depth) - first
 
 
-def stage_forward(call: StageCall, outputs: StageOutputs, saved: Sequence[Tensor]) -> None:
+def stage_forward(
+    call: StageCall, outputs: StageOutputs, saved: Sequence[Tensor], kept: Kept | None = None
+) -> None:
     _prefer_huge_pages(*outputs, *saved)
     _run_stage(call, outputs, saved)
 
@@ -109,8 +111,6 @@ def stage_backward(
     if grads.parameters is not None:
         starts = accumulate(map(attrgetter("nbytes"), call.parameters), initial=grads.parameters.data_ptr())
         addresses = list(map(mul, starts, grads.wanted))
-    # A saved-tensor hook may hand back other strides.
-    saved = [tensor.contiguous() for tensor in saved]
     _run_stage(call, incoming, saved, pack("Q" * len(addresses), *addresses), grads.x)
 
 
@@ -196,7 +196,7 @@ def loss_forward(call: LossCall, loss: Tensor, scales: Tensor) -> None:
 
 def loss_backward(call: LossCall, scales: Tensor, incoming: Tensor, grad: Tensor) -> None:
     _prefer_huge_pages(grad)
-    _run_loss(call, scales.contiguous(), incoming.float(), grad)
+    _run_loss(call, scales, incoming.float(), grad)
 
 
 def _run_loss(call: LossCall, scales: Tensor, loss: Tensor, gradient: Tensor | None) -> None:
