@@ -1,9 +1,8 @@
 """Runs a causal model on live frames, in constant memory and constant time per frame."""
 
 from collections.abc import Sequence
-from itertools import chain, islice, repeat
-from operator import contains
-from typing import Any, NamedTuple
+from itertools import islice
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -11,14 +10,11 @@ from torch import Tensor, nn
 
 from fastdil import backends, checks, functional
 from fastdil.backends import cpu
-from fastdil.modules.fusion import are_untouched, describe, has_global_hooks
-from fastdil.modules.layers import DilatedResidualLayer, DualDilatedLayer
-from fastdil.modules.models import MS_TCN2, MultiStageModel
-from fastdil.modules.stages import STAGE_KINDS
+from fastdil.modules.fusion import FusedModule
+from fastdil.modules.models import MultiStageModule, chain, links
+from fastdil.modules.reading import Reading, are_untouched
+from fastdil.modules.snapshot import Snapshot
 from fastdil.spec import Stage, StageOutputs
-
-_MODELS = (MultiStageModel, MS_TCN2)
-_LAYERS = (DilatedResidualLayer, DualDilatedLayer)
 
 
 class Stream:
@@ -30,7 +26,7 @@ class Stream:
 
     def __init__(self, model: nn.Module) -> None:
         self.model = model
-        self._plan = _Plan(model)
+        _read_causal(model)
         self.reset()
 
     def reset(self) -> None:
@@ -42,7 +38,7 @@ class Stream:
         checks.check_sequences("chunk", chunk, "B,D,t")
         if not self._stages:
             self._start(chunk)
-        elif not self._plan.is_current():
+        elif not (self._snapshot.has_same_parts() and self._snapshot.has_same_addresses()):
             self._follow_model()
         if _layout(chunk) != self._layout:
             raise ValueError(
@@ -53,41 +49,34 @@ class Stream:
         if self._interrupted:
             raise RuntimeError("the last chunk did not finish: call reset()")
         self._interrupted = True
-        logits, features = self._stages[0](chunk)
-        for stage in self._stages[1:]:
-            assert logits is not None
-            logits, features = stage(
-                logits if features is None else torch.cat([logits.softmax(1), features], 1)
-            )
+        runners = [lambda x, stage=stage, **_: stage(x) for stage in self._stages]
+        (*_, logits), features = chain(runners, chunk, None, None, self._pass_features)
         self._interrupted = False
-        result = features if logits is None else logits
-        assert result is not None
-        return result
+        return features if logits is None else logits
 
     def _start(self, chunk: Tensor) -> None:
-        plan = self._plan = _Plan(self.model)
+        stages = _read_causal(self.model)
         autocast = torch.is_autocast_enabled(backends.device_type(chunk))
         x = chunk
-        for spec, parameters in plan.stages:
+        for spec, parameters in stages:
             checks.check_stage(spec)
             checks.check_parameters(spec, x, parameters, autocast)
             channels = len(parameters[-1]) + len(parameters[0]) * spec.return_features
             x = chunk.new_empty(0, channels, 0)  # stands for the next stage's input
-        dense = all(parameter.is_contiguous() for _, parameters in plan.stages for parameter in parameters)
+        dense = all(parameter.is_contiguous() for _, parameters in stages for parameter in parameters)
         native = backends.select(chunk) == "cpu" and dense and not autocast
         kind = cpu.ChunkedStage if native else _LayerByLayer
-        self._stages = [
-            kind(spec, parameters, len(chunk), _reaches(spec)) for spec, parameters in plan.stages
-        ]
-        self._layout = _layout(chunk)
+        self._stages = [kind(spec, parameters, len(chunk), _reaches(spec)) for spec, parameters in stages]
+        self._layout, self._pass_features = _layout(chunk), getattr(self.model, "pass_features", False)
+        self._signature, self._snapshot = _signature(stages), Snapshot(self.model)
 
     def _follow_model(self) -> None:
-        plan = _Plan(self.model)
-        if plan.signature != self._plan.signature:
+        stages = _read_causal(self.model)
+        if _signature(stages) != self._signature:
             raise RuntimeError("the model's shapes, dtype or device changed between chunks: call reset()")
-        for stage, (_, parameters) in zip(self._stages, plan.stages, strict=True):
+        for stage, (_, parameters) in zip(self._stages, stages, strict=True):
             stage.use(parameters)
-        self._plan = plan
+        self._snapshot = Snapshot(self.model)
 
 
 def _layout(chunk: Tensor) -> tuple[Any, ...]:
@@ -100,84 +89,36 @@ def _reaches(spec: Stage) -> list[int]:
     return [spec.anchor * max(spec.dilations[i * sides : (i + 1) * sides]) for i in range(spec.depth)]
 
 
-class _PlannedStage(NamedTuple):
-    spec: Stage
-    parameters: list[Tensor]
+def _signature(stages: Sequence[Reading]) -> list[Any]:
+    return [(spec, [(p.shape, p.dtype, p.device, p.is_contiguous()) for p in own]) for spec, own in stages]
 
 
-class _Plan:
-    """A model as a list of ops. Reading one takes longer than a frame, so it is kept while it is current."""
-
-    def __init__(self, model: Any) -> None:
-        if not isinstance(model, _MODELS + STAGE_KINDS + _LAYERS):
-            raise TypeError(
-                f"model must be one of fastdil's models, stages or layers, got {type(model).__name__}"
+def _read_causal(model: Any) -> list[Reading]:
+    """The model's stages as ops, without dropout."""
+    if not isinstance(model, MultiStageModule | FusedModule):
+        raise TypeError(
+            f"model must be one of fastdil's models, stages or layers, got {type(model).__name__}"
+        )
+    stages = model.all_stages() if are_untouched([model], MultiStageModule) else [model]
+    flags, readings = links(len(stages), getattr(model, "pass_features", False), False), []
+    for stage, (softmax, features) in zip(stages, flags, strict=True):
+        reading = stage.read() if are_untouched([stage], FusedModule) else None
+        if reading is None:
+            raise ValueError(
+                f"Stream cannot tell what this {type(stage).__name__} needs of earlier frames: it is a "
+                "subclass, has no layers, or has hooked, pruned, parametrised or replaced parts. Remove "
+                "hooks, and make pruning and parametrisations permanent."
             )
-        self.stages = _read_model(model) if isinstance(model, _MODELS) else [_read_stage(model)]
-        self.signature = [
-            (spec, [(p.shape, p.dtype, p.device, p.is_contiguous()) for p in parameters])
-            for spec, parameters in self.stages
-        ]
-        modules = list(model.modules())
-        self._hooks = [hooks for m in modules for hooks in (m._forward_hooks, m._forward_pre_hooks)]
-        self._attributes = [m.__dict__ for m in modules]
-        self._children = [m._modules for m in modules if m._modules]
-        self._parameters: list[Any] = [m._parameters for m in modules if m._parameters]
-        self._known_children = [children.copy() for children in self._children]
-        self._known_addresses = self._addresses()
-
-    def is_current(self) -> bool:
-        return (
-            not (any(self._hooks) or has_global_hooks())
-            and not any(map(contains, self._attributes, repeat("forward")))
-            and self._children == self._known_children
-            and self._addresses() == self._known_addresses
+        spec = reading.spec
+        if not spec.causal and spec.kernel_size > 1:
+            raise ValueError(
+                "Stream needs a causal model, but this one reads later frames: build it with causal=True"
+            )
+        spec = spec._replace(
+            causal=True, dropout=(0.0,) * spec.depth, softmax=softmax, return_features=features
         )
-
-    def _addresses(self) -> list[int]:
-        try:
-            return list(map(Tensor.data_ptr, chain.from_iterable(map(dict.values, self._parameters))))
-        except TypeError:  # a parameter is None
-            return [0 if p is None else p.data_ptr() for own in self._parameters for p in own.values()]
-
-
-def _read_model(model: Any) -> list[_PlannedStage]:
-    if not are_untouched([model], *_MODELS):
-        raise _altered(model)
-    stages, passes = [_read_stage(stage) for stage in model.all_stages()], model.pass_features
-    return [
-        _PlannedStage(
-            spec._replace(
-                softmax=index > 0 and not passes, return_features=passes and index < len(stages) - 1
-            ),
-            parameters,
-        )
-        for index, (spec, parameters) in enumerate(stages)
-    ]
-
-
-def _read_stage(module: Any) -> _PlannedStage:
-    fused = None
-    if are_untouched([module], *_LAYERS):
-        fused = describe([module.parts()])
-    elif are_untouched([module], *STAGE_KINDS):
-        fused = describe(module.layer_parts() or [], module.projections())
-    if fused is None:
-        raise _altered(module)
-    spec, parameters = fused
-    if not spec.causal and spec.kernel_size > 1:
-        raise ValueError(
-            "Stream needs a causal model, but this one reads later frames: build it with causal=True"
-        )
-    return _PlannedStage(spec._replace(causal=True, dropout=[0.0] * spec.depth), parameters)
-
-
-def _altered(module: nn.Module) -> ValueError:
-    return ValueError(
-        f"Stream cannot tell what this {type(module).__name__} needs of earlier frames: it is a subclass, "
-        "has no layers, or has hooked, pruned, parametrised or replaced parts. Remove hooks, and make "
-        "pruning and parametrisations permanent."
-    )
+        readings.append(reading._replace(spec=spec))
+    return readings
 
 
 class _LayerByLayer:

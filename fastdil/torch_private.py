@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch._subclasses import FakeTensor as FakeTensor
 from torch.autograd import forward_ad
+from torch.nn.modules import module as torch_module
 
 assert_without_waiting = torch._assert_async
 count_dispatch_modes = torch._C._len_torch_dispatch_stack
@@ -48,3 +49,46 @@ def split_untracked(flat: Tensor, like: Sequence[Tensor]) -> Sequence[Tensor]:
 def parallel_for_address() -> int | None:
     """Of torch's parallel loop in C. Its threads spare us a second OpenMP runtime."""
     return ctypes.cast(ctypes.CDLL(torch._C.__file__).torch_parallel_for, ctypes.c_void_p).value
+
+
+GLOBAL_HOOK_TABLES = (
+    torch_module._global_forward_hooks,
+    torch_module._global_forward_pre_hooks,
+    torch_module._global_backward_hooks,
+    torch_module._global_backward_pre_hooks,
+)
+_BOOKKEEPING = frozenset(vars(torch.nn.Module()))
+
+
+def has_global_hooks() -> bool:
+    return bool(
+        torch_module._global_forward_hooks
+        or torch_module._global_forward_pre_hooks
+        or torch_module._global_backward_hooks
+        or torch_module._global_backward_pre_hooks
+    )
+
+
+def hook_tables(module: torch.nn.Module) -> tuple[dict[int, Any], ...]:
+    """The hooks that run when it is called."""
+    return (
+        module._forward_hooks,
+        module._forward_pre_hooks,
+        module._backward_hooks,
+        module._backward_pre_hooks,
+    )
+
+
+def member_tables(module: torch.nn.Module) -> tuple[dict[str, Any], ...]:
+    """Its own children, parameters and buffers."""
+    return module._modules, module._parameters, module._buffers
+
+
+def plain_attributes(module: torch.nn.Module) -> list[Any]:
+    """The values of those that `nn.Module` did not put there."""
+    return [value for name, value in vars(module).items() if name not in _BOOKKEEPING]
+
+
+def call_methods(kind: type) -> tuple[str, ...]:
+    """The methods that a call of such a module passes through."""
+    return ("__call__", "_call_impl", "forward") + ("_conv_forward",) * issubclass(kind, torch.nn.Conv1d)

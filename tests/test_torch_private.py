@@ -99,3 +99,29 @@ def test_the_parallel_loop_covers_its_range():
         2, 9, 1, body(lambda a, b, _: covered.extend(range(a, b))), None
     )
     assert sorted(covered) == list(range(2, 9))
+
+
+@pytest.mark.parametrize("kind", ["forward", "forward_pre", "full_backward", "full_backward_pre"])
+def test_each_kind_of_hook_is_found(kind):
+    module = torch.nn.ReLU()
+    assert not any(torch_private.hook_tables(module))
+    getattr(module, f"register_{kind}_hook")(print)
+    assert any(torch_private.hook_tables(module))
+    assert not torch_private.has_global_hooks()
+    with getattr(torch.nn.modules.module, f"register_module_{kind}_hook")(print):
+        assert torch_private.has_global_hooks()
+        assert any(torch_private.GLOBAL_HOOK_TABLES)
+
+
+def test_a_modules_members_are_told_from_its_plain_attributes():
+    module = torch.nn.Module()
+    module.child, module.weight = torch.nn.ReLU(), torch.nn.Parameter(torch.ones(1))
+    module.mean, module.rate = torch.nn.Buffer(torch.ones(1)), 0.5
+    assert list(map(list, torch_private.member_tables(module))) == [["child"], ["weight"], ["mean"]]
+    assert torch_private.plain_attributes(module) == [0.5]
+
+
+@pytest.mark.parametrize("name", torch_private.call_methods(torch.nn.Conv1d))
+def test_a_call_passes_through_each_method(name, monkeypatch):
+    monkeypatch.setattr(torch.nn.Conv1d, name, lambda *_: "patched")
+    assert torch.nn.Conv1d(1, 1, 1)(None) == "patched"

@@ -1,141 +1,121 @@
-"""Reads submodules on each call, to decide whether a kernel may stand in for them."""
+"""Runs a layer or stage as one op while its submodules are untouched, and otherwise by calling them."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
-from torch.nn.modules import module as torch_module
 
+from fastdil import checks, functional
 from fastdil.checks import Lengths
-from fastdil.spec import Stage, anchor
+from fastdil.modules.reading import LayerParts, Reading, StageParts, are_untouched, read_stage
+from fastdil.modules.snapshot import Snapshot
+from fastdil.padding import apply_padding, clear_padding
+from fastdil.spec import StageOutputs
 
-# A convolution's outputs and inputs (None for any), its kernel_size, and its anchor if it is dilated.
-_Role = tuple[int | None, int | None, tuple[int], int | None]
-
-
-class LayerParts(NamedTuple):
-    """The submodules of one layer. A user may have put any module in their places."""
-
-    form: str
-    causal: bool
-    dilated: Sequence[Any]
-    mix: Any
-    dropout: Any
+Runner = Callable[..., StageOutputs]  # takes (x, mask=, lengths=)
 
 
-def submodule(module: nn.Module, kind: type, name: str) -> Any:
-    """`getattr`, less its slow search for a property or a plain attribute where there can be none."""
-    own = module.__dict__
-    if type(module) is kind and name not in own and name in own["_modules"]:
-        return own["_modules"][name]
-    return getattr(module, name)
+class _Memo(NamedTuple):
+    snapshot: Snapshot
+    runners: dict[tuple[bool, bool], Runner]  # by `softmax` and `return_features`
 
 
-def are_untouched(modules: Iterable[Any], *kinds: type) -> bool:
-    """Whether calling each module would run the `forward` of one of `kinds`, and nothing else."""
-    for module in modules:
-        if type(module) not in kinds:
-            return False
-        own = module.__dict__  # a module's attributes are slow to read, and this runs on every call
-        if (
-            own["_forward_hooks"]
-            or own["_forward_pre_hooks"]
-            or own["_backward_hooks"]
-            or own["_backward_pre_hooks"]
-            or "forward" in own
-        ):
-            return False
-    return True
+class FusedModule(nn.Module):
+    """Layers between optional projections. A subclass says in `parts` what it is made of."""
 
+    # A slot, unlike an attribute, stays out of pickles, copies and DataParallel's replicas.
+    __slots__ = ("_memo",)
 
-def has_global_hooks() -> bool:
-    return bool(
-        torch_module._global_forward_hooks
-        or torch_module._global_forward_pre_hooks
-        or torch_module._global_backward_hooks
-        or torch_module._global_backward_pre_hooks
-    )
+    def parts(self) -> StageParts:
+        raise NotImplementedError
 
-
-def describe(
-    layers: Sequence[LayerParts],
-    projections: Sequence[Any] = (),
-    softmax: bool = False,
-    return_features: bool = False,
-) -> tuple[Stage, list[Tensor]] | None:
-    """The op and parameters that equal these submodules, or None if they must be called instead.
-
-    `projections` is empty, or a stage's input and output convolutions.
-    """
-    if not layers or has_global_hooks():
-        return None
-    form, causal, sides, _, _ = layers[0]
-    convs: list[Any] = []
-    dropouts = []
-    for its_form, its_causal, dilated, mix, dropout in layers:
-        if its_form != form or its_causal != causal:
+    def read(self) -> Reading | None:
+        """The op that equals the submodules as they are now, if there is one."""
+        layers, conv_in, conv_out = self.parts()
+        if not are_untouched([layer for layer in layers if not isinstance(layer, LayerParts)], LayerModule):
             return None
-        convs += dilated
-        convs.append(mix)
-        dropouts.append(dropout)
-    projected = len(projections) > 0
-    if projected:
-        convs = [projections[0], *convs, projections[1]]
-    if not (are_untouched(convs, nn.Conv1d) and are_untouched(dropouts, nn.Dropout)):
-        return None
-    size, width = sides[0].kernel_size[0], sides[0].out_channels
-    if size % 2 == 0 and not causal:
-        return None
-    roles: list[_Role] = [(width, width, (size,), anchor(size, causal))] * len(sides)
-    roles = [*roles, (width, width * len(sides), (1,), None)] * len(layers)
-    if projected:
-        roles = [(width, None, (1,), None), *roles, (None, width, (1,), None)]
-    found = _read_convolutions(convs, roles)
-    if found is None:
-        return None
-    rates = [dropout.p if dropout.training else 0.0 for dropout in dropouts]
-    dilations, parameters = found
-    stage = Stage(
-        form,
-        dilations,
-        rates,
-        size,
-        causal,
-        softmax=softmax,
-        project_in=projected,
-        project_out=projected,
-        return_features=return_features,
-    )
-    return stage, parameters
+        layers = [layer if isinstance(layer, LayerParts) else layer.layer_parts() for layer in layers]
+        return read_stage(layers, conv_in, conv_out)
+
+    def runner(self, softmax: bool = False, return_features: bool = False) -> Runner:
+        """The function that runs this module now. With `softmax`, it takes the logits of the stage before.
+
+        Reading takes longer than launching the kernels, so a fused runner is kept until the module changes.
+        """
+        compiling, key = torch.compiler.is_compiling(), (softmax, return_features)
+        memo = None if compiling else getattr(self, "_memo", None)
+        if memo is not None and not (memo.snapshot.has_same_parts() and memo.snapshot.has_same_attributes()):
+            memo = self._memo = None
+        if memo is not None and key in memo.runners:
+            return memo.runners[key]
+        reading = self.read()
+        runner = _fuse_or_fall_back(reading, partial(self.call_parts, softmax=softmax), *key)
+        # Other tensors last for one call: those of a replica, or of `torch.func.functional_call`.
+        if not compiling and reading and all(type(tensor) is nn.Parameter for tensor in reading.parameters):
+            memo = self._memo = memo or _Memo(Snapshot(self), {})
+            memo.runners[key] = runner
+        return runner
+
+    def call_parts(
+        self, x: Tensor, mask: Tensor | None, lengths: Lengths | None, softmax: bool
+    ) -> StageOutputs:
+        """Calls the projections, and runs the layers one at a time."""
+        layers, conv_in, conv_out = self.parts()
+        checks.check_sequences("x", x, "B,D,T")
+        frame_mask, lengths = checks.checked_padding(x, mask, lengths)
+        if conv_in is not None:
+            x = probabilities(x, mask, lengths) if softmax else clear_padding(x, lengths)
+            x = clear_padding(conv_in(x), lengths)
+        for layer in layers:
+            if isinstance(layer, LayerParts):
+                runner: Any = _fuse_or_fall_back(read_stage([layer]), partial(_call_layer, layer))
+                x = runner(x, mask=mask, lengths=lengths).features
+            else:
+                x = call_with_padding(layer, x, mask, lengths)
+        return StageOutputs(None if conv_out is None else apply_padding(conv_out(x), frame_mask, lengths), x)
 
 
-def _read_convolutions(convs: list[Any], roles: list[_Role]) -> tuple[list[int], list[Tensor]] | None:
-    """The dilations and the parameters, or None unless each is an ordinary convolution that fits its role."""
-    dilations: list[int] = []
-    parameters: list[Tensor] = []
-    for conv, (outputs, inputs, kernel_size, reach) in zip(convs, roles, strict=True):
-        own, padding = conv.__dict__, (0,)
-        if reach is not None:
-            dilation = own["dilation"][0]
-            dilations.append(dilation)
-            padding = (reach * dilation,)
-        # A DataParallel replica keeps its tensors as plain attributes.
-        tensors = own["_parameters"]
-        bias = tensors["bias"] if "bias" in tensors else conv.bias
-        if (
-            bias is None
-            or (outputs is not None and own["out_channels"] != outputs)
-            or (inputs is not None and own["in_channels"] != inputs)
-            or own["kernel_size"] != kernel_size
-            or own["padding"] != padding
-            or own["stride"] != (1,)
-            or own["groups"] != 1
-            or own["padding_mode"] != "zeros"
-        ):
-            return None
-        parameters.append(tensors["weight"] if "weight" in tensors else conv.weight)
-        parameters.append(bias)
-    return dilations, parameters
+class LayerModule(FusedModule):
+    """What all dilated layers share: (B,C,T) in, (B,C,T) out."""
+
+    def layer_parts(self) -> LayerParts:
+        raise NotImplementedError
+
+    def parts(self) -> StageParts:
+        return StageParts([self.layer_parts()])
+
+    def forward(self, x: Tensor, mask: Tensor | None = None, *, lengths: Lengths | None = None) -> Tensor:
+        y: Any = self.runner()(x, mask=mask, lengths=lengths).features
+        return functional.in_layout_of(x, y) if y.shape == x.shape else y
+
+
+def _fuse_or_fall_back(
+    reading: Reading | None, fall_back: Runner, softmax: bool = False, return_features: bool = False
+) -> Runner:
+    if reading is None:
+        return fall_back
+    spec = reading.spec._replace(softmax=softmax, return_features=return_features)
+    return partial(functional.stage, spec=spec, parameters=reading.parameters)
+
+
+def _call_layer(parts: LayerParts, x: Tensor, mask: Tensor | None, lengths: Tensor | None) -> StageOutputs:
+    mask, _ = checks.checked_padding(x, mask, None)
+    if lengths is not None and any(
+        getattr(conv, "padding_mode", "zeros") != "zeros" for conv in parts.dilated
+    ):
+        raise ValueError('lengths needs convolutions with padding_mode="zeros": pass each sequence alone')
+    x = clear_padding(x, lengths)
+    sides = [conv(x)[..., : x.shape[2]] if parts.causal else conv(x) for conv in parts.dilated]
+    hidden = clear_padding(torch.cat(sides, 1) if len(sides) > 1 else sides[0], lengths)
+    update = parts.mix(hidden).relu() if parts.form == "official" else parts.mix(hidden.relu())
+    return StageOutputs(None, apply_padding(x + parts.dropout(update), mask, lengths))
+
+
+def probabilities(logits: Tensor, mask: Tensor | None, lengths: Lengths | None) -> Tensor:
+    """What a later stage takes from the stage before it."""
+    return apply_padding(logits.softmax(1), *checks.checked_padding(logits, mask, lengths))
 
 
 def call_with_padding(module: nn.Module, x: Tensor, mask: Tensor | None, lengths: Lengths | None) -> Any:

@@ -1,5 +1,7 @@
 """MS-TCN and MS-TCN++: stages in a row, each refining the prediction of the one before."""
 
+from collections.abc import Sequence
+from functools import partial
 from typing import Any, TypedDict
 
 import torch
@@ -8,14 +10,9 @@ from typing_extensions import Unpack
 
 from fastdil import checks
 from fastdil.checks import Lengths
-from fastdil.modules.fusion import are_untouched, call_with_padding, has_global_hooks
-from fastdil.modules.stages import (
-    STAGE_KINDS,
-    Prediction_Generation,
-    Refinement,
-    SingleStageModel,
-    probabilities,
-)
+from fastdil.modules.fusion import Runner, call_with_padding, probabilities
+from fastdil.modules.reading import are_untouched
+from fastdil.modules.stages import Prediction_Generation, Refinement, SingleStageModel, StageModule
 
 
 class StageOptions(TypedDict, total=False):
@@ -49,27 +46,46 @@ class MultiStageModule(nn.Module):
         wanted = self.return_features if return_features is None else return_features
         checks.check_sequences("x", x, "B,D,T")
         _, lengths = checks.checked_padding(x, mask, lengths)  # uploads the lengths once
-        stages = self.all_stages()
-        outputs: list[Tensor] = []
-        features: Any = None
-        for index, stage in enumerate(stages):
-            softmax = index > 0
-            if softmax and self.pass_features:
-                x, softmax = torch.cat([probabilities(x, mask, lengths), features], 1), False
-            keep = wanted if index == len(stages) - 1 else self.pass_features
-            x, features = _run_stage(stage, x, mask, lengths, softmax, keep)
-            outputs.append(x)
+        runners = stage_runners(self.all_stages(), self.pass_features, wanted)
+        outputs, features = chain(runners, x, mask, lengths, self.pass_features)
         logits = torch.stack(outputs)
         return (logits, features) if wanted else logits
 
 
-def _run_stage(
-    stage: Any, x: Tensor, mask: Tensor | None, lengths: Tensor | None, softmax: bool, keep_features: bool
+def links(count: int, pass_features: bool, return_features: bool) -> list[tuple[bool, bool]]:
+    """For each stage of a chain: whether it takes the softmax itself, and whether it returns features."""
+    return [
+        (index > 0 and not pass_features, return_features if index == count - 1 else pass_features)
+        for index in range(count)
+    ]
+
+
+def stage_runners(stages: Sequence[Any], pass_features: bool, return_features: bool) -> list[Runner]:
+    return [
+        stage.runner(*link) if are_untouched([stage], StageModule) else partial(_call_stage, stage, *link)
+        for stage, link in zip(stages, links(len(stages), pass_features, return_features), strict=True)
+    ]
+
+
+def chain(
+    runners: Sequence[Runner], x: Any, mask: Tensor | None, lengths: Tensor | None, pass_features: bool
+) -> tuple[list[Tensor], Any]:
+    """Runs each stage on the results of the one before. Returns all logits, and the last features."""
+    outputs: list[Tensor] = []
+    features: Any = None
+    for runner in runners:
+        if outputs and pass_features:
+            x = torch.cat([probabilities(x, mask, lengths), features], 1)
+        x, features = runner(x, mask=mask, lengths=lengths)
+        outputs.append(x)
+    return outputs, features
+
+
+def _call_stage(
+    stage: Any, softmax: bool, return_features: bool, x: Tensor, mask: Tensor | None, lengths: Tensor | None
 ) -> Any:
-    if are_untouched([stage], *STAGE_KINDS) and not has_global_hooks():
-        return stage.run(x, mask, lengths, softmax=softmax, return_features=keep_features)
     x = probabilities(x, mask, lengths) if softmax else x
-    if keep_features:
+    if return_features:
         return stage(x, mask, lengths=lengths, return_features=True)
     result = call_with_padding(stage, x, mask, lengths)
     return result if isinstance(result, tuple) else (result, None)

@@ -4,12 +4,12 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from fastdil import checks, functional
+from fastdil import checks
 from fastdil.checks import Lengths
-from fastdil.modules.fusion import LayerParts, are_untouched, call_with_padding, describe
-from fastdil.modules.layers import DilatedResidualLayer, DualDilatedLayer, dilated_conv, run_layer
-from fastdil.padding import apply_padding, clear_padding
-from fastdil.spec import DUAL_FORMS, StageOutputs
+from fastdil.modules.fusion import FusedModule
+from fastdil.modules.layers import DilatedResidualLayer, DualDilatedLayer, dilated_conv
+from fastdil.modules.reading import LayerParts, StageParts
+from fastdil.spec import DUAL_FORMS
 
 
 def doubling_dilations(num_layers: int, max_dilation: int | None) -> list[int]:
@@ -21,26 +21,10 @@ def doubling_dilations(num_layers: int, max_dilation: int | None) -> list[int]:
     return [2 ** (i % int(max_dilation).bit_length()) for i in range(num_layers)]
 
 
-def probabilities(logits: Tensor, mask: Tensor | None, lengths: Lengths | None) -> Tensor:
-    """What a later stage takes from the stage before it."""
-    return apply_padding(logits.softmax(1), *checks.checked_padding(logits, mask, lengths))
-
-
-class StageModule(nn.Module):
+class StageModule(FusedModule):
     """What all stages share: (B,D,T) in; logits (B,K,T) out, and on request features (B,C,T)."""
 
     return_features: bool
-
-    def projections(self) -> tuple[Any, Any]:
-        raise NotImplementedError
-
-    def layer_parts(self) -> list[LayerParts] | None:
-        """Every layer's submodules, or None if some layer must be called itself."""
-        raise NotImplementedError
-
-    def run_layers(self, x: Tensor, mask: Tensor | None, lengths: Lengths | None) -> Tensor:
-        """Runs the layers one at a time."""
-        raise NotImplementedError
 
     def forward(
         self,
@@ -51,23 +35,8 @@ class StageModule(nn.Module):
         return_features: bool | None = None,
     ) -> Any:
         wanted = self.return_features if return_features is None else return_features
-        logits, features = self.run(x, mask, lengths, softmax=False, return_features=wanted)
+        logits, features = self.runner(return_features=wanted)(x, mask=mask, lengths=lengths)
         return (logits, features) if wanted else logits
-
-    def run(
-        self, x: Tensor, mask: Tensor | None, lengths: Lengths | None, *, softmax: bool, return_features: bool
-    ) -> StageOutputs:
-        """With `softmax`, `x` is the logits of the stage before."""
-        conv_in, conv_out = self.projections()
-        fused = describe(self.layer_parts() or [], (conv_in, conv_out), softmax, return_features)
-        if fused is not None:
-            return functional.stage(x, *fused, mask, lengths=lengths)
-
-        checks.check_sequences("x", x, "B,D,T")
-        frame_mask, lengths = checks.checked_padding(x, mask, lengths)
-        x = probabilities(x, mask, lengths) if softmax else clear_padding(x, lengths)
-        features = self.run_layers(clear_padding(conv_in(x), lengths), mask, lengths)
-        return StageOutputs(apply_padding(conv_out(features), frame_mask, lengths), features)
 
 
 class SingleStageModel(StageModule):
@@ -102,19 +71,8 @@ class SingleStageModel(StageModule):
         )
         self.conv_out = nn.Conv1d(num_f_maps, num_classes, 1)
 
-    def projections(self) -> tuple[Any, Any]:
-        return self.conv_1x1, self.conv_out
-
-    def layer_parts(self) -> list[LayerParts] | None:
-        layers: list[Any] = list(self.layers)
-        if not are_untouched(layers, DilatedResidualLayer, DualDilatedLayer):
-            return None
-        return [layer.parts() for layer in layers]
-
-    def run_layers(self, x: Tensor, mask: Tensor | None, lengths: Lengths | None) -> Tensor:
-        for layer in self.layers:
-            x = call_with_padding(layer, x, mask, lengths)
-        return x
+    def parts(self) -> StageParts:
+        return StageParts(list(self.layers), self.conv_1x1, self.conv_out)
 
 
 class Refinement(SingleStageModel):
@@ -152,19 +110,8 @@ class Prediction_Generation(StageModule):
         self.dropout = nn.Dropout(dropout)
         self.conv_out = nn.Conv1d(num_f_maps, num_classes, 1)
 
-    def projections(self) -> tuple[Any, Any]:
-        return self.conv_1x1_in, self.conv_out
-
-    def layer_parts(self) -> list[LayerParts]:
-        form, causal, dropout = self.dual_form, self.causal, self.dropout
-        sides = zip(self.conv_dilated_1, self.conv_dilated_2, strict=True)
-        convs = list(zip(sides, self.conv_fusion, strict=True))
-        return [LayerParts(form, causal, dilated, mix, dropout) for dilated, mix in convs[: self.num_layers]]
-
-    def run_layers(self, x: Tensor, mask: Tensor | None, lengths: Lengths | None) -> Tensor:
-        for parts in self.layer_parts():
-            x = run_layer(parts, x, mask, lengths)
-        return x
-
-
-STAGE_KINDS = (SingleStageModel, Refinement, Prediction_Generation)
+    def parts(self) -> StageParts:
+        dilated = zip(self.conv_dilated_1, self.conv_dilated_2, strict=True)
+        convs = list(zip(dilated, self.conv_fusion, strict=True))[: self.num_layers]
+        layers = [LayerParts(self.dual_form, self.causal, pair, mix, self.dropout) for pair, mix in convs]
+        return StageParts(layers, self.conv_1x1_in, self.conv_out)

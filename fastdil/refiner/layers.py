@@ -1,16 +1,14 @@
 """The frame encoder, the segment encoder and a layer of the segment decoder."""
 
 import math
-from collections.abc import Sequence
-from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fastdil import functional
-from fastdil.modules.fusion import are_untouched, call_with_padding, describe
+from fastdil.modules.fusion import FusedModule, call_with_padding
 from fastdil.modules.layers import DilatedResidualLayer
+from fastdil.modules.reading import StageParts
 from fastdil.padding import clear_padding
 from fastdil.refiner.attention import NeighbourAttention, SegmentAttention
 from fastdil.refiner.segments import Segments, accumulator, segment_means
@@ -30,7 +28,7 @@ def feed_forward(inputs: int, hidden: int, outputs: int) -> nn.Sequential:
     return nn.Sequential(nn.Linear(inputs, hidden), nn.ReLU(), nn.Linear(hidden, outputs))
 
 
-class FrameEncoder(nn.Module):
+class FrameEncoder(FusedModule):
     """(B,D,T) to the (B,C,T) outputs of residual layers 8 and 9, counted from 0."""
 
     def __init__(self, feature_dim: int, width: int, dropout: float) -> None:
@@ -40,20 +38,13 @@ class FrameEncoder(nn.Module):
             DilatedResidualLayer(2**index, width, width, dropout=dropout) for index in range(FRAME_LAYERS)
         )
 
+    def parts(self) -> StageParts:
+        return StageParts(list(self.layers)[:-1])
+
     def forward(self, x: Tensor, lengths: Tensor | None) -> list[Tensor]:
-        *first, last = self.layers
-        x = _run_stack(first, self.conv_1x1(clear_padding(x, lengths)), lengths)
-        return [x, call_with_padding(last, x, None, lengths)]
-
-
-def _run_stack(layers: Sequence[Any], x: Tensor, lengths: Tensor | None) -> Any:
-    """One fused call, unless a user has changed a layer."""
-    untouched = are_untouched(layers, DilatedResidualLayer)
-    if untouched and (fused := describe([layer.parts() for layer in layers])):
-        return functional.stage(x, *fused, lengths=lengths).features
-    for layer in layers:
-        x = call_with_padding(layer, x, None, lengths)
-    return x
+        _, y = self.runner()(self.conv_1x1(clear_padding(x, lengths)), mask=None, lengths=lengths)
+        assert y is not None
+        return [y, call_with_padding(self.layers[-1], y, None, lengths)]
 
 
 class SegmentEncoder(nn.Module):

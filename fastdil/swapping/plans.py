@@ -8,12 +8,12 @@ from weakref import WeakValueDictionary
 import torch
 from torch import Tensor, nn
 
-from fastdil.modules.fusion import has_global_hooks
 from fastdil.swapping.guards import Check
 from fastdil.swapping.program import as_function
 from fastdil.swapping.stacks import Fusion
 from fastdil.swapping.standins import Untraceable
 from fastdil.swapping.tracing import Tracer, needs_reading
+from fastdil.torch_private import has_global_hooks
 
 _KEPT_PLANS = 8
 # A module that changes before every call must not be traced for every call.

@@ -1,0 +1,96 @@
+"""Reads submodules, to decide whether one op may stand in for them."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+
+from fastdil import torch_private
+from fastdil.spec import Conv, Stage, anchor, parameter_table
+
+
+class LayerParts(NamedTuple):
+    """The submodules of one layer. A user may have put anything in their places."""
+
+    form: str
+    causal: bool
+    dilated: Sequence[Any]
+    mix: Any
+    dropout: Any
+
+
+class StageParts(NamedTuple):
+    """The submodules of a stage. A layer is a module, or LayerParts where the stage holds those itself."""
+
+    layers: Sequence[Any]
+    conv_in: Any = None
+    conv_out: Any = None
+
+
+class Reading(NamedTuple):
+    """The op and the parameters that equal some submodules."""
+
+    spec: Any
+    parameters: list[Tensor]
+
+
+def are_untouched(modules: Iterable[Any], kind: type) -> bool:
+    """Whether calling each module would run the `forward` of `kind`, and nothing else."""
+    checked = None
+    for module in modules:
+        if type(module) is not checked and not _runs_code_of(type(module), kind):
+            return False
+        checked = type(module)
+        if any(torch_private.hook_tables(module)) or "forward" in module.__dict__:
+            return False
+    return not torch_private.has_global_hooks()
+
+
+@torch_private.constant_when_compiled
+def _runs_code_of(actual: type, kind: type) -> bool:
+    """A subclass that a user wrote may do anything."""
+    return actual is kind or (issubclass(actual, kind) and actual.__module__.startswith("fastdil."))
+
+
+def read_stage(layers: Sequence[LayerParts], conv_in: Any = None, conv_out: Any = None) -> Reading | None:
+    """None if the submodules must be called instead."""
+    if not layers:
+        return None
+    form, causal, dilated, _, _ = layers[0]
+    convs = [conv for layer in layers for conv in (*layer.dilated, layer.mix)]
+    convs = [*([] if conv_in is None else [conv_in]), *convs, *([] if conv_out is None else [conv_out])]
+    rates = dropout_rates([layer.dropout for layer in layers])
+    alike = all(layer.form == form and layer.causal == causal for layer in layers)
+    if rates is None or not (alike and are_untouched(convs, nn.Conv1d)):
+        return None
+    dilations = tuple([conv.dilation[0] for layer in layers for conv in layer.dilated])
+    ends = {"project_in": conv_in is not None, "project_out": conv_out is not None}
+    spec = Stage(form, dilations, rates, dilated[0].kernel_size[0], causal, **ends)
+    if spec.kernel_size % 2 == 0 and not causal:
+        return None
+    table = parameter_table(spec, convs[0].in_channels, dilated[0].out_channels, convs[-1].out_channels)
+    parameters = read_convolutions(convs, table.convs, causal)
+    return None if parameters is None else Reading(spec, parameters)
+
+
+def dropout_rates(dropouts: Sequence[Any]) -> tuple[float, ...] | None:
+    if not are_untouched(dropouts, nn.Dropout):
+        return None
+    return tuple([dropout.p if dropout.training else 0.0 for dropout in dropouts])
+
+
+def read_convolutions(convs: Sequence[Any], rows: Sequence[Conv], causal: bool) -> list[Tensor] | None:
+    """The parameters, or None unless each is an ordinary convolution that fits its row of the table."""
+    parameters = []
+    for conv, row in zip(convs, rows, strict=True):
+        bias = conv.bias
+        if (
+            bias is None
+            or (conv.out_channels, conv.in_channels) != (row.outputs, row.inputs)
+            or conv.kernel_size != (row.taps,)
+            or conv.padding != (anchor(row.taps, causal) * conv.dilation[0],)
+            or (conv.stride, conv.groups, conv.padding_mode) != ((1,), 1, "zeros")
+        ):
+            return None
+        parameters += [conv.weight, bias]
+    return parameters
