@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
@@ -41,13 +42,15 @@ def _worst(tensors: Sequence[Tensor], truths: Sequence[Tensor]) -> float:
     return torch.stack(each).max().item()  # unlike Python's max, this keeps a NaN
 
 
-class ConvolutionsInTF32(TorchFunctionMode):
-    """Rounds the operands of each convolution to TF32, whichever algorithm then multiplies them."""
+_FACTORS = {torch.conv1d: 2, torch.conv2d: 2, F.linear: 2, F.scaled_dot_product_attention: 3}
+
+
+class ProductsInTF32(TorchFunctionMode):
+    """Rounds the factors of each product to TF32, whichever algorithm then multiplies them."""
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if function is torch.conv1d:
-            args = (*map(_rounded_to_tf32, args[:2]), *args[2:])
-        return function(*args, **(kwargs or {}))
+        count = _FACTORS.get(function, 0)
+        return function(*map(_rounded_to_tf32, args[:count]), *args[count:], **(kwargs or {}))
 
 
 def _rounded_to_tf32(x: Tensor) -> Tensor:

@@ -13,7 +13,7 @@ from bench import accuracy
 from bench.case import PEERS, Case, Probe, Settings
 from bench.contestants import Contestant, contestants
 from bench.results import Entry, Result, describe_failure
-from bench.runners.eager import float64_values
+from bench.runners.eager import true_values
 from bench.timing import Lane, interleave, synchronize
 from bench.trial import Trial
 
@@ -23,15 +23,15 @@ class DeviceLost(Exception):
 
 
 class Referee:
-    """Holds a trial's float64 values, and admits contestants that agree with them."""
+    """Holds a trial's true values, and admits contestants that agree with them."""
 
     def __init__(self, trial: Trial) -> None:
-        self.trial, self.truth = trial, float64_values(trial)
+        self.trial, self.truth = trial, true_values(trial)
         self.bounds = accuracy.FLOAT32_BOUNDS
         if trial.dtype != torch.float32 or trial.device.type == "cuda":  # where convolutions use TF32
             eager = Contestant("eager").runner(trial)
             # cuDNN may pick a float32 algorithm although TF32 is allowed. That error is not TF32's.
-            in_format = accuracy.ConvolutionsInTF32() if trial.dtype == torch.float32 else nullcontext()
+            in_format = accuracy.ProductsInTF32() if trial.dtype == torch.float32 else nullcontext()
             with eager.configured(), in_format:
                 self.bounds = accuracy.low_precision_bounds(accuracy.errors(eager.values(), self.truth))
 
@@ -39,9 +39,10 @@ class Referee:
         """Fills in the entry's errors and memory, and returns warm steps unless the values disagree."""
         runner = contestant.runner(self.trial)
         with runner.configured():
-            errors = accuracy.errors(runner.values(), self.truth)
-            entry.output_error, entry.gradient_error = errors
-            entry.failure = accuracy.disagreement(errors, self.bounds)
+            if self.trial.case.float64 or contestant.name != "eager":  # or else the truth is its own
+                errors = accuracy.errors(runner.values(), self.truth)
+                entry.output_error, entry.gradient_error = errors
+                entry.failure = accuracy.disagreement(errors, self.bounds)
             if entry.failure and not self.trial.settings.time_wrong:
                 return None
             entry.peak_bytes, entry.saved_bytes = runner.memory()

@@ -1,5 +1,7 @@
 """Runs a module under torch.compile."""
 
+from functools import cache
+
 import torch
 from torch import Tensor, nn
 
@@ -36,7 +38,7 @@ def keep_backward_dynamic() -> None:
 
 
 class SwitchableDropout(nn.Module):
-    """The operations that the compiler lowers `nn.Dropout` to, with the rate held in a tensor.
+    """The operations that the compiler lowers a dropout to, with the rate held in a tensor.
 
     `eval()` then needs no second compilation, and the graph that is checked is the one timed.
     """
@@ -44,9 +46,9 @@ class SwitchableDropout(nn.Module):
     rate: Tensor
     scale: Tensor
 
-    def __init__(self, p: float) -> None:
+    def __init__(self, p: float, whole_channels: bool = False) -> None:
         super().__init__()
-        self.p = p
+        self.p, self.whole_channels = p, whole_channels
         self.register_buffer("rate", torch.empty(()), persistent=False)
         self.register_buffer("scale", torch.empty(()), persistent=False)
         self.train()
@@ -58,11 +60,13 @@ class SwitchableDropout(nn.Module):
         return self
 
     def forward(self, x: Tensor) -> Tensor:
+        if self.whole_channels:
+            return x * ((torch.rand_like(x[..., :1]) >= self.rate) * self.scale)
         return (torch.rand_like(x) >= self.rate) * x * self.scale
 
 
 def make_dropout_switchable(module: nn.Module) -> None:
-    shared: dict[float, SwitchableDropout] = {}  # so that the graph gains two inputs, not two for each layer
+    shared = cache(SwitchableDropout)  # so that the graph gains two inputs, not two for each layer
     for name, child in list(module.named_modules()):
-        if type(child) is nn.Dropout and 0 < child.p < 1:
-            module.set_submodule(name, shared.setdefault(child.p, SwitchableDropout(child.p)))
+        if isinstance(child, nn.Dropout | nn.Dropout1d) and 0 < child.p < 1:
+            module.set_submodule(name, shared(child.p, isinstance(child, nn.Dropout1d)))

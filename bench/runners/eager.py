@@ -39,14 +39,18 @@ class TorchRunner(Runner):
 
     @contextmanager
     def configured(self) -> Iterator[None]:
-        cudnn = torch.backends.cudnn
-        before = cudnn.benchmark, cudnn.deterministic
+        cudnn, matmul = torch.backends.cudnn, torch.backends.cuda.matmul
+        before = cudnn.benchmark, cudnn.deterministic, matmul.allow_tf32
         cudnn.benchmark, cudnn.deterministic = self.tune_cudnn, self.deterministic
+        if self.trial.device.type == "cuda":
+            matmul.allow_tf32 = True  # as for convolutions, which the plain ASFormer writes as products
         try:
             with fastdil.use_backend(self.trial.settings.backend):
                 yield
         finally:
-            cudnn.benchmark, cudnn.deterministic = before
+            cudnn.benchmark, cudnn.deterministic = before[:2]
+            if self.trial.device.type == "cuda":
+                matmul.allow_tf32 = before[2]
 
     def values(self) -> Values:
         self.module.eval()
@@ -107,9 +111,10 @@ class TorchRunner(Runner):
             leaf.grad = None
 
 
-def float64_values(trial: Trial) -> Values:
-    runner = TorchRunner(trial, trial.plain().double())
-    runner.checked = own_leaves(tuple(x.double() if x.is_floating_point() else x for x in trial.checked))
+def true_values(trial: Trial) -> Values:
+    dtype = torch.float64 if trial.case.float64 else torch.float32
+    runner = TorchRunner(trial, trial.plain().to(dtype))
+    runner.checked = own_leaves(tuple(x.to(dtype) if x.is_floating_point() else x for x in trial.checked))
     runner.autocast, runner.optimizer = False, None
     return runner.values()
 

@@ -62,7 +62,7 @@ def test_swapping_does_not_wait_for_the_compiler_to_load():
         "assert fastdil.swap(plain.DilatedResidualLayer(1, 4, 4)).fused_layers == 1;"
         "assert 'torch._dynamo' not in sys.modules"
     )
-    subprocess.run([sys.executable, "-c", script], check=True, cwd=Path(plain.__file__).parents[1])
+    subprocess.run([sys.executable, "-c", script], check=True, cwd=Path(__file__).parents[2])
 
 
 def test_only_a_module_can_be_swapped():

@@ -1,7 +1,6 @@
 """MS-TCN and MS-TCN++ in plain PyTorch, with the official code's structure and `state_dict` keys.
 
-These are the peers that fastdil is timed against, so they use nothing from it. A mask is
-(B,any,T), and may be left out to spare the peer its products. With `mask_projection`, a stage
+A mask is (B,any,T), and may be left out to spare the peer its products. With `mask_projection`, a stage
 masks its input projection too, which gives the results of fastdil's `lengths`.
 """
 
@@ -203,18 +202,22 @@ class MS_TCN2(nn.Module):
 
 
 class SegmentationLoss(nn.Module):
-    """The official training loss of (S,B,K,T) logits: cross-entropy plus the truncated MSE, by stage."""
+    """The official training loss of (S,B,K,T) logits: cross-entropy plus the truncated MSE, by stage.
 
-    def __init__(self, smoothing: float = 0.15, tau: float = 4.0) -> None:
+    With `valid_pairs`, the MSE's mean leaves out masked pairs of frames, as fastdil's does with `lengths`.
+    """
+
+    def __init__(self, smoothing: float = 0.15, tau: float = 4.0, valid_pairs: bool = False) -> None:
         super().__init__()
-        self.smoothing, self.tau = smoothing, tau
+        self.smoothing, self.tau, self.valid_pairs = smoothing, tau, valid_pairs
 
     def forward(self, logits: Tensor, target: Tensor, mask: Tensor | None = None) -> Tensor:
-        terms = []
+        share = mask[:, 0, 1:].mean() if mask is not None and self.valid_pairs else 1
+        terms, smoothing = [], self.smoothing / share
         for stage in logits:
             entropy = F.cross_entropy(stage.transpose(1, 2).flatten(0, 1), target.flatten())
             later, earlier = F.log_softmax(stage[:, :, 1:], 1), F.log_softmax(stage.detach()[:, :, :-1], 1)
             steps = F.mse_loss(later, earlier, reduction="none").clamp(max=self.tau**2)
             steps = masked(steps, None if mask is None else mask[:, :, 1:])
-            terms.append(entropy + self.smoothing * steps.mean())
+            terms.append(entropy + smoothing * steps.mean())
         return torch.stack(terms).sum()

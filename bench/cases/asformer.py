@@ -1,0 +1,29 @@
+"""ASFormer with the official sizes, and away from them."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+from bench.case import HOUR, LENGTHS, MODES, Case, Settings
+from bench.workload import ASFORMER
+
+VARIANTS: dict[str, tuple[int, dict[str, Any]]] = {
+    "asformer-width-128": (3_000, {"width": 128}),
+    "asformer-width-75": (3_000, {"width": 75}),
+    "asformer-batch-8-ragged": (1_000, {"batch": 8, "padding": "lengths"}),
+    "asformer-paper-form": (6_000, {"options": {"window_form": "paper"}}),
+    "asformer": (300, {}),
+}
+
+
+def variants(mode: str, **fields: Any) -> Iterator[Case]:
+    for name, (frames, changes) in VARIANTS.items():
+        yield replace(ASFORMER, **changes).case(name, mode, (frames,), **fields)
+
+
+def cases(suite: str, settings: Settings) -> Iterator[Case]:
+    for mode in reversed(MODES):
+        if suite == "grid":
+            for frames in LENGTHS:
+                yield ASFORMER.case("asformer", mode, frames, float64=frames != HOUR, headline=True)
+            yield from variants(mode)
