@@ -252,11 +252,14 @@ def segmentation_loss(
     weight: Tensor | None = None,
     ignore_index: int = -100,
     smoothing_term: str = "truncated_mse",
+    detach_previous: bool = True,
 ) -> Tensor:
     """Cross-entropy with `target` (B,T), plus `smoothing` times the truncated MSE or the `"kl"` term."""
     checks.check_choice("smoothing_term", smoothing_term, SMOOTHING_TERMS)
     checks.check_tensor("target", target)
-    spec = Loss(smoothing, tau, kl=smoothing_term == "kl", ignore_index=ignore_index)
+    spec = Loss(
+        smoothing, tau, kl=smoothing_term == "kl", detach_previous=detach_previous, ignore_index=ignore_index
+    )
     return _loss(spec, logits, target, weight, mask, lengths)
 
 
@@ -270,7 +273,7 @@ def _loss(
 ) -> Tensor:
     if not spec.tau >= 0:
         raise ValueError(f"tau must be at least 0, got {spec.tau}")
-    logits = _stacked_stages(logits)
+    logits = stacked_stages(logits)
     mask, lengths = checks.checked_padding(logits, mask, lengths)
     if target is not None:
         target = checks.checked_target(logits, target)
@@ -286,7 +289,7 @@ def _loss(
     return autograd.loss(backend, call)
 
 
-def _stacked_stages(logits: Tensor | Sequence[Tensor]) -> Tensor:
+def stacked_stages(logits: Tensor | Sequence[Tensor]) -> Tensor:
     if isinstance(logits, list | tuple):
         for one in logits:
             checks.check_sequences("each stage of logits", one, "B,K,T")

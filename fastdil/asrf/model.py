@@ -1,0 +1,149 @@
+"""The official ASRF model, and its boundary branch on any other backbone."""
+
+from typing import Any
+
+from torch import Tensor, nn
+
+from fastdil import checks
+from fastdil.checks import Lengths
+from fastdil.modules.fusion import FusedModule, LayerModule, call_with_padding
+from fastdil.modules.layers import dilated_conv
+from fastdil.modules.models import chain, stage_runners
+from fastdil.modules.reading import LayerParts, StageParts
+from fastdil.modules.stages import StageModule, doubling_dilations
+from fastdil.padding import apply_padding
+
+
+class ResidualLayer(LayerModule):
+    """MS-TCN's layer under ASRF's names: `x + dropout(conv_in(relu(conv_dilated(x))))`."""
+
+    def __init__(self, dilation: int, width: int, dropout: float) -> None:
+        super().__init__()
+        self.conv_dilated = dilated_conv(width, width, dilation, kernel_size=3, causal=False)
+        self.conv_in = nn.Conv1d(width, width, 1)
+        self.dropout = nn.Dropout(dropout)
+
+    def layer_parts(self) -> LayerParts:
+        return LayerParts("residual", False, (self.conv_dilated,), self.conv_in, self.dropout)
+
+
+class LaterStage(StageModule):
+    """Improves the class or boundary probabilities of the stage before it."""
+
+    def __init__(self, channels: int, width: int, n_layers: int, dropout: float) -> None:
+        super().__init__()
+        self.return_features = False
+        self.conv_in = nn.Conv1d(channels, width, 1)
+        self.layers = _layers(width, n_layers, dropout)
+        self.conv_out = nn.Conv1d(width, channels, 1)
+
+    def parts(self) -> StageParts:
+        return StageParts(list(self.layers), self.conv_in, self.conv_out)
+
+
+class ActionSegmentRefinementFramework(FusedModule):
+    """(B,D,T) to class logits and boundary logits.
+
+    In training mode each is a list of every stage's. Otherwise they are the last (B,K,T) and (B,1,T).
+    """
+
+    def __init__(
+        self,
+        in_channel: int,
+        n_features: int,
+        n_classes: int,
+        n_stages: int,
+        n_layers: int,
+        n_stages_asb: int | None = None,
+        n_stages_brb: int | None = None,
+        *,
+        dropout: float = 0.5,
+    ) -> None:
+        super().__init__()
+        n_stages_asb = n_stages if n_stages_asb is None else n_stages_asb
+        n_stages_brb = n_stages if n_stages_brb is None else n_stages_brb
+        self.conv_in = nn.Conv1d(in_channel, n_features, 1)
+        self.shared_layers = _layers(n_features, n_layers, dropout)
+        self.conv_cls = nn.Conv1d(n_features, n_classes, 1)
+        self.conv_bound = nn.Conv1d(n_features, 1, 1)
+        self.asb = _later_stages(n_stages_asb, n_classes, n_features, n_layers, dropout)
+        self.brb = _later_stages(n_stages_brb, 1, n_features, n_layers, dropout)
+
+    def parts(self) -> StageParts:
+        return StageParts(list(self.shared_layers), self.conv_in, self.conv_cls)
+
+    def forward(
+        self,
+        x: Tensor,
+        mask: Tensor | None = None,
+        *,
+        lengths: Lengths | None = None,
+        return_features: bool = False,
+    ) -> Any:
+        """With `return_features`, `(both logits, features)`: the input of the last class projection."""
+        checks.check_sequences("x", x, "B,D,T")
+        _, lengths = checks.checked_padding(x, mask, lengths)  # uploads the lengths once
+        first: Any = self.runner(return_features=True)(x, mask=mask, lengths=lengths)
+        later = stage_runners([None, *self.asb], False, return_features)[1:]
+        classes, features = chain(later, first.logits, mask, lengths, False)
+        boundaries = _boundary_stages(self, first.features, mask, lengths)
+        classes.insert(0, first.logits)
+        logits = (classes, boundaries) if self.training else (classes[-1], boundaries[-1])
+        return (logits, features if later else first.features) if return_features else logits
+
+
+class WithBoundaries(nn.Module):
+    """Gives a backbone ASRF's boundary branch, and ASRF's outputs.
+
+    `backbone(x, mask, lengths=..., return_features=True)` must return logits, (S,B,K,T) or (B,K,T),
+    and features (B,n_features,T).
+    """
+
+    def __init__(
+        self,
+        backbone: nn.Module,
+        n_features: int,
+        n_stages: int = 4,
+        n_layers: int = 10,
+        *,
+        dropout: float = 0.5,
+    ) -> None:
+        super().__init__()
+        self.backbone = backbone
+        self.conv_bound = nn.Conv1d(n_features, 1, 1)
+        self.brb = _later_stages(n_stages, 1, n_features, n_layers, dropout)
+
+    def forward(
+        self,
+        x: Tensor,
+        mask: Tensor | None = None,
+        *,
+        lengths: Lengths | None = None,
+        return_features: bool = False,
+    ) -> Any:
+        checks.check_sequences("x", x, "B,D,T")
+        _, lengths = checks.checked_padding(x, mask, lengths)
+        stages, features = self.backbone(x, mask, lengths=lengths, return_features=True)
+        classes = list(stages) if stages.dim() == 4 else [stages]
+        boundaries = _boundary_stages(self, features, mask, lengths)
+        logits = (classes, boundaries) if self.training else (classes[-1], boundaries[-1])
+        return (logits, features) if return_features else logits
+
+
+def _layers(width: int, n_layers: int, dropout: float) -> nn.ModuleList:
+    return nn.ModuleList(ResidualLayer(d, width, dropout) for d in doubling_dilations(n_layers, None))
+
+
+def _later_stages(n_stages: int, channels: int, width: int, n_layers: int, dropout: float) -> nn.ModuleList:
+    checks.check_count("a branch's number of stages", n_stages)
+    return nn.ModuleList(LaterStage(channels, width, n_layers, dropout) for _ in range(n_stages - 1))
+
+
+def _boundary_stages(
+    model: Any, features: Tensor, mask: Tensor | None, lengths: Tensor | None
+) -> list[Tensor]:
+    padding = checks.checked_padding(features, mask, lengths)
+    stages = [apply_padding(model.conv_bound(features), *padding)]
+    for stage in model.brb:
+        stages.append(call_with_padding(stage, apply_padding(stages[-1].sigmoid(), *padding), mask, lengths))
+    return stages
