@@ -20,7 +20,7 @@ build: $(VENV)/.base
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/clang-format --dry-run --Werror csrc/* tests/csrc/*.cpp
+	$(BIN)/clang-format --dry-run --Werror $$(find csrc tests -name '*.cpp' -o -name '*.h')
 	rm -rf build/typed && mkdir -p build/typed
 	cp -R fastdil bench examples setup.py pyproject.toml build/typed && cp -R kernels build/typed/fastdil
 	cd build/typed && $(BIN)/mypy --cache-dir ../mypy-cache fastdil bench examples setup.py

@@ -21,7 +21,7 @@ from setuptools.errors import CCompilerError, CompileError, ExecError
 
 SOURCES = Path(__file__).resolve().parent / "csrc"
 # These are compiled once, for any processor. Every other source is compiled for each instruction set.
-MODULE, DISPATCH = SOURCES / "module.cpp", SOURCES / "dispatch.cpp"
+MODULE, DISPATCH = SOURCES / "python/module.cpp", SOURCES / "python/dispatch.cpp"
 
 # Never -ffast-math, which hides NaN, nor -march=native, which ties a wheel to one machine.
 FLAGS = [
@@ -38,7 +38,7 @@ To install without them, set FASTDIL_NO_EXTENSION=1. CPU tensors then run in pla
 
 
 def instruction_sets(machine: str) -> dict[str, list[str]]:
-    """The compiler flags for each namespace that csrc/dispatch.cpp chooses among."""
+    """The compiler flags for each namespace that csrc/python/dispatch.cpp chooses among."""
     if machine == "x86_64":
         return {"avx512": AVX512, "avx2": AVX2, "baseline": []}
     return {"neon" if machine in ("aarch64", "arm64") else "baseline": []}
@@ -48,15 +48,16 @@ def compile_kernels(
     folder: Path, compiler: Sequence[str], variants: dict[str, list[str]], entry: Path = MODULE
 ) -> list[str]:
     """Brings the object files in `folder` up to date, and returns their paths."""
-    kernels = sorted(set(SOURCES.glob("*.cpp")) - {MODULE, DISPATCH})
+    kernels = sorted(set(SOURCES.rglob("*.cpp")) - {MODULE, DISPATCH})
     units: dict[str, tuple[Path, list[str]]] = {f"{path.stem}.o": (path, []) for path in (entry, DISPATCH)}
     for name, flags in variants.items():
-        units |= {f"{name}/{path.stem}.o": (path, [f"-DFASTDIL_ISA={name}", *flags]) for path in kernels}
+        for path in kernels:
+            units[f"{name}/{path.relative_to(SOURCES)}.o"] = path, [f"-DFASTDIL_ISA={name}", *flags]
 
     def escaped(text: str) -> str:
         return text.replace("$", "$$").replace(" ", "$ ").replace(":", "$:")
 
-    command = shlex.join([*compiler, *FLAGS, *shlex.split(os.environ.get("CXXFLAGS", ""))])
+    command = shlex.join([*compiler, *FLAGS, f"-I{SOURCES}", *shlex.split(os.environ.get("CXXFLAGS", ""))])
     lines = ["rule compile", f"  command = {escaped(command)} $flags -MMD -MF $out.d -c $in -o $out"]
     lines += ["  depfile = $out.d", "  deps = gcc", "  description = compiling $out"]
     for target, (source, flags) in units.items():
@@ -85,7 +86,7 @@ class BuildWithNinja(build_ext):
 
 
 if __name__ == "__main__":
-    extension = Extension("fastdil.backends._cpu", ["csrc/module.cpp"], py_limited_api=True)
+    extension = Extension("fastdil.backends._cpu", ["csrc/python/module.cpp"], py_limited_api=True)
     setup(
         # A top-level package named `kernels` would shadow Hugging Face's.
         packages=[*find_packages(include=["fastdil*"]), "fastdil.kernels"],

@@ -1,5 +1,6 @@
 // The calls that the Python module makes on the kernels. This is plain data, with no functions, because
 // it is the one header that code for different instruction sets has in common.
+// fastdil/backends/cpu/structs.py has the same fields in the same order.
 #pragma once
 
 #include <stdint.h>
@@ -20,7 +21,7 @@ struct Batch {
   int64_t size, frames;
   const int64_t* lengths;  // (B,) or null
   const float* mask;       // (B,T) or null; never together with lengths
-  int64_t rows, longest;   // the sum and the largest of the lengths
+  int64_t rows, longest;   // the sum and the largest of the lengths, which module.cpp fills in
 };
 
 struct Threads {
@@ -43,15 +44,29 @@ struct Past {
   int64_t frames;  // in all the earlier chunks
 };
 
+// A row of fastdil.spec.ParameterTable.
+struct TableRow {
+  int64_t outputs, inputs, taps;
+  int64_t weight, bias;  // places in the list of parameters
+  int64_t offset;        // in the flat gradient
+};
+
+// The rows of each role, layer after layer. A projection that the stage lacks has none.
+struct ParameterTable {
+  const TableRow *input, *dilated, *mix, *output;
+};
+
 // The fields of fastdil.spec.Stage and StageCall.
 struct StageCall {
+  bool is_backward;
   Form form;
   int64_t depth, kernel_size, anchor;
   bool causal, replicate, softmax, project_in, project_out;
   int64_t inputs, width, classes;
-  const int64_t* dilations;  // none above T, unless there is a past
+  const int64_t* dilations;
   const double* dropout;
   uint64_t seed;
+  ParameterTable table;
   void* const* parameters;
   Dtype parameter_dtype;
   Batch batch;
@@ -59,13 +74,15 @@ struct StageCall {
   Tensor logits, features;  // the results in a forward pass, their gradients in a backward pass
   Saved saved;
   Past past;
-  void* const* parameter_gradients;  // null in a forward pass; an entry is null where none is wanted
+  void* flat_gradient;  // of all parameters
+  const bool* wanted;   // whether each parameter's is
   Tensor x_gradient;
   Threads threads;
 };
 
 // The fields of fastdil.spec.Loss and LossCall.
 struct LossCall {
+  bool is_backward;
   double smoothing, tau;
   bool kl, detach_previous;
   int64_t ignore_index;
@@ -76,7 +93,7 @@ struct LossCall {
   const float* weight;    // (K,) or null
   float* scales;          // the factors on the cross-entropy's sum and on the smoothing term's
   float* loss;            // the result in a forward pass, its gradient in a backward pass
-  Tensor gradient;        // absent in a forward pass
+  Tensor gradient;
   Threads threads;
 };
 

@@ -1,7 +1,7 @@
 // Cross-entropy and the smoothing term of every stage, in one pass over the logits each way.
-#include "frames.h"
-#include "kernels.h"
-#include "softmax.h"
+#include "base/frames.h"
+#include "base/softmax.h"
+#include "entries.h"
 
 namespace fastdil::FASTDIL_ISA {
 namespace {
@@ -28,28 +28,28 @@ class Loss {
         rows_(call.batch.rows),
         split_(call.threads, rows_, kLineFloats, call.stages * call.classes * kWorkPerLogit),
         // The spare vector lets the last columns be loaded from any offset.
-        // A fourth matrix keeps the processor's prefetches out of the next slot.
+        // A fourth matrix keeps the processor's prefetches out of the next task.
         matrices_(
-            arena.matrices(4 * split_.slots, call.classes + 1, min(rows_, kRunFrames) + 2 + kLineFloats)),
-        sums_(reinterpret_cast<Sums*>(arena.floats(split_.slots * sizeof(Sums) / sizeof(float)))) {}
+            arena.matrices(4 * split_.tasks, call.classes + 1, min(rows_, kRunFrames) + 2 + kLineFloats)),
+        sums_(reinterpret_cast<Sums*>(arena.floats(split_.tasks * sizeof(Sums) / sizeof(float)))) {}
 
   void forward() {
-    parallel(call_.threads, split_, [&](int64_t slot, Range rows) {
+    parallel(call_.threads, split_, [&](int64_t task, Range rows) {
       Sums sums{};
-      for_windows(slot, rows, [&](const Window& window, const Run& run, int64_t stage) {
+      for_windows(task, rows, [&](const Window& window, const Run& run, int64_t stage) {
         for_labels(run, [&](int64_t column, int64_t label, float weight) {
           sums.cross_entropy -= weight * window.logs[label][column];
           if (stage == 0) sums.weight += weight;
         });
         if (call_.smoothing != 0) sums.smoothing += sum_smoothing(window, run);
       });
-      sums_[slot] = sums;
+      sums_[task] = sums;
     });
     Sums total{};
-    for (int64_t slot = 0; slot < split_.slots; ++slot) {
-      total.cross_entropy += sums_[slot].cross_entropy;
-      total.weight += sums_[slot].weight;
-      total.smoothing += sums_[slot].smoothing;
+    for (int64_t task = 0; task < split_.tasks; ++task) {
+      total.cross_entropy += sums_[task].cross_entropy;
+      total.weight += sums_[task].weight;
+      total.smoothing += sums_[task].smoothing;
     }
     const double pairs = max(rows_ - call_.batch.size, 1);
     const double per_label = total.weight == 0 ? 1 : 1 / total.weight;
@@ -61,8 +61,8 @@ class Loss {
 
   void backward() {
     const float per_label = call_.scales[0] * *call_.loss, per_pair = call_.scales[1] * *call_.loss;
-    parallel(call_.threads, split_, [&](int64_t slot, Range rows) {
-      for_windows(slot, rows, [&](const Window& window, const Run& run, int64_t stage) {
+    parallel(call_.threads, split_, [&](int64_t task, Range rows) {
+      for_windows(task, rows, [&](const Window& window, const Run& run, int64_t stage) {
         const Matrix gradient = window.gradient.from(0, 1), probabilities = window.probabilities.from(0, 1);
         if (call_.smoothing != 0) {
           smoothing_gradient(window, run, per_pair);
@@ -82,8 +82,8 @@ class Loss {
  private:
   // Calls body(window, run, stage) with the window's logs, probabilities and pair weights filled.
   template <class Body>
-  void for_windows(int64_t slot, Range rows, const Body& body) const {
-    const Matrices own = matrices_.from(4 * slot);
+  void for_windows(int64_t task, Range rows, const Body& body) const {
+    const Matrices own = matrices_.from(4 * task);
     const Window window{own[0], own[1], own[2], own[2][call_.classes]};
     for (int64_t stage = 0; stage < call_.stages; ++stage) {
       for_spans(call_.batch, rows, kRunFrames, [&](const Span& span) {
@@ -178,7 +178,7 @@ class Loss {
   const int64_t rows_;
   const Split split_;
   const Matrices matrices_;
-  Sums* const sums_;  // [slot]
+  Sums* const sums_;  // [task]
 };
 
 }  // namespace
@@ -186,7 +186,7 @@ class Loss {
 int64_t run_loss(const LossCall& call, void* workspace) {
   Arena arena(workspace);
   Loss loss(call, arena);
-  if (workspace) call.gradient.data ? loss.backward() : loss.forward();
+  if (workspace) call.is_backward ? loss.backward() : loss.forward();
   return arena.bytes();
 }
 

@@ -1,9 +1,16 @@
-// A whole stage, forward or backward. Activation l is the input of layer l, and activation `depth` the
-// features.
-#include "kernels.h"
-#include "layers.h"
-#include "projections.h"
-#include "short_layers.h"
+// A whole stage, forward or backward.
+//
+// Activation l is the input of layer l, and activation `depth` the features. One that is not saved lives in
+// one of two spare buffers. For a later stage of MS-TCN with four layers, which saves three:
+//
+//     activation    0                   1          2          3          4
+//     inference     spare 0             spare 1    spare 0    spare 1    spare 0
+//     training      spare 0             saved 0    saved 1    saved 2    spare 0
+//     backward      projected again     saved 0    saved 1    saved 2    rebuilt by layer 3's own pass
+#include "entries.h"
+#include "layers/by_channels/layers.h"
+#include "layers/by_frames/layers.h"
+#include "layers/projections.h"
 
 namespace fastdil::FASTDIL_ISA {
 namespace {
@@ -11,9 +18,10 @@ namespace {
 template <class StageLayers>
 class Stage {
  public:
-  Stage(const StageCall& call, Arena& arena, Arena overlaid)
+  Stage(const StageCall& call, Arena& arena,
+        Arena overlaid)  // the ends and the layers take turns on the same memory
       : call_(call),
-        parameters_(call, call.parameters),
+        parameters_(parameters_of(call)),
         projections_(call, overlaid),
         layers_(call, arena, overlaid) {
     const auto take = [&](bool needed) { return take_activation(call, arena, needed); };
@@ -23,12 +31,12 @@ class Stage {
           result.data && result.dtype == Dtype::float32 && call.width == activation_stride(call);
       return fits ? Matrix{static_cast<float*>(result.data), call.width} : take(true);
     };
-    if (!call.parameter_gradients && call.saved.count == 0) {
+    if (!call.is_backward && call.saved.count == 0) {
       spare_[call.depth % 2] = take(true);
       spare_[1 - call.depth % 2] = borrow(call.features);
       return;
     }
-    if (!call.parameter_gradients) {
+    if (!call.is_backward) {
       spare_[0] = take(!is_saved(0) || !is_saved(call.depth));
       spare_[1] = take(rebuilds_last_input());
       return;
@@ -54,9 +62,9 @@ class Stage {
   }
 
   void backward() {
-    const Parameters wanted(call_, call_.parameter_gradients);
+    const Parameters wanted = gradients_of(call_);
     const auto wanted_before = [&](int64_t layer) {
-      return call_.x_gradient.data || wanted.any_before(layer);
+      return call_.x_gradient.data || is_any_wanted_before(call_, layer);
     };
     const bool has_logits = call_.logits.data != nullptr;
     if (has_logits) projections_.inward(gradient_, logits(), parameters_.output_projection().weight, kAbsent);
@@ -111,8 +119,7 @@ class Stage {
   }
 
   bool rebuilds_features() const {
-    return call_.logits.data && !is_saved(call_.depth) &&
-           Parameters(call_, call_.parameter_gradients).output_projection().weight;
+    return call_.logits.data && !is_saved(call_.depth) && gradients_of(call_).output_projection().weight;
   }
 
   Outside input(const Tensor& tensor) const {
@@ -143,14 +150,15 @@ template <class StageLayers>
 int64_t run_with(const StageCall& call, void* workspace) {
   Arena arena(workspace);
   Stage<StageLayers> stage(call, arena, arena);
-  if (workspace) call.parameter_gradients ? stage.backward() : stage.forward();
+  if (workspace) call.is_backward ? stage.backward() : stage.forward();
   return arena.bytes();
 }
 
 }  // namespace
 
 int64_t run_stage(const StageCall& call, void* workspace) {
-  return is_short(call) ? run_with<ShortLayers>(call, workspace) : run_with<Layers>(call, workspace);
+  return divides_channels(call) ? run_with<LayersByChannels>(call, workspace)
+                                : run_with<LayersByFrames>(call, workspace);
 }
 
 const Kernels kKernels{run_stage, run_loss};

@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "dispatch.h"
+#include "python/dispatch.h"
 
 namespace fastdil {
 namespace {
@@ -52,20 +52,25 @@ void run_case(const Kernels& kernels, const std::string& name, StageCall stage, 
   const double dropout[] = {0.5, 0.3};
 
   std::vector<Floats> parameters;
-  const auto add_conv = [&](int64_t outputs, int64_t inputs) {
-    parameters.push_back(draw(outputs * inputs, 1 / std::sqrt(static_cast<float>(inputs))));
+  std::vector<TableRow> input, dilated, mix, output;
+  int64_t size = 0;
+  const auto add_conv = [&](std::vector<TableRow>& role, int64_t outputs, int64_t inputs, int64_t taps = 1) {
+    const int64_t place = parameters.size();
+    role.push_back({outputs, inputs, taps, place, place + 1, size});
+    parameters.push_back(draw(outputs * inputs * taps, 1 / std::sqrt(static_cast<float>(inputs * taps))));
     parameters.push_back(draw(outputs, 1));
+    size += outputs * (inputs * taps + 1);
   };
-  add_conv(width, kInputs);
+  add_conv(input, width, kInputs);
   for (int layer = 0; layer < 2; ++layer) {
-    for (int side = 0; side < sides; ++side) add_conv(width, width * stage.kernel_size);
-    add_conv(width, sides * width);
+    for (int side = 0; side < sides; ++side) add_conv(dilated, width, width, stage.kernel_size);
+    add_conv(mix, width, sides * width);
   }
-  add_conv(kClasses, width);
-  std::vector<Floats> gradients = parameters;
-  std::vector<void*> parameter_list, gradient_list;
+  add_conv(output, kClasses, width);
+  Floats gradients(size);
+  const std::vector<char> wanted(parameters.size(), true);
+  std::vector<void*> parameter_list;
   for (Floats& values : parameters) parameter_list.push_back(values.data());
-  for (Floats& values : gradients) gradient_list.push_back(values.data());
 
   Floats x = draw(rows * kInputs, 3), x_gradient = x, logits(rows * kClasses), logit_gradient = logits;
   Floats activations(2 * rows * (width + 15));
@@ -77,6 +82,7 @@ void run_case(const Kernels& kernels, const std::string& name, StageCall stage, 
   stage.classes = kClasses;
   stage.dilations = dilations;
   stage.dropout = dropout;
+  stage.table = {input.data(), dilated.data(), mix.data(), output.data()};
   stage.parameters = parameter_list.data();
   stage.batch = {kBatch, frames, lengths, nullptr, rows - 3, frames};
   stage.x = tensor(x, kInputs, frames);
@@ -87,21 +93,24 @@ void run_case(const Kernels& kernels, const std::string& name, StageCall stage, 
   std::vector<int64_t> target(rows);
   for (int64_t& label : target) label = generator() % kClasses;
   float scales[2], value;
-  LossCall loss{0.15,          4,       stage.causal, true,   -100, 1, kClasses, stage.batch, stage.logits,
-                target.data(), nullptr, scales,       &value, {},   {}};
+  LossCall loss{false,        0.15,          4,       stage.causal, true,   -100, 1, kClasses, stage.batch,
+                stage.logits, target.data(), nullptr, scales,       &value, {},   {}};
   run(kernels.loss, loss);
+  stage.is_backward = loss.is_backward = true;
   stage.logits = loss.gradient = tensor(logit_gradient, kClasses, frames);
   run(kernels.loss, loss);
 
-  stage.parameter_gradients = gradient_list.data();
+  stage.flat_gradient = gradients.data();
+  stage.wanted = reinterpret_cast<const bool*>(wanted.data());
   stage.x_gradient = tensor(x_gradient, kInputs, frames);
   run(kernels.stage, stage);
 
   print(name + "/logits", logits);
   print(name + "/loss", {value});
   print(name + "/x", x_gradient);
-  for (size_t index = 0; index < gradients.size(); ++index) {
-    print(name + "/" + std::to_string(index), gradients[index]);
+  for (size_t index = 0, first = 0; index < parameters.size(); first += parameters[index++].size()) {
+    print(name + "/" + std::to_string(index),
+          {&gradients[first], &gradients[first] + parameters[index].size()});
   }
 }
 

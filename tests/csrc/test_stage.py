@@ -99,7 +99,7 @@ def test_threads_with_few_frames_each_add_no_scratch(best_set, threads):
     case, largest = large_case(stack("residual", [1]), 1, 640, 128), {}
     for count in (4, 20, 64):
         threads(count)
-        with mock.patch.object(cpu, "_allocate", wraps=cpu._allocate) as allocate:
+        with mock.patch.object(cpu.extension, "_allocate", wraps=cpu.extension._allocate) as allocate:
             case.fused("cpu")
         largest[count] = allocate.call_args.args[0]  # of the backward pass
     assert largest[4] < largest[20] == largest[64]

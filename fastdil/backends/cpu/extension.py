@@ -1,0 +1,76 @@
+"""The compiled extension: its instruction sets, and how one of its kernels is called."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from importlib import import_module
+from importlib.util import find_spec
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fastdil import torch_private
+from fastdil.backends.cpu import structs
+from fastdil.checks import check_choice
+
+_EXTENSION = "fastdil.backends._cpu"
+_extension: Any = import_module(_EXTENSION) if find_spec(_EXTENSION) else None
+
+_chosen: str | None = None
+_parallel_for = cache(torch_private.parallel_for_address)
+
+
+@cache
+def instruction_sets() -> tuple[str, ...]:
+    """Those that the kernels can use on this machine, best first. Empty without the extension."""
+    return _extension.instruction_sets() if _extension else ()
+
+
+def instruction_set() -> str:
+    """The one in use: the best, unless `use_instruction_set` or the variable FASTDIL_ISA names another."""
+    return _chosen or _default_instruction_set()
+
+
+@contextmanager
+def use_instruction_set(name: str) -> Iterator[None]:
+    """Runs the CPU kernels of every thread on one of `instruction_sets()`."""
+    global _chosen
+    check_choice("name", name, instruction_sets())
+    previous, _chosen = _chosen, name
+    try:
+        yield
+    finally:
+        _chosen = previous
+
+
+@cache
+def _default_instruction_set() -> str:
+    if not _extension:
+        raise RuntimeError("the C++ extension is not built")
+    name = os.environ.get("FASTDIL_ISA") or instruction_sets()[0]
+    check_choice("FASTDIL_ISA", name, instruction_sets())
+    return name
+
+
+@cache
+def refusal(device: torch.device) -> str | None:
+    if device.type != "cpu":
+        return f"its kernels take CPU tensors, not {device.type} ones"
+    return None if _extension else "the C++ extension is not built"
+
+
+def run(kernel: str, fields: Any) -> None:
+    fields.threads = structs.Threads(_parallel_for(), torch.get_num_threads())
+    getattr(_extension, kernel)(bytes(fields), instruction_sets().index(instruction_set()), _allocate)
+
+
+def _allocate(size: int) -> Tensor:
+    return torch.empty(size, dtype=torch.uint8, device="cpu")
+
+
+def prefer_huge_pages(*fresh: Tensor | None) -> None:
+    for tensor in fresh:
+        if tensor is not None:
+            _extension.prefer_huge_pages(tensor.data_ptr(), tensor.nbytes)

@@ -1,0 +1,85 @@
+"""The structs of csrc/api.h, which describes their fields, and how tensors go into them."""
+
+from ctypes import Structure, c_bool, c_char_p, c_double, c_int, c_int64, c_uint64, c_void_p
+from typing import Any
+
+import torch
+
+DTYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
+FORMS = {"residual": 0, "official": 1, "paper": 2}
+
+
+def _struct(*groups: tuple[Any, str]) -> Any:
+    """Each group is a type and the names of the fields that have it. A `c_char_p` takes an array as bytes."""
+    fields = [(name, kind) for kind, names in groups for name in names.split()]
+    return type("Struct", (Structure,), {"_fields_": fields, "__slots__": ("original",)})
+
+
+Tensor = _struct(
+    (c_void_p, "data"), (c_int, "dtype"), (c_int64, "stage_stride batch_stride channel_stride frame_stride")
+)
+Batch = _struct((c_int64, "size frames"), (c_void_p, "lengths mask"), (c_int64, "rows longest"))
+Threads = _struct((c_void_p, "parallel_for"), (c_int64, "count"))
+Saved = _struct((c_void_p, "activations"), (c_int64, "first count"), (c_void_p, "gates"))
+Past = _struct((c_void_p, "rows"), (c_int64, "frames"))
+TableRow = _struct((c_int64, "outputs inputs taps weight bias offset"))
+ParameterTable = _struct((c_char_p, "input dilated mix output"))
+StageCall = _struct(
+    (c_bool, "is_backward"),
+    (c_int, "form"),
+    (c_int64, "depth kernel_size anchor"),
+    (c_bool, "causal replicate softmax project_in project_out"),
+    (c_int64, "inputs width classes"),
+    (c_char_p, "dilations dropout"),
+    (c_uint64, "seed"),
+    (ParameterTable, "table"),
+    (c_char_p, "parameters"),
+    (c_int, "parameter_dtype"),
+    (Batch, "batch"),
+    (Tensor, "x logits features"),
+    (Saved, "saved"),
+    (Past, "past"),
+    (c_void_p, "flat_gradient"),
+    (c_char_p, "wanted"),
+    (Tensor, "x_gradient"),
+    (Threads, "threads"),
+)
+LossCall = _struct(
+    (c_bool, "is_backward"),
+    (c_double, "smoothing tau"),
+    (c_bool, "kl detach_previous"),
+    (c_int64, "ignore_index stages classes"),
+    (Batch, "batch"),
+    (Tensor, "logits"),
+    (c_void_p, "target weight scales loss"),
+    (Tensor, "gradient"),
+    (Threads, "threads"),
+)
+_ABSENT = Tensor()
+
+
+def from_fields(struct: Any, source: Any, **more: Any) -> Any:
+    """A struct with those fields of the NamedTuple `source` that it has too."""
+    shared = {name: value for name, value in source._asdict().items() if hasattr(struct, name)}
+    return struct(**shared | more)
+
+
+def copy_of(struct: Any) -> Any:
+    copy = type(struct).from_buffer_copy(struct)
+    copy.original = struct  # owns the arrays that both point to
+    return copy
+
+
+def address(tensor: torch.Tensor | None) -> int:
+    return 0 if tensor is None else tensor.data_ptr()
+
+
+def strided(tensor: torch.Tensor | None) -> Any:
+    if tensor is None:
+        return _ABSENT
+    return Tensor(tensor.data_ptr(), DTYPES[tensor.dtype], *(0, *tensor.stride())[-4:])
+
+
+def batch_of(x: torch.Tensor, lengths: torch.Tensor | None, mask: torch.Tensor | None) -> Any:
+    shape = x.shape
+    return Batch(shape[-3], shape[-1], address(lengths), address(mask))
