@@ -2,6 +2,7 @@
 
 import ctypes
 from collections.abc import Sequence
+from types import BuiltinFunctionType, FunctionType
 from typing import Any
 
 import torch
@@ -92,3 +93,22 @@ def plain_attributes(module: torch.nn.Module) -> list[Any]:
 def call_methods(kind: type) -> tuple[str, ...]:
     """The methods that a call of such a module passes through."""
     return ("__call__", "_call_impl", "forward") + ("_conv_forward",) * issubclass(kind, torch.nn.Conv1d)
+
+
+# Keys of a module's `__dict__`, for code that is generated as text.
+HOOK_TABLE_NAMES = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+CHILD_TABLE_NAME = "_modules"
+MEMBER_TABLE_NAMES = ("_parameters", "_buffers", CHILD_TABLE_NAME)  # in the order that getattr searches
+REPLICATE_METHOD = "_replicate_for_data_parallel"
+SOFTMAX_EXTRAS = {"_stacklevel": 3}  # keywords that nn.Softmax passes on, and that change no result
+
+
+def is_tensor_function(value: Any) -> bool:
+    """Whether it is one of torch's operations on tensors, in Python or in C++."""
+    if isinstance(value, FunctionType):
+        homes = ("torch.nn.functional", "torch.functional", "torch._jit_internal")
+        return value.__globals__.get("__name__") in homes and value.__module__ in homes[:2]
+    tables = (torch._C._VariableFunctions, torch._C._nn)
+    return isinstance(value, BuiltinFunctionType) and any(
+        getattr(table, value.__name__, None) is value for table in tables
+    )

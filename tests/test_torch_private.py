@@ -125,3 +125,28 @@ def test_a_modules_members_are_told_from_its_plain_attributes():
 def test_a_call_passes_through_each_method(name, monkeypatch):
     monkeypatch.setattr(torch.nn.Conv1d, name, lambda *_: "patched")
     assert torch.nn.Conv1d(1, 1, 1)(None) == "patched"
+
+
+def test_the_names_of_tables_are_keys_of_a_module():
+    module = torch.nn.Module()
+    names = (*torch_private.HOOK_TABLE_NAMES, *torch_private.MEMBER_TABLE_NAMES)
+    tables = (*torch_private.hook_tables(module), *torch_private.member_tables(module))
+    assert {id(vars(module)[name]) for name in names} == set(map(id, tables))
+    assert vars(module)[torch_private.CHILD_TABLE_NAME] is torch_private.member_tables(module)[0]
+
+
+def test_data_parallel_asks_each_module_for_its_replica():
+    assert callable(getattr(torch.nn.Module, torch_private.REPLICATE_METHOD))
+    assert torch_private.REPLICATE_METHOD in torch.nn.parallel.replicate.__code__.co_names
+
+
+def test_the_softmax_module_passes_on_only_known_extras(monkeypatch):
+    monkeypatch.setattr(torch.nn.functional, "softmax", lambda x, dim, **extras: extras)
+    assert torch.nn.Softmax(1)(None).keys() == torch_private.SOFTMAX_EXTRAS.keys()
+
+
+def test_tensor_functions_are_told_from_others():
+    functional = torch.nn.functional
+    operations = torch.cat, torch.einsum, functional.relu, functional.gelu, functional.max_pool1d
+    assert all(map(torch_private.is_tensor_function, operations))
+    assert not any(map(torch_private.is_tensor_function, (torch.manual_seed, torch.set_num_threads, len)))

@@ -2,8 +2,8 @@
 
 `tracing` runs a `forward` in a `sandbox` of `standins`. That yields a `program` of its tensor operations
 (`recording`) and `guards` on all else that it read (`reading`, `sizes`). `layers` and `stacks` rewrite
-the program to call `execution`. `plans` keeps the results, `attachment` puts them on a module, and `survey`
-does so for a whole model.
+the program to call `execution`. `variants` keeps the results, `attachment` puts them on a module, and
+`survey` does so for a whole model.
 """
 
 from fastdil.swapping.report import Report

@@ -11,16 +11,17 @@ from typing import Any
 from torch import nn
 
 from fastdil.swapping.marker import is_swapped
-from fastdil.swapping.plans import Plan, Planner
+from fastdil.swapping.variants import Dispatcher, Variant
+from fastdil.torch_private import REPLICATE_METHOD
 
 
-def attach(module: nn.Module, plan: Plan | None = None) -> None:
-    planner = Planner(module)
-    if plan is not None:
-        planner.keep(plan)
+def attach(module: nn.Module, variant: Variant | None = None) -> None:
+    dispatcher = Dispatcher(module)
+    if variant is not None:
+        dispatcher.keep(variant)
 
     def forward(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        return planner(self, args, kwargs)
+        return dispatcher(self, args, kwargs)
 
     # torch.compile limits recompilations for each code object, so each module has its own.
     # TorchScript compiles the wrapped source, and looks its names up in the wrapper's globals.
@@ -32,34 +33,26 @@ def attach(module: nn.Module, plan: Plan | None = None) -> None:
 
 
 def _bind(module: nn.Module, forward: Callable[..., Any]) -> None:
-    methods: dict[str, Any] = {
-        "forward": forward,
-        "__reduce_ex__": _reduce,
-        "_replicate_for_data_parallel": _replicate,
-    }
+    methods: dict[str, Any] = {"forward": forward, "__reduce_ex__": _reduce, REPLICATE_METHOD: _replicate}
     vars(module).update({name: MethodType(method, module) for name, method in methods.items()})
 
 
-def _without_attachment(state: dict[str, Any], swapped: bool) -> dict[str, Any]:
-    attached = ("__reduce_ex__", "_replicate_for_data_parallel", *(["forward"] if swapped else []))
-    return {name: value for name, value in state.items() if name not in attached}
-
-
 def _replicate(module: Any) -> nn.Module:
-    """A replica lasts for one call, so it shares the module's plans."""
-    replica = type(module)._replicate_for_data_parallel(module)
+    """A replica lasts for one call, so it shares the module's variants."""
+    replica = getattr(type(module), REPLICATE_METHOD)(module)
     if is_swapped(module):
         _bind(replica, module.forward.__func__)
     return replica
 
 
 def _reduce(module: Any, protocol: int) -> Any:
-    """Serves `pickle`, `copy.copy` and `copy.deepcopy`. The copy makes its own plans."""
+    """Serves `pickle`, `copy.copy` and `copy.deepcopy`. The copy makes its own variants."""
     kind: Any = type(module)
     create, arguments, *rest = kind.__reduce_ex__(module, protocol)
     swapped = is_swapped(module)
     if rest and isinstance(rest[0], dict):
-        rest[0] = _without_attachment(rest[0], swapped)
+        attached = ("__reduce_ex__", REPLICATE_METHOD, *(["forward"] if swapped else []))
+        rest[0] = {name: value for name, value in rest[0].items() if name not in attached}
     return (restore, (create, arguments), *rest) if swapped else (create, arguments, *rest)
 
 

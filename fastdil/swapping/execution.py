@@ -17,7 +17,7 @@ class Habits(NamedTuple):
     pads_a_copy: bool  # backward does not need its input, so the caller may overwrite that
     keeps_layout: bool  # its output has the strides of its input
     mask_first: bool  # the mask's strides decide whether batch or time is its output's outer axis
-    lacks_bias: bool
+    missing_biases: tuple[tuple[int, int], ...]  # the places of a weight and of the bias that it lacks
 
 
 def run_stack(
@@ -45,11 +45,8 @@ def run_stack(
         return fallback(*operands)
 
     spec = Stage(fields[0], fields[1], rates, *fields[3:])
-    if habits.lacks_bias:
-        parameters = [
-            parameters[place - 1].new_zeros(parameters[place - 1].shape[0]) if tensor is None else tensor
-            for place, tensor in enumerate(parameters)
-        ]
+    for weight, bias in habits.missing_biases:
+        parameters[bias] = parameters[weight].new_zeros(parameters[weight].shape[0])
     conv_dtype = torch.get_autocast_dtype(device) if autocast and x.dtype in KERNEL_DTYPES else x.dtype
     if mask is not None and not mask.is_floating_point() and mask.dtype != torch.bool:
         mask = mask.to(conv_dtype)  # as written, it promotes nothing

@@ -18,7 +18,7 @@ class Mismatch(Exception):
     """Why the calls before a residual sum are not a layer."""
 
 
-class Conv(NamedTuple):
+class ConvCall(NamedTuple):
     node: Node
     input: Node
     weight: Node
@@ -31,16 +31,22 @@ class Conv(NamedTuple):
         return tuple(self.weight.example.shape)
 
 
-class Layer(NamedTuple):
-    input: Node
-    output: Node
-    calls: list[Node]
+class LayerKind(NamedTuple):
+    """The fields of a `Stage` that all its layers share."""
+
     form: str
     kernel_size: int
     causal: bool
     replicate: bool
-    dilated: list[Conv]
-    mix: Conv
+
+
+class MatchedLayer(NamedTuple):
+    input: Node
+    output: Node
+    calls: list[Node]
+    kind: LayerKind
+    dilated: list[ConvCall]
+    mix: ConvCall
     rate: Node | float
     keeps_layout: bool  # its output has the strides of its input
     lengths: dict[Node, Node]  # each size that it crops to, with the tensor whose length that is
@@ -51,8 +57,8 @@ class _Crop(NamedTuple):
     stop: int | None = 0  # frames cut from the end; None cuts to the input's length
 
 
-class _Side(NamedTuple):
-    conv: Conv
+class _PaddedConv(NamedTuple):
+    conv: ConvCall
     causal: bool
     replicate: bool
 
@@ -74,7 +80,7 @@ def _copied_input(copy: Node, update: Node, names: tuple[str, ...] = _COPIES) ->
     return None
 
 
-def as_conv(node: Node) -> Conv:
+def as_conv(node: Node) -> ConvCall:
     found = node.arguments("input", "weight", bias=None, stride=1, padding=0, dilation=1, groups=1)
     if node.name != "conv1d" or found is None:
         raise Mismatch(f"it has {node.name} where a convolution belongs")
@@ -90,17 +96,17 @@ def as_conv(node: Node) -> Conv:
         sides = (span // 2, span - span // 2)
     else:
         sides = (0, 0) if padding == "valid" else (_integer(padding), _integer(padding))
-    return Conv(node, x, weight, bias, sides, _integer(dilation))
+    return ConvCall(node, x, weight, bias, sides, _integer(dilation))
 
 
-def as_pointwise(node: Node) -> Conv:
+def as_pointwise(node: Node) -> ConvCall:
     conv = as_conv(node)
     if conv.shape[2] != 1 or conv.padding != (0, 0):
         raise Mismatch("it has a wider convolution where a 1x1 one belongs")
     return conv
 
 
-def match_layer(total: Node, x: Node, update: Node) -> Layer:
+def match_layer(total: Node, x: Node, update: Node) -> MatchedLayer:
     return _Matcher(total, x).layer(update)
 
 
@@ -109,7 +115,7 @@ class _Matcher:
         self.total, self.x, self.calls = total, x, [total]
         self.lengths: dict[Node, Node] = {}
 
-    def layer(self, update: Node) -> Layer:
+    def layer(self, update: Node) -> MatchedLayer:
         # A sum takes the layout of its first operand, and an update is contiguous.
         keeps_layout = self.total.arguments("input", "other") == [self.x, update]
         if (original := _copied_input(self.x, update)) is not None:
@@ -137,30 +143,20 @@ class _Matcher:
             branches = [self._skip(branch, crop) for branch in pair]
             if not relu_between and all(_is_relu(branch) for branch, _ in branches):
                 relu_between, branches = True, [self._before(*branch) for branch in branches]
-        sides = [self._side(*branch) for branch in branches]
-        if relu_last == relu_between or (relu_last and len(sides) == 1):
+        convs = [self._padded_conv(*branch) for branch in branches]
+        if relu_last == relu_between or (relu_last and len(convs) == 1):
             raise Mismatch("it does not have exactly one ReLU in the usual place")
 
-        first = sides[0]
+        first, dilated = convs[0], [padded.conv for padded in convs]
         width, _, size = first.conv.shape
-        if any(side[1:] != first[1:] or side.conv.shape[2] != size for side in sides):
+        if any(padded[1:] != first[1:] or padded.conv.shape[2] != size for padded in convs):
             raise Mismatch("its two dilated convolutions differ in kernel size or padding")
-        if any(side.conv.shape[:2] != (width, width) for side in sides) or mix.shape[0] != width:
+        if any(conv.shape[:2] != (width, width) for conv in dilated) or mix.shape[0] != width:
             raise Mismatch("its width changes inside")
-        form = "residual" if len(sides) == 1 else "official" if relu_last else "paper"
-        dilated = [side.conv for side in sides]
-        return Layer(
-            self.x,
-            self.total,
-            self.calls,
-            form,
-            size,
-            *first[1:],
-            dilated,
-            mix,
-            rate,
-            keeps_layout,
-            self.lengths,
+        form = "residual" if len(convs) == 1 else "official" if relu_last else "paper"
+        kind = LayerKind(form, size, first.causal, first.replicate)
+        return MatchedLayer(
+            self.x, self.total, self.calls, kind, dilated, mix, rate, keeps_layout, self.lengths
         )
 
     def _before(self, node: Node, crop: _Crop) -> tuple[Node, _Crop]:
@@ -203,7 +199,7 @@ class _Matcher:
         self.lengths[node] = found[0]
         return True
 
-    def _side(self, node: Node, crop: _Crop) -> _Side:
+    def _padded_conv(self, node: Node, crop: _Crop) -> _PaddedConv:
         if node.name != "conv1d":
             raise Mismatch(f"it has {node.name} between its convolutions")
         conv = as_conv(node)
@@ -215,7 +211,7 @@ class _Matcher:
         left, right = left + conv.padding[0] - crop.start, right + conv.padding[1]
         right = min(right, span - left) if crop.stop is None else right - crop.stop
         if (left, right) == (span, 0) or (left == right and 2 * left == span and conv.shape[2] % 2):
-            return _Side(conv, left != right, replicate)
+            return _PaddedConv(conv, left != right, replicate)
         raise Mismatch("its padding is neither centred nor causal")
 
     def _padding(self, node: Node) -> tuple[int, int, bool]:

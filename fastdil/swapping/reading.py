@@ -17,6 +17,7 @@ from fastdil.swapping.guards import Guards
 from fastdil.swapping.marker import runs_class_forward
 from fastdil.swapping.recording import Recorder
 from fastdil.swapping.standins import Sealed, StandIn, Untraceable, is_constant
+from fastdil.torch_private import CHILD_TABLE_NAME, MEMBER_TABLE_NAMES
 
 TENSOR_TYPES = (Tensor, nn.Parameter)  # a subclass may give any operation another meaning
 _LONGEST_CONTAINER = 1024
@@ -147,7 +148,7 @@ class Reader:
         value, source = holder._swap_value, holder._swap_source
         fallback = _class_attribute(type(value), "__getattr__")
         if fallback is nn.Module.__getattr__:
-            for table in ("_parameters", "_buffers", "_modules"):
+            for table in MEMBER_TABLE_NAMES:
                 if name in vars(value)[table]:
                     return self.read(f"{source}.{table}[{name!r}]", vars(value)[table][name])
         elif fallback is not _MISSING:
@@ -173,7 +174,7 @@ class Reader:
         method = _class_attribute(kind, name)
         if not any(method is vars(sequence).get(name) for sequence in (nn.ModuleList, nn.Sequential)):
             return self.member(holder, kind, name)(*args)
-        children = self.attribute(holder, "_modules")
+        children = self.attribute(holder, CHILD_TABLE_NAME)
         if name == "__getitem__" and isinstance(holder._swap_value, nn.ModuleList) and type(args[0]) is int:
             return children[str(range(len(children))[args[0]])]
         return getattr(list(children.values()), name)(*args)

@@ -6,11 +6,11 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from fastdil.spec import Stage
+from fastdil.spec import Stage, parameter_table
 from fastdil.swapping import execution
 from fastdil.swapping.layers import (
-    Conv,
-    Layer,
+    ConvCall,
+    MatchedLayer,
     Mismatch,
     ancestors,
     as_pointwise,
@@ -18,6 +18,7 @@ from fastdil.swapping.layers import (
     residual_operands,
 )
 from fastdil.swapping.program import Node, as_function, nodes_in
+from fastdil.torch_private import SOFTMAX_EXTRAS
 
 _PRODUCTS = ("mul", "imul", "mul_")
 
@@ -26,11 +27,11 @@ class Stack(NamedTuple):
     input: Node
     output: Node
     calls: list[Node]
-    layers: list[Layer]
+    layers: list[MatchedLayer]
     masks: list[Node]  # the factor of each product; all hold one value
     softmax: bool = False
-    project_in: Conv | None = None
-    project_out: Conv | None = None
+    project_in: ConvCall | None = None
+    project_out: ConvCall | None = None
 
 
 class Fusion:
@@ -73,9 +74,8 @@ class Fusion:
         chains: dict[Node, list[Stack]] = {}  # by their last output
         for single in singles:
             chain = chains.get(single.input, [])
-            joins = (
-                chain and _kind(chain[-1]) == _kind(single) and self._is_sound(_joined([chain[-1], single]))
-            )
+            alike = len({(one.layers[0].kind, bool(one.masks)) for one in (*chain[-1:], single)}) == 1
+            joins = chain and alike and self._is_sound(_joined([chain[-1], single]))
             chains[single.output] = chains.pop(single.input) if joins else []
             chains[single.output].append(single)
         for chain in chains.values():
@@ -115,7 +115,7 @@ class Fusion:
         if stack.masks:
             softmax = next((one for one in stack.input.inputs if one.name == "softmax"), softmax)
             calls, masks = [softmax, stack.input], [_other_factor(stack.input, softmax)]
-        found = softmax.arguments("input", "dim", _stacklevel=3) if softmax.name == "softmax" else None
+        found = softmax.arguments("input", "dim", **SOFTMAX_EXTRAS) if softmax.name == "softmax" else None
         if found is None or found[1] not in (1, -2) or len(softmax.args) > 2 or None in masks:
             return stack
         # The kernel keeps the logits for backward, where the softmax kept its result.
@@ -126,7 +126,7 @@ class Fusion:
         longer = stack._replace(input=logits, calls=calls + stack.calls, masks=factors, softmax=True)
         return longer if self._free.issuperset(calls) and self._is_sound(longer) else stack
 
-    def _projection(self, node: Node | None) -> Conv | None:
+    def _projection(self, node: Node | None) -> ConvCall | None:
         if node is not None and node in self._free:
             with suppress(Mismatch):
                 return as_pointwise(node)
@@ -179,19 +179,22 @@ def _fused_call(stack: Stack, members: list[Node]) -> Node:
     fallback = as_function(inputs, calls, stack.output)
 
     first = stack.layers[0]
-    convs = [conv for layer in stack.layers for conv in (*layer.dilated, layer.mix)]
-    convs = [conv for conv in (stack.project_in, *convs, stack.project_out) if conv is not None]
+    by_role: dict[str, list[Any]] = {
+        "input": [stack.project_in],
+        "dilated": [conv for layer in stack.layers for conv in layer.dilated],
+        "mix": [layer.mix for layer in stack.layers],
+        "output": [stack.project_out],
+    }
     spec = Stage(
-        first.form,
-        [conv.dilation for layer in stack.layers for conv in layer.dilated],
-        (),
-        first.kernel_size,
-        first.causal,
-        first.replicate,
-        stack.softmax,
-        stack.project_in is not None,
-        stack.project_out is not None,
+        dilations=[conv.dilation for conv in by_role["dilated"]],
+        dropout=[0.0] * len(stack.layers),
+        softmax=stack.softmax,
+        project_in=stack.project_in is not None,
+        project_out=stack.project_out is not None,
+        **first.kind._asdict(),
     )
+    rows = parameter_table(spec, 1, 1, 1).convs  # their order does not depend on the sizes
+    convs = [by_role[row.role].pop(0) for row in rows]
     bare_input = stack.project_in is None
     habits = execution.Habits(
         in_place=any(call.name in ("iadd", "add_", "imul", "mul_") for call in members),
@@ -200,7 +203,9 @@ def _fused_call(stack: Stack, members: list[Node]) -> Node:
         and stack.project_out is None
         and all(layer.keeps_layout for layer in stack.layers),
         mask_first=any(call.name == "mul" and call.inputs[0] in stack.masks for call in stack.calls),
-        lacks_bias=any(conv.bias is None for conv in convs),
+        missing_biases=tuple(
+            (row.weight, row.bias) for row, conv in zip(rows, convs, strict=True) if not conv.bias
+        ),
     )
     args = (
         tuple(spec),
@@ -230,11 +235,6 @@ def _joined(chain: Sequence[Stack]) -> Stack:
         [layer for stack in chain for layer in stack.layers],
         [mask for stack in chain for mask in stack.masks],
     )
-
-
-def _kind(stack: Stack) -> tuple[Any, ...]:
-    layer = stack.layers[-1]
-    return layer.form, layer.kernel_size, layer.causal, layer.replicate, bool(stack.masks)
 
 
 def _other_factor(product: Node, factor: Node) -> Node | None:

@@ -35,7 +35,7 @@ def _refusal(what: str) -> Callable[..., Any]:
 
 
 class Sealed:
-    """A value that may only be passed along. Its slots have names that no model would use."""
+    """A value that may only be passed along. Its attributes have names that no model would use."""
 
     __slots__ = ()
     __array_ufunc__ = None  # numpy's scalars then leave arithmetic to the other operand

@@ -11,9 +11,10 @@ from torch import nn
 
 from fastdil.swapping.attachment import attach
 from fastdil.swapping.marker import runs_class_forward
-from fastdil.swapping.plans import Analysis, analyse, example_tensor
 from fastdil.swapping.report import Report, counted
 from fastdil.swapping.stacks import Fusion, Stack
+from fastdil.swapping.variants import Analysis, analyse, example_tensor
+from fastdil.torch_private import CHILD_TABLE_NAME
 
 _FORMS = {"residual": "residual layer", "official": "dual layer", "paper": "paper-form dual layer"}
 _MOST_GUESSES = 8
@@ -111,8 +112,8 @@ class _Survey:
 
 def _children(module: nn.Module) -> Iterator[tuple[str, nn.Module]]:
     """Submodules, and modules that are held in plain lists, tuples and dicts."""
-    pending: list[tuple[str, Any]] = [*module._modules.items()]
-    pending += [(name, value) for name, value in vars(module).items() if name != "_modules"]
+    attributes = dict(vars(module))
+    pending: list[tuple[str, Any]] = [*attributes.pop(CHILD_TABLE_NAME).items(), *attributes.items()]
     seen = set()
     for name, value in pending:
         if isinstance(value, nn.Module):
@@ -131,8 +132,8 @@ def _convert(module: nn.Module) -> Fusion | str:
     first: Analysis | None = None
     for args, kwargs in _guessed_calls(module):
         analysis = analyse(module, args, kwargs)
-        if analysis.plan.run is not None:
-            attach(module, analysis.plan)
+        if analysis.variant.run is not None:
+            attach(module, analysis.variant)
             return analysis.outcome
         first = first or analysis
     assert first is not None
@@ -140,7 +141,7 @@ def _convert(module: nn.Module) -> Fusion | str:
 
 
 def _guessed_calls(module: nn.Module) -> Iterator[tuple[tuple[Any, ...], dict[str, Any]]]:
-    """An input, and a tensor or None for each other required argument. Real calls get their own plans."""
+    """An input, and a tensor or None for each other required argument. Real calls get their own variants."""
     parameters = list(inspect.signature(type(module).forward).parameters.values())[2:]
     required = [
         p for p in parameters if p.default is p.empty and p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)
@@ -155,12 +156,12 @@ def _guessed_calls(module: nn.Module) -> Iterator[tuple[tuple[Any, ...], dict[st
 
 
 def _describe(stack: Stack) -> str:
-    layer = stack.layers[0]
+    kind = stack.layers[0].kind
     parts = {
-        counted(len(stack.layers), _FORMS[layer.form]): True,
-        f"kernel size {layer.kernel_size}": layer.kernel_size != 3,
-        "causal": layer.causal,
-        "replicate padding": layer.replicate,
+        counted(len(stack.layers), _FORMS[kind.form]): True,
+        f"kernel size {kind.kernel_size}": kind.kernel_size != 3,
+        "causal": kind.causal,
+        "replicate padding": kind.replicate,
         "mask": stack.masks,
         "softmax": stack.softmax,
         "input projection": stack.project_in,

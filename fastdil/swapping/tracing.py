@@ -6,7 +6,6 @@ The code can reach no real object, so a trace has no side effect, and the guards
 from types import BuiltinFunctionType, FunctionType
 from typing import Any
 
-import torch
 import torch.nn.functional as F
 from torch import nn
 
@@ -16,10 +15,10 @@ from fastdil.swapping.reading import TENSOR_TYPES, BoundMethod, Reader
 from fastdil.swapping.recording import Recorder, operand
 from fastdil.swapping.sandbox import sandboxed
 from fastdil.swapping.standins import Sealed, StandIn, Symbol, Untraceable, is_constant
+from fastdil.torch_private import CHILD_TABLE_NAME, HOOK_TABLE_NAMES, hook_tables, is_tensor_function
 
 _PURE_LIBRARIES = ("math", "itertools")
 _TESTS_FOR_NONE = "has an `is None` test, and a call that may return None"
-_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 _STATELESS_PARTS = (nn.ReLU, nn.Identity, nn.Softmax, nn.ConstantPad1d, nn.ZeroPad1d, nn.ReplicationPad1d)
 # torch's modules that a stack can be made of. Its others are called, not traced.
 _PARTS = (nn.Conv1d, nn.Dropout, nn.Sequential, *_STATELESS_PARTS)
@@ -83,7 +82,7 @@ class Tracer:
             return self._call_module(callee, args, kwargs)
         if isinstance(value, BoundMethod):
             return value(*args, **kwargs)
-        if _is_tensor_function(value):
+        if is_tensor_function(value):
             return self.recorder.record(value.__name__, value, args, kwargs)
         if isinstance(value, FunctionType):
             return self._call_function(callee, args, kwargs)
@@ -109,9 +108,9 @@ class Tracer:
         kind = type(module)
         if kind.__call__ is not nn.Module.__call__:
             raise Untraceable(f"calls a {kind.__name__}, which has its own __call__")
-        hooks = " or ".join(f"{self.guards.own_dict(source)}[{table!r}]" for table in _HOOKS)
-        hooked = self.guards.observe(hooks, any(getattr(module, table) for table in _HOOKS))
-        from_torch = kind.__module__.startswith("torch.nn.modules.") and not module._modules
+        hooks = " or ".join(f"{self.guards.own_dict(source)}[{table!r}]" for table in HOOK_TABLE_NAMES)
+        hooked = self.guards.observe(hooks, any(hook_tables(module)))
+        from_torch = kind.__module__.startswith("torch.nn.modules.") and not vars(module)[CHILD_TABLE_NAME]
         if hooked or nn.utils.parametrize.is_parametrized(module):
             what = "hooks" if hooked else "a parametrisation such as weight norm"
             self.reader.unknown_since = f"calls a {kind.__name__} that has {what}"
@@ -139,16 +138,6 @@ class Tracer:
 def needs_reading(argument: Any) -> bool:
     """Whether a trace that uses the argument holds for its present value only."""
     return argument is not None and type(argument) not in (bool, *TENSOR_TYPES)
-
-
-def _is_tensor_function(value: Any) -> bool:
-    if isinstance(value, FunctionType):
-        homes = ("torch.nn.functional", "torch.functional", "torch._jit_internal")
-        return value.__globals__.get("__name__") in homes and value.__module__ in homes[:2]
-    tables = (torch._C._VariableFunctions, torch._C._nn)
-    return isinstance(value, BuiltinFunctionType) and any(
-        getattr(table, value.__name__, None) is value for table in tables
-    )
 
 
 def _is_torchs(method: Any) -> bool:

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.nn.utils import parametrizations
 
-from fastdil.swapping import plans
+from fastdil.swapping import variants
 from tests.swapping.support import (
     BATCH,
     FRAMES,
@@ -227,7 +227,7 @@ def test_a_value_that_changes_before_every_call_is_not_traced_for_every_call():
         Twins(written(Layer, lambda s, x: (x + s.update(x)) * s.gain, extra={"gain": 1})),
         frames(WIDTH),
     )
-    with mock.patch.object(plans, "analyse", wraps=plans.analyse) as analyse:
+    with mock.patch.object(variants, "analyse", wraps=variants.analyse) as analyse:
         for gain in range(2, 40):
             twins.change(set_on("gain", gain))
             twins.compare(x)

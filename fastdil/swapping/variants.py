@@ -1,4 +1,4 @@
-"""A plan is a traced and fused `forward` with its guards. A module keeps those of its recent calls."""
+"""A variant is a `forward` that was traced and fused for one kind of call. A module keeps its recent ones."""
 
 from collections.abc import Callable
 from types import SimpleNamespace
@@ -13,21 +13,21 @@ from fastdil.swapping.program import as_function
 from fastdil.swapping.stacks import Fusion
 from fastdil.swapping.standins import Untraceable
 from fastdil.swapping.tracing import Tracer, needs_reading
-from fastdil.torch_private import has_global_hooks
+from fastdil.torch_private import constant_when_compiled, has_global_hooks, is_exporting
 
-_KEPT_PLANS = 8
+_KEPT_VARIANTS = 8
 # A module that changes before every call must not be traced for every call.
 _TRACES_IN_A_ROW = 16
 _CALLS_PER_TRACE = 256
 
 
-class Plan(NamedTuple):
+class Variant(NamedTuple):
     check: Check
     run: Callable[..., Any] | None  # None where the code runs as written
 
 
 class Analysis(NamedTuple):
-    plan: Plan
+    variant: Variant
     outcome: Fusion | str  # the stacks, or why `forward` cannot be traced
 
 
@@ -47,28 +47,27 @@ def _analyse(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], b
         fusion = Fusion(tracer.recorder.calls, result)
     except Exception as error:  # if the fault is the model's own, running it as written shows that
         reason = str(error) if isinstance(error, Untraceable) else f"cannot be followed ({error!r})"
-        return Analysis(Plan(tracer.guards.finish([]), None), reason)
+        return Analysis(Variant(tracer.guards.finish([]), None), reason)
     inputs = tracer.recorder.inputs
     run = as_function(list(inputs), fusion.rewritten(), result) if fusion.stacks else None
-    return Analysis(Plan(tracer.guards.finish(list(inputs.values())), run), fusion)
+    return Analysis(Variant(tracer.guards.finish(list(inputs.values())), run), fusion)
 
 
-class Planner:
+class Dispatcher:
     def __init__(self, module: nn.Module) -> None:
-        self.plans: list[Plan] = []  # the last one used comes first
+        self.variants: list[Variant] = []  # the last one used comes first
         self.credit = _TRACES_IN_A_ROW * _CALLS_PER_TRACE
         self.compiled = SimpleNamespace()
         self.module, self.key = module, str(id(self))
-        _planners[self.key] = self
+        _dispatchers[self.key] = self
 
     def __call__(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         run, inputs = None, None
-        # The flag, not is_exporting(): see backends._common_refusal.
-        if torch.compiler._is_exporting_flag or torch.jit.is_tracing() or has_global_hooks():
+        if is_exporting() or has_global_hooks():
             pass
         elif torch.compiler.is_compiling():
             sketches = tuple(_sketch(value) for value in (*args, *kwargs.values()))
-            check, run = getattr(self.compiled, _plan_for_compiler(self.key, sketches, tuple(kwargs)))
+            check, run = getattr(self.compiled, _variant_for_compiler(self.key, sketches, tuple(kwargs)))
             inputs = None if run is None else check(module, args, kwargs)
         else:
             run, inputs = self.find(module, args, kwargs)
@@ -79,25 +78,25 @@ class Planner:
     def find(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any]:
         """The function for this call and its inputs, or None for either."""
         self.credit += 1
-        plans = self.plans  # replaced and never changed, since replicas share it across threads
-        for plan in plans:
-            inputs = plan.check(module, args, kwargs)
+        variants = self.variants  # replaced and never changed, since replicas share it across threads
+        for variant in variants:
+            inputs = variant.check(module, args, kwargs)
             if inputs is not None:
-                if plan is not plans[0]:
-                    self.keep(plan)
-                return plan.run, inputs
+                if variant is not variants[0]:
+                    self.keep(variant)
+                return variant.run, inputs
         if self.credit < _CALLS_PER_TRACE:
             return None, None
         self.credit = min(self.credit, _TRACES_IN_A_ROW * _CALLS_PER_TRACE) - _CALLS_PER_TRACE
-        plan = analyse(module, args, kwargs).plan
-        self.keep(plan)
-        return plan.run, plan.check(module, args, kwargs)
+        variant = analyse(module, args, kwargs).variant
+        self.keep(variant)
+        return variant.run, variant.check(module, args, kwargs)
 
-    def keep(self, plan: Plan) -> None:
-        self.plans = [plan, *(other for other in self.plans if other is not plan)][:_KEPT_PLANS]
+    def keep(self, variant: Variant) -> None:
+        self.variants = [variant, *(one for one in self.variants if one is not variant)][:_KEPT_VARIANTS]
 
 
-_planners: WeakValueDictionary[str, Planner] = WeakValueDictionary()
+_dispatchers: WeakValueDictionary[str, Dispatcher] = WeakValueDictionary()
 
 
 def example_tensor(rank: int = 3) -> Tensor:
@@ -113,16 +112,14 @@ def _sketch(value: Any) -> tuple[str, Any]:
     return "constant", 0 if isinstance(value, int) else 0.0
 
 
-def _plan_for_compiler(key: str, sketches: tuple[tuple[str, Any], ...], keywords: tuple[str, ...]) -> str:
-    """Runs outside the compiler, which then traces the plan's guards and program like any code."""
-    planner = _planners[key]
+@constant_when_compiled
+def _variant_for_compiler(key: str, sketches: tuple[tuple[str, Any], ...], keywords: tuple[str, ...]) -> str:
+    """Runs outside the compiler, which then traces the variant's guards and program like any code."""
+    dispatcher = _dispatchers[key]
     values = [example_tensor(detail) if kind == "tensor" else detail for kind, detail in sketches]
     count = len(values) - len(keywords)
     kwargs = dict(zip(keywords, values[count:], strict=True))
-    name = f"plan_{len(vars(planner.compiled))}"
-    setattr(planner.compiled, name, tuple(analyse(planner.module, tuple(values[:count]), kwargs).plan))
+    name = f"variant_{len(vars(dispatcher.compiled))}"
+    variant = analyse(dispatcher.module, tuple(values[:count]), kwargs).variant
+    setattr(dispatcher.compiled, name, tuple(variant))
     return name
-
-
-# `torch.compiler.assume_constant_result` would import Dynamo, which takes longer than a swap.
-_plan_for_compiler._dynamo_marked_constant = True  # type: ignore[attr-defined]
