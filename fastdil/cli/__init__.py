@@ -6,7 +6,7 @@ import sys
 
 import typer
 
-from fastdil.cli import info, plotting, refinement, results, training
+from fastdil.cli import info, plotting, preparation, refinement, results, training
 from fastdil.cli.output import report_to_terminal, show_error
 from fastdil.workflow.reporting import InputError, PeerError
 
@@ -22,6 +22,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 app.command()(training.demo)
+app.command()(preparation.prepare)
 app.command()(training.train)
 app.command()(refinement.refine)
 app.command()(results.predict)

@@ -1,0 +1,88 @@
+"""The command that makes a data folder from recordings."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument, Context, Option
+
+from fastdil.cli.options import Device
+from fastdil.workflow.recordings.record import DEFAULT_IMAGE_MODEL, DEFAULT_VIDEO_FPS, TimeUnit
+from fastdil.workflow.recordings.rules import LabelUnit, Overlaps, Points, Unlabelled, WithoutLabels
+
+
+def _tables(help_text: str, *names: str, **more: Any) -> Any:
+    return Option(*names, help=help_text, rich_help_panel="Tables", **more)
+
+
+def _labels(help_text: str, *names: str, **more: Any) -> Any:
+    return Option(*names, help=help_text, rich_help_panel="Labels", **more)
+
+
+def prepare(
+    context: Context,
+    recordings: Annotated[list[Path], Argument(help="Videos, tables or .npy files, or folders of them.")],
+    labels: Annotated[
+        Path, Option(help="A table with a column that names the recording, or a folder with a file for each.")
+    ],
+    out: Annotated[Path, Option(help="The data folder to create, or to bring up to date.")],
+    fps: Annotated[
+        float | None,
+        Option(
+            help="Frames a second: the rate to sample at, or that of rows which have no time column.",
+            show_default=f"videos: {DEFAULT_VIDEO_FPS:g}; tables: their own",
+        ),
+    ] = None,
+    folds: Annotated[int, Option(help="Splits for cross-validation; 1 trains on everything.")] = 5,
+    group_by: Annotated[
+        str | None,
+        Option(
+            help="Keeps a subject's recordings in one fold: a column of the labels, "
+            r"or a pattern that finds the subject in a file's name, such as 'mouse\d+'."
+        ),
+    ] = None,
+    image_model: Annotated[
+        str | None,
+        Option(
+            help="For videos: a transformers model, by name or as a folder. Its features are not I3D's, "
+            "so the papers' checkpoints do not fit them.",
+            show_default=DEFAULT_IMAGE_MODEL,
+        ),
+    ] = None,
+    device: Device = "auto",
+    time_column: Annotated[
+        str | None, _tables("The column that times the rows; '' for none.", show_default="by its name")
+    ] = None,
+    time_unit: Annotated[TimeUnit | None, _tables("If the time column's name does not tell it.")] = None,
+    time_from_start: Annotated[
+        bool, _tables("Count each table's time from its first row.", "--time-from-start")
+    ] = False,
+    ignore_columns: Annotated[
+        list[str] | None, _tables("A column that is no feature; repeat it.", "--ignore-column")
+    ] = None,
+    differences: Annotated[
+        bool, _tables("Add each column's change from frame to frame.", "--differences")
+    ] = False,
+    label_column: Annotated[str | None, _labels("The column of labels.", show_default="by its name")] = None,
+    label_unit: Annotated[LabelUnit, _labels("What the numbers for start and end count.")] = "s",
+    subjects: Annotated[
+        list[str] | None, _labels("Whose labels to use; repeat it to merge.", "--subject")
+    ] = None,
+    tiers: Annotated[list[str] | None, _labels("The ELAN tier to use; repeat it to merge.", "--tier")] = None,
+    unlabelled: Annotated[
+        Unlabelled, _labels("Time with no label is a class, or is left out of the loss and the scores.")
+    ] = "background",
+    overlaps: Annotated[
+        Overlaps | None, _labels("The interval that starts later wins, or the two form a class.")
+    ] = None,
+    points: Annotated[Points | None, _labels("Leave point events out, or give each one frame.")] = None,
+    cut_outside: Annotated[
+        bool, _labels("Cut intervals that go past their recording's start or end.", "--cut-outside")
+    ] = False,
+    without_labels: Annotated[
+        WithoutLabels | None, _labels("Leave recordings with no label out, or keep them as unlabelled time.")
+    ] = None,
+) -> None:
+    """Make a data folder from your own videos or tables, and their labels."""
+    from fastdil.workflow.preparation import prepare
+
+    prepare(**{name: value for name, value in context.params.items() if value is not None})

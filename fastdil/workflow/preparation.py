@@ -1,0 +1,267 @@
+"""Makes the standard data folder from recordings and their labels."""
+
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from fastdil.workflow.data.features import map_array, orient
+from fastdil.workflow.files import PathLike
+from fastdil.workflow.recordings.annotations import Annotation, read_annotations
+from fastdil.workflow.recordings.draft import Draft, checksum
+from fastdil.workflow.recordings.folds import assign_folds, find_groups
+from fastdil.workflow.recordings.labelling import Labeller, select, unchain
+from fastdil.workflow.recordings.reading import RecordingReader
+from fastdil.workflow.recordings.record import (
+    DEFAULT_IMAGE_MODEL,
+    DEFAULT_VIDEO_FPS,
+    Preparation,
+    Record,
+    TimeUnit,
+)
+from fastdil.workflow.recordings.rules import (
+    LabelRules,
+    LabelUnit,
+    Overlaps,
+    Points,
+    Unlabelled,
+    WithoutLabels,
+    check_choice,
+)
+from fastdil.workflow.recordings.sources import DESCRIPTIONS, find_recordings, kind_of, listed
+from fastdil.workflow.recordings.tables import TableReader
+from fastdil.workflow.recordings.timing import Timeline
+from fastdil.workflow.reporting import InputError, log, with_progress
+
+
+def prepare(
+    recordings: PathLike | Sequence[PathLike],
+    labels: PathLike,
+    out: PathLike,
+    *,
+    fps: float | None = None,
+    folds: int = 5,
+    group_by: str | None = None,
+    image_model: PathLike | None = None,
+    device: str = "auto",
+    time_column: str | None = None,
+    time_unit: TimeUnit | None = None,
+    time_from_start: bool = False,
+    ignore_columns: Sequence[str] = (),
+    differences: bool = False,
+    label_column: str | None = None,
+    label_unit: LabelUnit = "s",
+    subjects: Sequence[str] = (),
+    tiers: Sequence[str] = (),
+    unlabelled: Unlabelled = "background",
+    overlaps: Overlaps | None = None,
+    points: Points | None = None,
+    cut_outside: bool = False,
+    without_labels: WithoutLabels | None = None,
+) -> Record:
+    """Writes features, labels, a mapping and splits into `out`, and returns the record of how.
+
+    If `out` was prepared before, this adds new recordings and renews what has changed.
+    """
+    check_choice("--time-unit", time_unit, TimeUnit)
+    check_choice("--label-unit", label_unit, LabelUnit)
+    check_choice("--unlabelled", unlabelled, Unlabelled)
+    check_choice("--overlaps", overlaps, Overlaps)
+    check_choice("--points", points, Points)
+    check_choice("--without-labels", without_labels, WithoutLabels)
+    if folds < 1:
+        raise InputError(f"--folds must be at least 1, got {folds}")
+    draft, labels = Draft(Path(out)), Path(labels)
+    paths = [recordings] if isinstance(recordings, str | os.PathLike) else recordings
+    files = find_recordings(list(map(Path, paths)), labels)
+    preparation = _for_files(
+        files,
+        Preparation(
+            "table",
+            fps,
+            image_model=None if image_model is None else os.fspath(image_model),
+            ignored_columns=[*ignore_columns, *filter(None, [label_column])],
+            time_column=time_column,
+            time_unit=time_unit,
+            time_from_start=time_from_start,
+            differences=differences,
+        ),
+        ignore_columns,
+    )
+
+    rules = LabelRules(subjects, tiers, unlabelled, overlaps, points, cut_outside)
+    annotations = select(read_annotations(labels, files, label_column=label_column, unit=label_unit), rules)
+    kept = _with_labels(files, annotations, labels, without_labels)
+    draft.check_extends(kept)
+    earlier = draft.earlier or Record(preparation, {}, {}, {}, {})
+    # The first table sets the order of the columns and the rate, so the same one goes first again.
+    kept = {name: files[name] for name in [*earlier.sources, *kept]}
+    test_folds = assign_folds(find_groups(kept, annotations, group_by), folds, earlier.folds)
+    labeller = Labeller(rules, preparation.kind == "video", time_unit)
+
+    # A dropped recording's length may still be needed, to time those that BORIS played after it.
+    measured = kept | {
+        name: files[name] for one in annotations.values() for name in one.playlist if name in files
+    }
+
+    with draft.opened():
+        if preparation.kind == "table":
+            tables = TableReader(preparation, strict=True)
+            timelines = dict(_write_tables(draft, tables, measured))
+            preparation = tables.preparation
+        elif preparation.kind == "array":
+            timelines = dict(_write_arrays(draft, measured, fps, labeller, annotations))
+        else:
+            reader = RecordingReader(preparation)
+            timelines = {
+                name: reader.video_timeline(files[name]) for name in with_progress(list(measured), "checking")
+            }
+        draft.check_same(preparation)
+        unchain(annotations, timelines)
+        for name in measured.keys() - kept.keys():
+            draft.data.features_path(name).unlink(missing_ok=True)
+            del timelines[name]
+        for name, timeline in timelines.items():
+            draft.write_lines(
+                draft.data.labels_path(name), labeller.label(name, annotations.get(name), timeline)
+            )
+        labeller.report()
+        classes = labeller.classes
+        if not set(classes) & labeller.spellings.keys():
+            raise InputError(f"{labels}: no frame gets a label; check --label-unit and --fps")
+        draft.write_lines(draft.data.mapping, [f"{index} {name}" for index, name in enumerate(classes)])
+        _write_splits(draft, test_folds)
+
+        sources = {name: checksum(path) for name, path in kept.items()}
+        if preparation.kind == "video":
+            draft.changes()  # refuses now what it would refuse after the long part
+            preparation = _write_videos(draft, preparation, device, kept, sources, timelines)
+        names = {name: text for name in classes if (text := labeller.spellings.get(name, name)) != name}
+        clocks = {name: timeline.clock for name, timeline in timelines.items() if timeline.has_rate}
+        record = Record(replace(preparation, names=names), clocks, sources, test_folds, {})
+        draft.publish(record)
+    frames = sum(timeline.frames for timeline in timelines.values())
+    rate = f" at {preparation.fps:g} fps" if preparation.fps else ""
+    dim = len(map_array(draft.out / "features" / f"{next(iter(kept))}.npy"))
+    log.info(
+        f"wrote {out}: {len(kept)} recordings, {frames} frames{rate}, {dim} features, "
+        f"and the classes {listed(classes, 20)}"
+    )
+    return record
+
+
+def _for_files(files: Mapping[str, Path], asked: Preparation, ignore_columns: Sequence[str]) -> Preparation:
+    """Fills in the defaults for the recordings' kind, and refuses the options of another."""
+    if not files:
+        raise InputError("there are no recordings besides the labels")
+    first = next(iter(files.values()))
+    kind = kind_of(first)
+    assert kind
+    options = {
+        "--image-model": ("video", asked.image_model),
+        "--time-column": ("table", asked.time_column),
+        "--time-from-start": ("table", asked.time_from_start),
+        "--ignore-column": ("table", ignore_columns),
+        "--differences": ("table", asked.differences),
+    }
+    for option, (its_kind, value) in options.items():
+        if value and kind != its_kind:
+            raise InputError(f"{option} is for {its_kind}s, but {first} is {DESCRIPTIONS[kind]}")
+    if kind != "video":
+        return asked if kind == "table" else Preparation(kind, asked.fps)
+    model = asked.image_model or DEFAULT_IMAGE_MODEL
+    # A run may be used from any other directory.
+    model = str(Path(model).resolve()) if Path(model).is_dir() else model
+    return Preparation(kind, asked.fps or DEFAULT_VIDEO_FPS, model)
+
+
+def _with_labels(
+    files: Mapping[str, Path], annotations: Mapping[str, Annotation], labels: Path, rule: WithoutLabels | None
+) -> dict[str, Path]:
+    bare = [name for name in files if name not in annotations]
+    if not annotations:
+        raise InputError(f"{labels}: holds no labels for {listed(bare)}")
+    if bare and rule is None:
+        raise InputError(
+            f"{labels}: has no labels for {listed(bare)}; --without-labels drop leaves such recordings out, "
+            "and --without-labels keep says that nothing happens in them"
+        )
+    return {name: path for name, path in files.items() if name in annotations or rule == "keep"}
+
+
+def _write_tables(
+    draft: Draft, reader: TableReader, files: Mapping[str, Path]
+) -> Iterator[tuple[str, Timeline]]:
+    for name in with_progress(list(files), "tables"):
+        features, timeline = reader.read(files[name])
+        draft.write_features(name, features)
+        yield name, timeline
+    reader.report()
+
+
+def _write_arrays(
+    draft: Draft,
+    files: Mapping[str, Path],
+    fps: float | None,
+    labeller: Labeller,
+    annotations: Mapping[str, Annotation],
+) -> Iterator[tuple[str, Timeline]]:
+    """As (D,T). D is the size that all share; if they share both, the labels tell which is time."""
+    shapes = [map_array(path).shape for path in files.values()]
+
+    def labels_fit(frames: int) -> bool:
+        return all(labeller.fits(one, Timeline.of_rows(frames, fps)) for one in annotations.values())
+
+    rows, columns = shapes[0]
+    rows_shared, columns_shared = (sum(size in shape for shape in shapes) for size in (rows, columns))
+    is_transposed = columns_shared > rows_shared or (
+        columns_shared == rows_shared and not labels_fit(columns) and labels_fit(rows)
+    )
+    arrays = orient(list(files.values()), shapes, columns if is_transposed else rows)
+    for name, array in zip(files, with_progress(arrays, "arrays"), strict=True):
+        array.check_finite()
+        draft.write_features(name, array.mapped())
+        yield name, Timeline.of_rows(array.frames, fps)
+
+
+def _write_videos(
+    draft: Draft,
+    preparation: Preparation,
+    device: str,
+    files: Mapping[str, Path],
+    sources: Mapping[str, str],
+    timelines: Mapping[str, Timeline],
+) -> Preparation:
+    """Extracts the features that are missing. The result has the image model's signature."""
+    preparation = draft.resume_extraction(preparation)
+    missing = [name for name in files if not draft.has_video(name, sources[name])]
+    if len(missing) < len(files):
+        log.info(f"{len(files) - len(missing)} of {len(files)} videos already have their features")
+    if not missing:
+        return preparation
+    log.warning(
+        f"the features are {preparation.image_model}'s, not I3D's, so the papers' checkpoints do not fit"
+    )
+    reader = RecordingReader(preparation, device)
+    model = reader.image_model
+    preparation = replace(
+        preparation, image_model_signature=preparation.image_model_signature or model.signature
+    )
+    draft.start_extraction(preparation)
+    for name in with_progress(missing, "videos"):
+        frames = reader.video_features(files[name], timelines[name])
+        draft.write_video(name, sources[name], (model.dim, timelines[name].frames), frames)
+    return preparation
+
+
+def _write_splits(draft: Draft, folds: Mapping[str, int]) -> None:
+    """With a single fold, all recordings are for training."""
+    numbers, names = set(folds.values()), sorted(folds)
+    for number in numbers:
+        test = {name for name in names if folds[name] == number and len(numbers) > 1}
+        for part, members in (
+            ("train", [name for name in names if name not in test]),
+            ("test", sorted(test)),
+        ):
+            if members:
+                draft.write_lines(draft.data.bundle_path(part, number), [f"{name}.txt" for name in members])

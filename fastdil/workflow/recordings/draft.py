@@ -1,0 +1,168 @@
+"""A data folder in the making. It is hidden until it is whole, and then replaces nothing of the user's."""
+
+import shutil
+import zlib
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import fields, replace
+from pathlib import Path
+
+import numpy as np
+
+from fastdil.workflow.data.folder import DataFolder
+from fastdil.workflow.files import PARTIAL_FILES, replacing, write_text
+from fastdil.workflow.recordings.record import Preparation, Record, read_record, write_record
+from fastdil.workflow.recordings.sources import listed
+from fastdil.workflow.reporting import InputError, log
+
+
+def checksum(path: Path) -> str:
+    value = 0
+    with path.open("rb") as file:
+        while block := file.read(1 << 20):
+            value = zlib.crc32(block, value)
+        return f"{file.tell():x}-{value:08x}"
+
+
+class Draft:
+    """Videos' features take long to make, so they outlast an error or a kill, for the next attempt."""
+
+    def __init__(self, out: Path) -> None:
+        self.out, self.earlier = out, read_record(out)
+        if not self.earlier and (out.is_file() or any(out.glob("[!.]*"))):
+            raise InputError(f"{out}: exists and is neither empty nor prepared data; choose another --out")
+        target = out.resolve()
+        # On the same file system, and in no folder that would have to be made for it.
+        home = next(folder for folder in (target, *target.parents) if folder.exists())
+        self.path = home / f".{'-'.join(target.relative_to(home).parts) or 'data'}.preparing"
+        self._extracted = self.path / "extracted"
+
+    @contextmanager
+    def opened(self) -> Iterator[None]:
+        shutil.rmtree(self.path / "new", ignore_errors=True)
+        (self.path / "new").mkdir(parents=True)
+        self.data = DataFolder(self.path / "new")
+        try:
+            yield
+        except BaseException:
+            if finished := len(list(self._extracted.glob("*/*.npy"))):
+                log.warning(f"the features of {finished} videos wait in {self.path} for the next attempt")
+            shutil.rmtree(self.data.path if finished else self.path, ignore_errors=True)
+            raise
+        shutil.rmtree(self.path)
+
+    def check_extends(self, recordings: Iterable[str]) -> None:
+        if self.earlier and (lost := sorted(self.earlier.sources.keys() - set(recordings))):
+            raise InputError(
+                f"{self.out}: also holds {listed(lost)}; pass those too, or choose another --out"
+            )
+
+    def check_same(self, preparation: Preparation) -> None:
+        for field in fields(Preparation) if self.earlier else ():
+            assert self.earlier
+            theirs, ours = getattr(self.earlier.preparation, field.name), getattr(preparation, field.name)
+            if field.compare and theirs != ours:
+                raise InputError(
+                    f"{self.out}: was prepared with {field.name.replace('_', ' ')} {theirs}, not {ours}; "
+                    "choose another --out"
+                )
+
+    def write_lines(self, path: Path, lines: Iterable[str]) -> None:
+        write_text(path, "\n".join(lines) + "\n")
+
+    def write_features(self, recording: str, features: np.ndarray) -> None:
+        with replacing(self.data.features_path(recording)) as file:
+            np.save(file, features)
+
+    def resume_extraction(self, preparation: Preparation) -> Preparation:
+        """Takes on the image model's signature from earlier work, and drops what was made in another way."""
+        attempt = read_record(self._extracted)
+        if not attempt or attempt.preparation != preparation:
+            shutil.rmtree(self._extracted, ignore_errors=True)
+            attempt = None
+        for partial in self._extracted.glob(f"*/{PARTIAL_FILES}"):
+            partial.unlink()
+        known = self.earlier or attempt
+        return (
+            replace(preparation, image_model_signature=known.preparation.image_model_signature)
+            if known
+            else preparation
+        )
+
+    def has_video(self, recording: str, source: str) -> bool:
+        """Whether the features of a video with the checksum `source` exist."""
+        return self._is_published(recording, source) or self._extracted_path(recording, source).exists()
+
+    def start_extraction(self, preparation: Preparation) -> None:
+        write_record(self._extracted, Record(preparation, {}, {}, {}, {}))
+
+    def write_video(
+        self, recording: str, source: str, shape: tuple[int, int], frames: Iterable[np.ndarray]
+    ) -> None:
+        """Frame by frame, as a (D,T) array in Fortran order."""
+        with replacing(self._extracted_path(recording, source), durable=True) as file:
+            np.lib.format.write_array_header_1_0(
+                file, {"descr": "<f4", "fortran_order": True, "shape": shape}
+            )
+            for features in frames:
+                file.write(features.astype("<f4").tobytes())
+
+    def _extracted_path(self, recording: str, source: str) -> Path:
+        return self._extracted / source / f"{recording}.npy"
+
+    def _is_published(self, recording: str, source: str) -> bool:
+        is_known = self.earlier and self.earlier.sources.get(recording) == source
+        return bool(is_known) and DataFolder(self.out).features_path(recording).exists()
+
+    def changes(self, extracted: Mapping[str, Path] = {}) -> tuple[dict[str, Path | None], dict[str, str]]:
+        """By path in the folder: the files to put there or to remove, and the checksums to record."""
+        before = self.earlier.checksums if self.earlier else {}
+        new = {p.relative_to(self.data.path).as_posix(): p for p in self.data.path.rglob("*") if p.is_file()}
+        new |= extracted
+        after = {name: checksum(path) for name, path in new.items()}
+        changes: dict[str, Path | None] = {
+            name: path
+            for name, path in new.items()
+            if after[name] != before.get(name) or not (self.out / name).exists()
+        }
+        changes |= {name: None for name in before if _is_split(name) and name not in new}
+        edited = [
+            name
+            for name in {*changes, *filter(_is_split, new)}
+            if (self.out / name).exists()
+            and checksum(self.out / name) not in (before.get(name), after.get(name))
+        ]
+        if others := sorted(name for name in edited if not _is_split(name)):
+            raise InputError(
+                f"{self.out / others[0]}: was edited and would be replaced; delete it or choose another --out"
+            )
+        if edited:
+            log.warning(f"{self.out / 'splits'}: was edited, so it stays as it is, without any new recording")
+            changes = {name: path for name, path in changes.items() if not _is_split(name)}
+        recorded = before | {name: after[name] for name, path in changes.items() if path}
+        return changes, {name: value for name, value in sorted(recorded.items()) if changes.get(name, True)}
+
+    def publish(self, record: Record) -> None:
+        paths = {name: self._extracted_path(name, source) for name, source in record.sources.items()}
+        extracted = {f"features/{name}.npy": path for name, path in paths.items() if path.exists()}
+        changes, checksums = self.changes(extracted)
+        is_new = not self.out.exists()
+        target = self.data.path if is_new else self.out
+        record = replace(record, checksums=checksums)
+        if not self.earlier:  # first, so that a kill among the moves leaves a folder that can be completed
+            write_record(target, record)
+        for name, path in changes.items():
+            if path is None:
+                (target / name).unlink(missing_ok=True)
+            else:
+                (target / name).parent.mkdir(exist_ok=True)
+                path.replace(target / name)
+        if self.earlier:
+            write_record(target, record)
+        if is_new:
+            self.out.resolve().parent.mkdir(parents=True, exist_ok=True)
+            target.rename(self.out.resolve())
+
+
+def _is_split(name: str) -> bool:
+    return Path(name).parent == Path("splits")

@@ -1,0 +1,126 @@
+"""Writes segments in seconds, for a spreadsheet, a video player or ELAN."""
+
+import csv
+import io
+import mimetypes
+import os
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+from fastdil.workflow.files import write_text
+from fastdil.workflow.recordings.record import Clock
+from fastdil.workflow.recordings.sources import kind_of
+from fastdil.workflow.reporting import printable
+
+Format = Literal["csv", "srt", "eaf"]
+
+CSV_HEADER = "start,end,label,confidence\n"
+# ELAN drops the comment when it saves, so a file that someone has corrected is no longer taken for ours.
+_EAF_HEADER = '<?xml version="1.0" encoding="UTF-8"?>\n<!-- Predicted by fastdil -->\n'
+_FORMULA_STARTS = ("=", "+", "-", "@")
+_WORD_JOINER = "\u2060"  # invisible
+
+
+class _Segment(NamedTuple):
+    start: float
+    end: float
+    label: str
+    confidence: float
+
+
+def write_timed(
+    path: Path,
+    segments: Sequence[Mapping[str, Any]],
+    clock: Clock,
+    names: Mapping[str, str] = {},
+    media: Path | None = None,
+) -> None:
+    """Writes `segments`, which count frames, in the format that `path`'s suffix names."""
+    timed = [
+        _Segment(
+            clock.seconds(one["start"]),
+            clock.seconds(one["end"]),
+            _spelling(one["label"], names),
+            one["confidence"],
+        )
+        for one in segments
+    ]
+    if path.suffix == ".eaf":
+        write_text(path, _eaf(timed, path, media))
+    else:
+        write_text(path, {".csv": _csv, ".srt": _srt}[path.suffix](timed))
+
+
+def is_timed_output(path: Path, classes: Sequence[str], names: Mapping[str, str] = {}) -> bool:
+    """Whether `write_timed` wrote the file, rather than it being a recording or the user's own work."""
+    if not path.is_file():
+        return False
+    with path.open(encoding="utf-8", errors="replace", newline="") as file:
+        if path.suffix != ".srt":
+            header = CSV_HEADER if path.suffix == ".csv" else _EAF_HEADER
+            return file.read(len(header)) == header
+        texts = set(file.read().split("\n")[2::4])
+    return bool(texts) and texts <= {_subtitle(_spelling(name, names)) for name in classes}
+
+
+def from_spreadsheet(cell: str) -> str:
+    """Undoes the apostrophe that keeps a name from being read as a formula."""
+    return cell[1:] if cell.startswith("'") and cell[1:].startswith(_FORMULA_STARTS) else cell
+
+
+def _spelling(label: str, names: Mapping[str, str]) -> str:
+    return printable(names.get(label, label))
+
+
+def _csv(segments: Sequence[_Segment]) -> str:
+    text = io.StringIO()
+    writer = csv.writer(text, lineterminator="\n")
+    for start, end, label, confidence in segments:
+        is_formula = label.startswith(_FORMULA_STARTS) and not re.fullmatch(r"-\d+", label)
+        writer.writerow([_decimal(start), _decimal(end), "'" * is_formula + label, confidence])
+    return CSV_HEADER + text.getvalue()
+
+
+def _decimal(seconds: float) -> str:
+    return re.sub(r"0{1,5}$", "", f"{seconds:.6f}")
+
+
+def _in_milliseconds(segments: Sequence[_Segment]) -> list[tuple[int, int, str]]:
+    """Subtitles and ELAN know no time before zero, and nothing shorter than a millisecond."""
+    rounded = [(max(round(one.start * 1000), 0), round(one.end * 1000), one.label) for one in segments]
+    return [(start, end, label) for start, end, label in rounded if start < end]
+
+
+def _srt(segments: Sequence[_Segment]) -> str:
+    return "".join(
+        f"{number}\n{_timestamp(start)} --> {_timestamp(end)}\n{_subtitle(label)}\n\n"
+        for number, (start, end, label) in enumerate(_in_milliseconds(segments), 1)
+    )
+
+
+def _timestamp(ms: int) -> str:
+    return f"{ms // 3_600_000:02}:{ms // 60_000 % 60:02}:{ms // 1000 % 60:02},{ms % 1000:03}"
+
+
+def _subtitle(label: str) -> str:
+    """The format has no escapes, so an invisible character breaks up what players would take for markup."""
+    return re.sub(r"[<{\\]|&(?=#?\w+;)|--(?=>)", rf"\g<0>{_WORD_JOINER}", label)
+
+
+def _eaf(segments: Sequence[_Segment], path: Path, media: Path | None) -> str:
+    from pympi import Elan
+
+    document = Elan.Eaf(author="fastdil")
+    document.remove_tier("default")
+    document.add_tier("fastdil")
+    if media and kind_of(media) == "video":
+        media = media.absolute()
+        same_drive = media.drive == path.absolute().drive
+        relative = f"./{Path(os.path.relpath(media, path.parent)).as_posix()}" if same_drive else None
+        document.add_linked_file(media.as_uri(), relative, mimetypes.guess_type(media)[0] or "video/*")
+    for start, end, label in _in_milliseconds(segments):
+        document.add_annotation("fastdil", start, end, label)
+    document.properties = [("lastUsedAnnotationId", document.maxaid)]
+    return _EAF_HEADER + Elan.to_string(document)

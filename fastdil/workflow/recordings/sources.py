@@ -1,0 +1,85 @@
+"""Finds recordings, and tells their kinds apart."""
+
+import unicodedata
+from collections.abc import Sequence
+from pathlib import Path
+
+from fastdil.workflow.recordings.record import Kind
+from fastdil.workflow.reporting import InputError, log
+
+_SUFFIXES: dict[Kind, str] = {
+    "video": ".mp4 .mov .m4v .avi .mkv .webm .mpg .mpeg .mts .m2ts .ts .wmv .asf .flv .ogv .3gp .mxf .gif",
+    "table": ".csv .tsv .txt .dat .tab",
+    "array": ".npy",
+}
+_KINDS = {suffix: kind for kind, suffixes in _SUFFIXES.items() for suffix in suffixes.split()}
+
+DESCRIPTIONS: dict[Kind, str] = {"video": "a video", "table": "a table", "array": "a .npy array"}
+_ANY_KIND = "videos, tables (.csv, .tsv, .txt) or .npy files"
+
+
+def kind_of(path: Path) -> Kind | None:
+    return _KINDS.get(path.suffix.lower())
+
+
+def visible_files(folder: Path) -> list[Path]:
+    """Without hidden files, and the lock files of office programs."""
+    return sorted(p for p in folder.iterdir() if not p.is_dir() and not p.name.startswith((".", "~$")))
+
+
+def holds_recordings(folder: Path) -> bool:
+    return (
+        folder.is_dir() and not (folder / "mapping.txt").exists() and any(map(kind_of, visible_files(folder)))
+    )
+
+
+def name_key(name: str) -> str:
+    """Equal for two spellings of a name that differ only in case, spacing or the encoding of accents."""
+    return " ".join(unicodedata.normalize("NFKC", name).casefold().split())
+
+
+def listed(names: Sequence[str], most: int = 8) -> str:
+    return ", ".join(map(repr, names[:most])) + (
+        f" and {len(names) - most} more" if len(names) > most else ""
+    )
+
+
+def find_recordings(paths: Sequence[Path], labels: Path | None = None) -> dict[str, Path]:
+    """Files of one kind, by their stems. `labels` is a file or folder of labels, which may lie among them."""
+    files = [file for path in paths for file in _files_in(path, labels.resolve() if labels else None)]
+    found: dict[str, Path] = {}
+    for file in files:
+        kinds = kind_of(files[0]), kind_of(file)
+        if kinds[0] and kinds[1] and kinds[0] != kinds[1]:
+            raise InputError(
+                f"{files[0]} is {DESCRIPTIONS[kinds[0]]}, but {file} is {DESCRIPTIONS[kinds[1]]}; "
+                f"pass recordings of one kind, such as {file.parent / ('*' + file.suffix)}"
+            )
+        # A bundle lists names one to a line, and strips what looks like a comment or a folder.
+        name = file.stem
+        if name != name.strip(" ") or name.startswith("#") or "\\" in name or _has_control_characters(name):
+            raise InputError(f"{file}: a split cannot list this name; rename the file")
+        if (other := found.setdefault(name_key(name), file)).resolve() != file.resolve():
+            raise InputError(f"{other} and {file} would share the id {name}; rename one")
+    return {file.stem: file for _, file in sorted(found.items())}
+
+
+def _has_control_characters(name: str) -> bool:
+    return any(unicodedata.category(character) in ("Cc", "Cs") for character in name)
+
+
+def _files_in(path: Path, labels: Path | None) -> list[Path]:
+    if not path.exists():
+        raise InputError(f"{path}: no such file or folder")
+    if not path.is_dir():
+        if not kind_of(path):
+            raise InputError(f"{path}: recordings must be {_ANY_KIND}")
+        return [] if path.resolve() == labels else [path]
+    files = [file for file in visible_files(path) if file.resolve() != labels and file.suffix != ".eaf"]
+    if path.resolve() == labels and any(kind_of(file) in ("video", "array") for file in files):
+        files = [file for file in files if kind_of(file) != "table"]
+    if others := [file for file in files if not kind_of(file)]:
+        log.warning(f"{path}: left out {len(others)} files that are no recordings, such as {others[0].name}")
+    if len(others) == len(files):
+        raise InputError(f"{path}: holds no {_ANY_KIND}; its subfolders are not searched")
+    return [file for file in files if kind_of(file)]

@@ -1,0 +1,69 @@
+import csv
+
+import av
+import pytest
+from pympi import Elan
+
+from fastdil.workflow.recordings.formats import is_timed_output, write_timed
+from fastdil.workflow.recordings.record import Clock
+from tests.workflow.recordings.support import write
+
+NAMES = {"sit_down": "sit down"}
+AWKWARD = ["=1+1", "<b>&amp;</b>", "{\\an8}a-->b", 'é,"x"', "-down"]
+
+
+def segments(labels, frames=2):
+    return [
+        {"start": frames * i, "end": frames * (i + 1), "label": label, "confidence": 0.5}
+        for i, label in enumerate(labels)
+    ]
+
+
+def test_times_are_seconds_on_the_recordings_clock(tmp_path):
+    for suffix in ("csv", "srt", "eaf"):
+        found = segments(["sit_down", "walk"], 10)
+        write_timed(tmp_path / f"a.{suffix}", found, Clock(3599, 15), NAMES, tmp_path / "raw" / "a.mp4")
+    assert (tmp_path / "a.csv").read_text() == (
+        "start,end,label,confidence\n3599.0,3599.666667,sit down,0.5\n3599.666667,3600.333333,walk,0.5\n"
+    )
+    assert (tmp_path / "a.srt").read_text() == (
+        "1\n00:59:59,000 --> 00:59:59,667\nsit down\n\n2\n00:59:59,667 --> 01:00:00,333\nwalk\n\n"
+    )
+    document = Elan.Eaf(str(tmp_path / "a.eaf"))
+    expected = [(3599000, 3599667, "sit down"), (3599667, 3600333, "walk")]
+    assert document.get_annotation_data_for_tier("fastdil") == expected
+    assert document.media_descriptors[0]["RELATIVE_MEDIA_URL"] == "./raw/a.mp4"
+
+
+def test_a_player_shows_names_as_text(tmp_path):
+    write_timed(tmp_path / "a.srt", segments(AWKWARD), Clock(0, 1))
+    with av.open(str(tmp_path / "a.srt")) as container:
+        styled = [cue.ass.decode() for packet in container.demux() if packet.size for cue in packet.decode()]
+    assert [line.split(",", 8)[8].replace("\u2060", "") for line in styled] == AWKWARD
+    assert not any("{\\" in line for line in styled)
+
+
+def test_a_spreadsheet_sees_no_formula(tmp_path):
+    write_timed(tmp_path / "a.csv", segments([*AWKWARD, "-1"]), Clock(0, 1))
+    with (tmp_path / "a.csv").open(encoding="utf-8") as file:
+        assert [row["label"] for row in csv.DictReader(file)] == ["'=1+1", *AWKWARD[1:4], "'-down", "-1"]
+
+
+@pytest.mark.parametrize("suffix", ["csv", "eaf"])
+def test_results_can_serve_as_labels(lab, suffix):
+    lab.labels = lab.path / "results"
+    for name in "ab":
+        write_timed(lab.labels / f"{name}.{suffix}", segments(AWKWARD), Clock(0, 10))
+    lab.prepare()
+    assert lab.runs() == [(name, 2) for name in AWKWARD]
+
+
+@pytest.mark.parametrize(
+    ("suffix", "theirs"),
+    [("csv", "time,x\n0,1\n"), ("srt", "1\n00:00:00,000 --> 00:00:01,000\nHello\n\n"), ("eaf", "<?xml?>")],
+)
+def test_the_users_own_files_are_told_from_ours(tmp_path, suffix, theirs):
+    path, classes = tmp_path / f"a.{suffix}", ["sit_down", *AWKWARD]
+    write_timed(path, segments(classes), Clock(0, 1), NAMES)
+    assert is_timed_output(path, classes, NAMES)
+    assert not is_timed_output(write(path, theirs), classes, NAMES)
