@@ -163,7 +163,7 @@ def test_an_interrupted_chunk_is_not_built_on(model, x, monkeypatch):
 
     stream = fastdil.Stream(model)
     with monkeypatch.context() as patch:
-        patch.setattr(cpu, "_runtime", interrupt)
+        patch.setattr(cpu.extension, "run", interrupt)
         with pytest.raises(KeyboardInterrupt):
             stream(x)
     with pytest.raises(RuntimeError, match="did not finish"):
