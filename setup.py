@@ -89,7 +89,10 @@ if __name__ == "__main__":
     extension = Extension("fastdil.backends._cpu", ["csrc/python/module.cpp"], py_limited_api=True)
     setup(
         # A top-level package named `kernels` would shadow Hugging Face's.
-        packages=[*find_packages(include=["fastdil*"]), "fastdil.kernels"],
+        packages=[
+            *find_packages(include=["fastdil*"]),
+            *(f"fastdil.kernels{part}" for part in ("", ".device", ".host")),
+        ],
         package_dir={"fastdil.kernels": "kernels"},
         package_data={"fastdil": ["py.typed"]},
         ext_modules=[] if os.environ.get("FASTDIL_NO_EXTENSION") == "1" else [extension],

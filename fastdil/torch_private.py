@@ -112,3 +112,13 @@ def is_tensor_function(value: Any) -> bool:
     return isinstance(value, BuiltinFunctionType) and any(
         getattr(table, value.__name__, None) is value for table in tables
     )
+
+
+is_cudnn_enabled = torch._C._get_cudnn_enabled
+float32_precision = torch._C._get_fp32_precision_getter  # of a back end and an operation
+CudaDeviceGuard = torch.cuda._DeviceGuard  # `torch.cuda.device`, less its parsing
+
+
+def raw_cuda_stream(device_index: int) -> int:
+    """The current stream's handle. Only a CUDA build has this name."""
+    return torch._C._cuda_getCurrentRawStream(device_index)

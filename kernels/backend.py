@@ -9,13 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastdil.kernels import plan
+from fastdil.kernels.host import shapes
 from fastdil.spec import LossCall, StageCall, StageGradients, StageOutputs
 
 
 @cache
 def _module(name: str) -> Any:
-    return import_module(f"fastdil.kernels.{name}")
+    return import_module(f"fastdil.kernels.host.{name}")
 
 
 @cache
@@ -32,7 +32,7 @@ def refusal(device: torch.device) -> str | None:
 
 
 def allocate_saved(call: StageCall) -> list[Tensor]:
-    return list(plan.allocate(plan.plan_of(call), call.x, save=True))
+    return list(shapes.allocate(shapes.shape_of(call), call.x, save=True))
 
 
 def stage_forward(call: StageCall, outputs: StageOutputs, saved: Sequence[Tensor]) -> None:

@@ -150,3 +150,18 @@ def test_tensor_functions_are_told_from_others():
     operations = torch.cat, torch.einsum, functional.relu, functional.gelu, functional.max_pool1d
     assert all(map(torch_private.is_tensor_function, operations))
     assert not any(map(torch_private.is_tensor_function, (torch.manual_seed, torch.set_num_threads, len)))
+
+
+@pytest.mark.parametrize("on", [False, True])
+def test_cudnns_settings_are_read(on):
+    with torch.backends.cudnn.flags(enabled=on, allow_tf32=on):
+        assert torch_private.is_cudnn_enabled() == on
+        assert (torch_private.float32_precision("cuda", "conv") == "tf32") == on
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_the_guard_and_the_raw_stream_agree_with_the_public_calls():
+    last = torch.cuda.device_count() - 1
+    with torch.cuda.stream(stream := torch.cuda.Stream(last)), torch_private.CudaDeviceGuard(last):
+        assert torch.cuda.current_device() == last
+        assert torch_private.raw_cuda_stream(last) == stream.cuda_stream

@@ -18,12 +18,12 @@ from triton.backends.compiler import GPUTarget
 
 import fastdil
 from fastdil import functional
-from fastdil.kernels import device
+from fastdil.kernels.host import chip
 from fastdil.spec import parameter_table
 from tests.kernels.recording import name_of, recorded_launches
 from tests.support import stack
 
-CHIPS = {80: device.Chip(108, 166912, False), 86: device.Chip(84, 101376, False), 90: device.H100}
+CHIPS = {80: chip.Chip(108, 166912, False), 86: chip.Chip(84, 101376, False), 90: chip.H100}
 
 
 def train_step(model, inputs, autocast=None, **padding):
@@ -81,8 +81,8 @@ def main(architecture, scenarios):
     for scenario in scenarios:
         with (
             recorded_launches() as launches,
-            mock.patch.object(device, "chip", return_value=CHIPS[architecture]),
-            mock.patch.object(device, "convolutions_use_tf32", return_value=scenario != "float32"),
+            mock.patch.object(chip, "of", return_value=CHIPS[architecture]),
+            mock.patch.object(chip, "convolutions_use_tf32", return_value=scenario != "float32"),
         ):
             SCENARIOS[scenario]()
         for recorded in {recorded.key(): recorded for recorded in launches}.values():

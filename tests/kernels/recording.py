@@ -4,7 +4,8 @@ from contextlib import contextmanager
 from unittest import mock
 
 import fastdil
-from fastdil.kernels import backend, launch
+from fastdil.kernels import backend
+from fastdil.kernels.host import launch
 
 
 @contextmanager

@@ -83,7 +83,7 @@ def test_full_size_steps_repeat_bit_for_bit():
 
 
 def test_a_step_never_waits_for_the_gpu_or_compiles_again():
-    from fastdil.kernels.launch import compiled_kernels
+    from fastdil.kernels.host.launch import compiled_kernels
 
     Step(with_lengths=True)()
     compiled = len(compiled_kernels)

@@ -9,7 +9,8 @@ pytest.importorskip("triton")
 
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from fastdil.kernels import backend, device, frames
+from fastdil.kernels import backend
+from fastdil.kernels.host import arguments, chip
 from tests.kernels.recording import name_of, recorded_launches
 
 
@@ -59,8 +60,8 @@ def test_no_length_batch_size_or_seed_compiles_anything_new(with_lengths):
 @pytest.mark.parametrize("allowed", [True, False])
 def test_tf32_follows_torchs_convolutions(allowed):
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=allowed):
-        assert device.convolutions_use_tf32(torch.device("cuda")) == allowed
-        assert not device.convolutions_use_tf32(torch.device("cpu"))
+        assert chip.convolutions_use_tf32(torch.device("cuda")) == allowed
+        assert not chip.convolutions_use_tf32(torch.device("cpu"))
 
 
 def test_frozen_layers_get_no_backward_launches():
@@ -75,7 +76,7 @@ def test_frozen_layers_get_no_backward_launches():
 
 def test_too_many_frames_are_refused():
     with pytest.raises(ValueError, match=r"got B=2, T=1073741824"):
-        frames.batch_of(torch.empty(2, 1, 2**30, device="meta"), None, None)
+        arguments.batch_of(torch.empty(2, 1, 2**30, device="meta"), None, None)
 
 
 def test_other_devices_are_refused_with_the_reason():

@@ -8,14 +8,14 @@ import torch
 
 from bench.accuracy import ConvolutionsInTF32
 from fastdil import functional
-from fastdil.kernels import device
+from fastdil.kernels.host import chip
 from tests.support import FORMS, StageCase, assert_agree, relative_error, stack
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="test_gpu.py compares with cuDNN itself")
 
 
 def tf32(enabled=True):
-    return mock.patch.object(device, "convolutions_use_tf32", return_value=enabled)
+    return mock.patch.object(chip, "convolutions_use_tf32", return_value=enabled)
 
 
 def test_operands_are_rounded_to_nearest_and_the_residual_is_not(triton_target):
@@ -32,7 +32,7 @@ def test_operands_are_rounded_to_nearest_and_the_residual_is_not(triton_target):
 def test_gradients_keep_tf32_accuracy_even_if_the_setting_changes(triton_target, form, forward, backward):
     spec = stack(form, [1, 2, 4, 8][: 2 if form == "residual" else 4], project_out=True, replicate=True)
     case = StageCase.steady(spec, 1, 40, 16, padding="bool mask")
-    with mock.patch.object(device, "convolutions_use_tf32", side_effect=[forward, backward]):
+    with mock.patch.object(chip, "convolutions_use_tf32", side_effect=[forward, backward]):
         assert_agree(case.fused("cpu"), case.plain(), 2**-9)
 
 

@@ -3,19 +3,19 @@
 import triton
 import triton.language as tl
 
-from fastdil.kernels.arithmetic import block_range, load_probabilities, load_weights, product, softmax_of
-from fastdil.kernels.frames import (
+from fastdil.kernels.device import arithmetic, frames
+from fastdil.kernels.device.arithmetic import block_range, load_probabilities, load_weights, product
+from fastdil.kernels.device.frames import (
     Batch,
     Rows,
     View,
-    assert_lengths,
     has_work,
     load_view,
     masked,
     store_view,
     tile_rows,
 )
-from fastdil.kernels.slots import load_operand, load_slot, operand, slot, store_slot
+from fastdil.kernels.device.slots import load_operand, load_slot, operand, slot, store_slot
 
 
 @triton.jit
@@ -43,14 +43,14 @@ def enter_kernel(
     """
     WIDTH: tl.constexpr = TILES.width
     rows, columns = tile_rows(batch, tl.program_id(0), TILES.rows), block_range(tl.program_id(1), WIDTH.block)
-    assert_lengths(batch, rows)
+    frames.assert_lengths(batch, rows)
     if has_work(batch, rows):
         total = tl.zeros((TILES.rows, WIDTH.block), tl.float32)
         if projected.ptr is not None:
             STEP: tl.constexpr = min(projected.channels.block, TILES.step)
             matrix_ptr = weights_ptr + start.to(tl.int64) * WIDTH.padded
             if SOFTMAX:
-                softmax = softmax_of(projected, rows)
+                softmax = arithmetic.softmax_of(projected, rows)
             for step in range(projected.channels.padded // STEP):
                 inputs = block_range(step, STEP)
                 if SOFTMAX:
@@ -113,7 +113,7 @@ def leave_kernel(
         CHANNELS: tl.constexpr = projected.channels
         matrix_ptr = weights_ptr + start.to(tl.int64) * WIDTH.padded
         if logits.ptr is not None:
-            softmax = softmax_of(logits, rows)
+            softmax = arithmetic.softmax_of(logits, rows)
             mean = tl.zeros((TILES.rows,), tl.float32)
             if CHANNELS.blocks > 1:
                 for block in range(CHANNELS.blocks):

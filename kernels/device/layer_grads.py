@@ -8,32 +8,40 @@ is the residual stream's gradient, which each program updates in place.
 import triton
 import triton.language as tl
 
-from fastdil.kernels.arithmetic import block_range, dropout, load_weights, product
-from fastdil.kernels.frames import Batch, Rows, has_work, masked, shifted, tile_rows
-from fastdil.kernels.layers import Layer, Memory, layer_tile, load_gates, matrix, mix_tile, tap_shift
-from fastdil.kernels.slots import load_operand, load_rows, load_slot, operand, slot, store_slot
+from fastdil.kernels.device.arithmetic import block_range, dropout, load_weights, product
+from fastdil.kernels.device.frames import Batch, Rows, has_work, masked, shifted, tile_rows
+from fastdil.kernels.device.layers import (
+    LayerArgs,
+    Memory,
+    layer_tile,
+    load_gates,
+    matrix,
+    mix_tile,
+    tap_shift,
+)
+from fastdil.kernels.device.slots import load_operand, load_rows, load_slot, operand, slot, store_slot
 
 
 @triton.jit
 def _tap_grads(
     scratch_ptr: tl.tensor,
-    layer: Layer,
+    layer: LayerArgs,
     tap: tl.tensor,
     batch: Batch,
-    LAYERS: tl.constexpr,
+    FORM: tl.constexpr,
     TILES: tl.constexpr,
 ) -> tl.tensor:
     """The slot that holds the gradient of a tap's convolution."""
-    return slot(scratch_ptr, layer.grads + tap // LAYERS.size % LAYERS.sides, batch, TILES.width.padded)
+    return slot(scratch_ptr, layer.grads + tap // FORM.size % FORM.sides, batch, TILES.width.padded)
 
 
 @triton.jit
 def edge_sums_kernel(
-    layer: Layer,
+    layer: LayerArgs,
     scratch_ptr: tl.tensor,
     edges_ptr: tl.tensor,
     batch: Batch,
-    LAYERS: tl.constexpr,
+    FORM: tl.constexpr,
     TILES: tl.constexpr,
 ) -> None:
     """For replicate padding, sums the hidden gradient over the frames whose tap passes an end.
@@ -44,15 +52,15 @@ def edge_sums_kernel(
     columns = block_range(tl.program_id(1), TILES.columns)
     start = sequence * batch.frames
     length = tl.max(tile_rows(batch, start, 1).length)
-    shift = tap_shift(tap, layer.dilation_1, layer.dilation_2, batch, LAYERS)
+    shift = tap_shift(tap, layer.dilation_1, layer.dilation_2, batch, FORM)
     count = tl.minimum(tl.abs(shift), length)
     start += tl.where(shift > 0, length - count, 0)
-    source_ptr = _tap_grads(scratch_ptr, layer, tap, batch, LAYERS, TILES)
+    source_ptr = _tap_grads(scratch_ptr, layer, tap, batch, FORM, TILES)
     total = tl.zeros((TILES.rows, TILES.columns), tl.float32)
     for block in tl.range(tl.cdiv(count, TILES.rows), num_stages=1):
         run = block_range(block, TILES.rows)
         total += load_slot(source_ptr, Rows(start + run, None, None, None, run < count), columns, TILES)
-    edges_ptr += (sequence.to(tl.int64) * LAYERS.taps + tap) * TILES.width.padded
+    edges_ptr += (sequence.to(tl.int64) * FORM.taps + tap) * TILES.width.padded
     tl.store(edges_ptr + columns, tl.sum(total, 0))
 
 
@@ -60,29 +68,26 @@ def edge_sums_kernel(
 def _convolution_grad(
     memory: Memory,
     edges_ptr: tl.tensor,
-    layer: Layer,
+    layer: LayerArgs,
     batch: Batch,
     rows: Rows,
-    LAYERS: tl.constexpr,
+    FORM: tl.constexpr,
     TILES: tl.constexpr,
 ) -> tl.tensor:
     PADDED: tl.constexpr = TILES.width.padded
     STEPS: tl.constexpr = PADDED // TILES.step
     columns = block_range(tl.program_id(1), TILES.columns)
     total = tl.zeros((TILES.rows, TILES.columns), tl.float32)
-    for step in range(tl.where(layer.index >= 0, LAYERS.taps * STEPS, 0)):
+    for step in range(tl.where(layer.index >= 0, FORM.taps * STEPS, 0)):
         tap, outputs = step // STEPS, block_range(step % STEPS, TILES.step)
-        shift = tap_shift(tap, layer.dilation_1, layer.dilation_2, batch, LAYERS)
-        source_ptr, readers = (
-            _tap_grads(memory.scratch, layer, tap, batch, LAYERS, TILES),
-            shifted(rows, -shift, False),
-        )
-        if LAYERS.replicate:
+        shift = tap_shift(tap, layer.dilation_1, layer.dilation_2, batch, FORM)
+        source_ptr = _tap_grads(memory.scratch, layer, tap, batch, FORM, TILES)
+        readers = shifted(rows, -shift, False)
+        if FORM.replicate:
             at_end = rows.valid & (rows.frame == tl.where(shift > 0, rows.length - 1, 0))
-            ends = Rows(rows.sequence.to(tl.int64) * LAYERS.taps + tap, None, None, None, at_end)
-            summed = load_slot(source_ptr, readers, outputs, TILES) + load_rows(
-                edges_ptr, ends, outputs, PADDED
-            )
+            ends = Rows(rows.sequence.to(tl.int64) * FORM.taps + tap, None, None, None, at_end)
+            summed = load_slot(source_ptr, readers, outputs, TILES)
+            summed += load_rows(edges_ptr, ends, outputs, PADDED)
             grad = operand(summed, source_ptr.dtype.element_ty, TILES)
         else:
             grad = load_operand(source_ptr, readers, outputs, TILES)
@@ -95,34 +100,33 @@ def _convolution_grad(
 def _backward_tile(
     memory: Memory,
     edges_ptr: tl.tensor,
-    above: Layer,
-    below: Layer,
+    above: LayerArgs,
+    below: LayerArgs,
     seed: tl.tuple,
     batch: Batch,
     rows: Rows,
-    LAYERS: tl.constexpr,
+    FORM: tl.constexpr,
     TILES: tl.constexpr,
 ) -> None:
     PADDED: tl.constexpr = TILES.width.padded
     columns = block_range(tl.program_id(1), TILES.columns)
     # Loads come first: a small launch is bound by their latency.
     residual = load_slot(memory.scratch, rows, columns, TILES)
-    if not LAYERS.saves_hidden:
+    if not FORM.saves_hidden:
         gates = load_gates(memory.hidden, tl.maximum(below.index, 0), batch, rows, TILES)
-    if LAYERS.chained:
-        mix = load_weights(matrix(memory.weights, below, LAYERS.taps, TILES), columns, columns, PADDED)
+    if FORM.chained:
+        mix = load_weights(matrix(memory.weights, below, FORM.taps, TILES), columns, columns, PADDED)
 
-    grad = _convolution_grad(memory, edges_ptr, above, batch, rows, LAYERS, TILES) + residual
+    grad = _convolution_grad(memory, edges_ptr, above, batch, rows, FORM, TILES) + residual
     if below.index >= 0:
         grad = masked(grad, batch, rows)
         update = dropout(grad, seed, below.index, below.rate, rows, columns)
-        if not LAYERS.folded:
-            store_slot(
-                slot(memory.scratch, below.grads + LAYERS.sides, batch, PADDED), rows, columns, update, TILES
-            )
-        if LAYERS.chained:
+        if not FORM.folded:
+            update_ptr = slot(memory.scratch, below.grads + FORM.sides, batch, PADDED)
+            store_slot(update_ptr, rows, columns, update, TILES)
+        if FORM.chained:
             update = product(operand(update, mix.dtype, TILES), mix, tl.zeros_like(update), TILES)
-        if not LAYERS.saves_hidden:
+        if not FORM.saves_hidden:
             hidden = tl.where(gates, update, 0.0)
             store_slot(slot(memory.scratch, below.grads, batch, PADDED), rows, columns, hidden, TILES)
     store_slot(memory.scratch, rows, columns, grad, TILES)
@@ -130,9 +134,9 @@ def _backward_tile(
 
 @triton.jit
 def layer_bwd_kernel(
-    above: Layer,
-    below: Layer,
-    again: Layer,
+    above: LayerArgs,
+    below: LayerArgs,
+    again: LayerArgs,
     weights_ptr: tl.tensor,
     biases_ptr: tl.tensor,
     activations_ptr: tl.tensor,
@@ -141,7 +145,7 @@ def layer_bwd_kernel(
     edges_ptr: tl.tensor,
     seed: tl.tuple,
     batch: Batch,
-    LAYERS: tl.constexpr,
+    FORM: tl.constexpr,
     TILES: tl.constexpr,
 ) -> None:
     """Grid: (row tiles, column tiles, 1 or 2).
@@ -153,19 +157,19 @@ def layer_bwd_kernel(
     rows = tile_rows(batch, tl.program_id(0), TILES.rows)
     if has_work(batch, rows):
         if tl.program_id(2) == 0:
-            _backward_tile(memory, edges_ptr, above, below, seed, batch, rows, LAYERS, TILES)
+            _backward_tile(memory, edges_ptr, above, below, seed, batch, rows, FORM, TILES)
         else:
-            layer_tile(memory, again, seed, batch, rows, "hidden", LAYERS, TILES)
+            layer_tile(memory, again, seed, batch, rows, "hidden", FORM, TILES)
 
 
 @triton.jit
 def hidden_bwd_kernel(
-    layer: Layer,
+    layer: LayerArgs,
     weights_ptr: tl.tensor,
     hidden_ptr: tl.tensor,
     scratch_ptr: tl.tensor,
     batch: Batch,
-    LAYERS: tl.constexpr,
+    FORM: tl.constexpr,
     TILES: tl.constexpr,
 ) -> None:
     """Back through the mix and the ReLU. Grid: (row tiles, column tiles, sides)."""
@@ -173,21 +177,11 @@ def hidden_bwd_kernel(
     rows = tile_rows(batch, tl.program_id(0), TILES.rows)
     columns, side = block_range(tl.program_id(1), TILES.columns), tl.program_id(2)
     if has_work(batch, rows):
-        source_ptr = slot(scratch_ptr, layer.grads + LAYERS.sides, batch, PADDED)
-        grad = mix_tile(
-            source_ptr, matrix(weights_ptr, layer, LAYERS.taps + side, TILES), batch, rows, 1, TILES
-        )
-        # Off means zero with or without a slot's offset: the TF32 setting may have changed since forward.
-        off = (
-            load_rows(slot(hidden_ptr, layer.hidden + side, batch, PADDED), rows, columns, PADDED).to(
-                tl.float32
-            )
-            < 2e-38
-        )
-        store_slot(
-            slot(scratch_ptr, layer.grads + side, batch, PADDED),
-            rows,
-            columns,
-            tl.where(off, 0.0, grad),
-            TILES,
-        )
+        source_ptr = slot(scratch_ptr, layer.grads + FORM.sides, batch, PADDED)
+        mix_ptr = matrix(weights_ptr, layer, FORM.taps + side, TILES)
+        grad = mix_tile(source_ptr, mix_ptr, batch, rows, 1, TILES)
+        # A stored zero is 0, or just above it under TF32, and that setting may have changed since forward.
+        hidden = load_rows(slot(hidden_ptr, layer.hidden + side, batch, PADDED), rows, columns, PADDED)
+        off = hidden.to(tl.float32) < 2e-38
+        result_ptr = slot(scratch_ptr, layer.grads + side, batch, PADDED)
+        store_slot(result_ptr, rows, columns, tl.where(off, 0.0, grad), TILES)

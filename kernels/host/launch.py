@@ -23,6 +23,8 @@ from torch import Tensor
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
+from fastdil import torch_private
+
 _Struct = TypeVar("_Struct", bound=type)
 
 
@@ -52,7 +54,7 @@ def fixed_types(struct: _Struct) -> _Struct:
 
 
 def placeholders(inputs: Any) -> Any:
-    """An instance of the NamedTuple class `inputs` in which each field stands for itself."""
+    """An instance of the NamedTuple class `inputs` in which each field is the placeholder for that field."""
     return inputs._make(map(Placeholder, range(len(inputs._fields))))
 
 
@@ -146,12 +148,22 @@ class _Linked(NamedTuple):
 
 
 class Program:
-    def __init__(self) -> None:
+    """Launches in order. `inputs` is a NamedTuple class with a field for each thing that a call supplies."""
+
+    def __init__(self, inputs: Any) -> None:
+        self.at = placeholders(inputs)
         self.launches: list[Launch] = []
         self._linked: dict[tuple[Any, ...], _Linked] = {}
 
-    def add(self, kernel: Any, options: Options, grid: tuple[Any, Any, Any], *args: Any) -> None:
-        """A placeholder may stand for a size of the grid or a whole argument, but not for part of one."""
+    def add(self, kernel: Any, options: Options, grid: tuple[Any, Any, Any], **given: Any) -> None:
+        """An argument that is not given is the input of its name, in lower case and less any `_ptr`.
+
+        A placeholder may stand for a size of the grid or a whole argument, but not for part of one.
+        """
+        args = tuple(
+            given[name] if name in given else getattr(self.at, name.lower().removesuffix("_ptr"))
+            for name in kernel.arg_names
+        )
         self.launches.append(Launch(kernel, options, grid, args))
 
     def run(self, device: torch.device, inputs: Sequence[Any]) -> None:
@@ -164,11 +176,11 @@ class Program:
         kinds = [device.index]
         values = _lowered(inputs, kinds)
         key = tuple(kinds)
-        with torch.cuda._DeviceGuard(device.index):
+        with torch_private.CudaDeviceGuard(device.index):
             linked = self._linked.get(key)
             if linked is None:
                 linked = self._linked[key] = self._link(device, inputs)
-            table = (*values, torch._C._cuda_getCurrentRawStream(device.index), *linked.constants)
+            table = (*values, torch_private.raw_cuda_stream(device.index), *linked.constants)
             for run, arguments in linked.launches:
                 run(*arguments(table))
 

@@ -1,45 +1,16 @@
 """Cross-entropy and the smoothing term of all stages: two launches forward, one backward."""
 
-from dataclasses import dataclass
-from functools import cache
 from typing import Any, NamedTuple
 
-import torch
 import triton
 import triton.language as tl
-from torch import Tensor
 
-from fastdil.kernels.arithmetic import block_range, load_probabilities, softmax_of
-from fastdil.kernels.frames import (
-    Batch,
-    Rows,
-    View,
-    assert_lengths,
-    batch_of,
-    load_view,
-    masked,
-    shifted,
-    store_view,
-    tile_rows,
-    view_of,
-)
-from fastdil.kernels.launch import Options, Program, Wide, placeholders
-from fastdil.kernels.plan import ceil_div
-from fastdil.spec import LossCall
+from fastdil.kernels.device import frames
+from fastdil.kernels.device.arithmetic import block_range, load_probabilities, softmax_of
+from fastdil.kernels.device.frames import Batch, Rows, View, load_view, masked, shifted, store_view, tile_rows
 
 
-@dataclass(frozen=True, eq=False)
-class Terms:
-    smooths: bool
-    kl: bool
-    both_frames: bool  # the earlier frame of a pair gets a gradient too
-    rows: int  # frames in a tile
-
-
-_terms = cache(Terms)
-
-
-class Inputs(NamedTuple):
+class LossArgs(NamedTuple):
     target: Any
     weight: Any
     ignore_index: Any
@@ -57,7 +28,7 @@ class Frames(NamedTuple):
 def _stage_rows(batch: Batch, ROWS: tl.constexpr) -> Rows:
     """This program's tile, with its sequences numbered through all stages, as the logits have them."""
     rows = tile_rows(batch, tl.program_id(0), ROWS)
-    assert_lengths(batch, rows)
+    frames.assert_lengths(batch, rows)
     sequence = rows.sequence + tl.program_id(1).to(tl.int64) * (batch.rows // batch.frames)
     return Rows(rows.index, sequence, rows.frame, rows.length, rows.valid)
 
@@ -69,21 +40,21 @@ def _frames(logits: View, rows: Rows, SHIFT: tl.constexpr) -> Frames:
 
 
 @triton.jit
-def _log_p(logits: View, frames: Frames, classes: tl.tensor) -> tl.tensor:
-    softmax = frames.softmax
-    return (load_view(logits, frames.rows, classes) - softmax.peak[:, None]) - tl.log(softmax.total)[:, None]
+def _log_p(logits: View, tile: Frames, classes: tl.tensor) -> tl.tensor:
+    softmax = tile.softmax
+    return (load_view(logits, tile.rows, classes) - softmax.peak[:, None]) - tl.log(softmax.total)[:, None]
 
 
 @triton.jit
-def _labels(inputs: Inputs, rows: Rows, CLASSES: tl.constexpr) -> tl.tuple:
+def _labels(args: LossArgs, rows: Rows, CLASSES: tl.constexpr) -> tl.tuple:
     """Each frame's label, or -1 if it has none, and its weight."""
-    label = tl.load(inputs.target + rows.index, rows.valid, 0)
-    labelled, known = rows.valid & (label != inputs.ignore_index), (label >= 0) & (label < CLASSES)
+    label = tl.load(args.target + rows.index, rows.valid, 0)
+    labelled, known = rows.valid & (label != args.ignore_index), (label >= 0) & (label < CLASSES)
     tl.device_assert(known | ~labelled, "target must hold classes from 0 to K-1 or ignore_index")
     labelled &= known
     weight = labelled.to(tl.float32)
-    if inputs.weight is not None:
-        weight = tl.load(inputs.weight + label, labelled, 0.0)
+    if args.weight is not None:
+        weight = tl.load(args.weight + label, labelled, 0.0)
     return tl.where(labelled, label, -1).to(tl.int32), weight
 
 
@@ -112,7 +83,7 @@ def _pair(
 
 @triton.jit
 def loss_fwd_kernel(
-    sums_ptr: tl.tensor, logits: View, inputs: Inputs, batch: Batch, TERMS: tl.constexpr
+    sums_ptr: tl.tensor, logits: View, args: LossArgs, batch: Batch, TERMS: tl.constexpr
 ) -> None:
     """Writes each tile's cross-entropy, label weight, smoothing term and pairs. Grid: (tiles, stages)."""
     CLASSES: tl.constexpr = logits.channels
@@ -121,16 +92,16 @@ def loss_fwd_kernel(
     entropy = tl.zeros((TERMS.rows, CLASSES.block), tl.float32)
     smoothing = tl.zeros((TERMS.rows, CLASSES.block), tl.float32)
     weight = tl.zeros((TERMS.rows,), tl.float32)
-    if inputs.target is not None:
-        label, weight = _labels(inputs, rows, CLASSES.size)
+    if args.target is not None:
+        label, weight = _labels(args, rows, CLASSES.size)
     if TERMS.smooths:
         before = _frames(logits, rows, -1)
     for block in range(CLASSES.blocks):
         classes = block_range(block, CLASSES.block)
-        if inputs.target is not None:
+        if args.target is not None:
             entropy -= tl.where(label[:, None] == classes[None, :], _log_p(logits, here, classes), 0.0)
         if TERMS.smooths:
-            term, _ = _pair(logits, before, here, classes, inputs.limit, batch, TERMS.kl)
+            term, _ = _pair(logits, before, here, classes, args.limit, batch, TERMS.kl)
             smoothing += term
     sums_ptr += (tl.program_id(1).to(tl.int64) * tl.num_programs(0) + tl.program_id(0)) * 4
     tl.store(sums_ptr, tl.sum(entropy * weight[:, None]))
@@ -163,12 +134,7 @@ def loss_total_kernel(
 
 @triton.jit
 def loss_bwd_kernel(
-    grad: View,
-    factors: tl.tuple,
-    logits: View,
-    inputs: Inputs,
-    batch: Batch,
-    TERMS: tl.constexpr,
+    grad: View, factors: tl.tuple, logits: View, args: LossArgs, batch: Batch, TERMS: tl.constexpr
 ) -> None:
     """`factors` is the two scales and the incoming gradient. Grid: (tiles, stages)."""
     CLASSES: tl.constexpr = logits.channels
@@ -176,8 +142,8 @@ def loss_bwd_kernel(
     incoming = tl.load(factors[1]).to(tl.float32)
     entropy_scale, smoothing_scale = tl.load(factors[0]) * incoming, tl.load(factors[0] + 1) * incoming
     here = _frames(logits, rows, 0)
-    if inputs.target is not None:
-        label, weight = _labels(inputs, rows, CLASSES.size)
+    if args.target is not None:
+        label, weight = _labels(args, rows, CLASSES.size)
     if TERMS.smooths:
         before = _frames(logits, rows, -1)
     if TERMS.both_frames:
@@ -189,70 +155,16 @@ def loss_bwd_kernel(
         for block in range(CLASSES.blocks):
             classes = block_range(block, CLASSES.block)
             slope = tl.zeros((TERMS.rows, CLASSES.block), tl.float32)
-            if inputs.target is not None:
+            if args.target is not None:
                 slope -= tl.where(label[:, None] == classes[None, :], (weight * entropy_scale)[:, None], 0.0)
             if TERMS.smooths:
                 slope += (
-                    smoothing_scale * _pair(logits, before, here, classes, inputs.limit, batch, TERMS.kl)[1]
+                    smoothing_scale * _pair(logits, before, here, classes, args.limit, batch, TERMS.kl)[1]
                 )
             if TERMS.both_frames:
-                slope -= smoothing_scale * _pair(logits, here, after, classes, inputs.limit, batch, False)[1]
+                slope -= smoothing_scale * _pair(logits, here, after, classes, args.limit, batch, False)[1]
             if sweep == 0:
                 total += tl.sum(slope, 1)
             else:
                 slope -= load_probabilities(logits, rows, classes, here.softmax) * total[:, None]
                 store_view(grad, batch, rows, classes, slope)
-
-
-class _Call(NamedTuple):
-    tiles: int
-    stages: int
-    logits: View
-    inputs: Inputs
-    batch: Batch
-    terms: Terms
-    results: Any  # forward: the loss; backward: a View of the gradient
-    scales: Any  # backward: with the incoming gradient
-    sums: Any = None
-    smoothing: Any = None
-
-
-_at = placeholders(_Call)
-_FORWARD, _BACKWARD = Program(), Program()
-_grid, _shared = (_at.tiles, _at.stages, 1), (_at.logits, _at.inputs, _at.batch, _at.terms)
-_FORWARD.add(loss_fwd_kernel, Options(debug=True), _grid, _at.sums, *_shared)
-_FORWARD.add(
-    loss_total_kernel,
-    Options(),
-    (1, 1, 1),
-    _at.results,
-    _at.scales,
-    _at.sums,
-    _at.tiles,
-    _at.stages,
-    _at.smoothing,
-)
-_BACKWARD.add(loss_bwd_kernel, Options(), _grid, _at.results, _at.scales, *_shared)
-
-
-def _prepare(call: LossCall, results: Any, scales: Any) -> _Call:
-    spec, logits = call.loss, view_of(call.logits.flatten(0, 1))
-    smooths = spec.smoothing != 0
-    # A warp takes 32 frames, so that its loads are whole lines; the four warps share the classes.
-    terms = _terms(smooths, spec.kl, smooths and not spec.detach_previous, 32)
-    batch = batch_of(call.logits, call.lengths, call.mask)
-    inputs = Inputs(call.target, call.weight, Wide(spec.ignore_index), float(spec.tau) ** 2)
-    return _Call(
-        ceil_div(batch.rows, terms.rows), call.logits.shape[0], logits, inputs, batch, terms, results, scales
-    )
-
-
-def forward(call: LossCall, loss: Tensor, scales: Tensor) -> None:
-    prepared = _prepare(call, loss, scales)
-    sums = loss.new_empty((prepared.stages, prepared.tiles, 4), dtype=torch.float32)
-    smoothing = float(call.loss.smoothing) / (1 if call.loss.kl else call.logits.shape[2])
-    _FORWARD.run(loss.device, prepared._replace(sums=sums, smoothing=smoothing))
-
-
-def backward(call: LossCall, scales: Tensor, incoming: Tensor, grad: Tensor) -> None:
-    _BACKWARD.run(grad.device, _prepare(call, view_of(grad.flatten(0, 1)), (scales, incoming)))

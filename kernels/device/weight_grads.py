@@ -1,6 +1,6 @@
 """Gradients of weights and biases, without atomics.
 
-Each of a number of splits sums its share of the row tiles into its own copy of a region of the flat
+Split s of n sums row tiles s, s+n, s+2n and so on into its own copy of a region of the flat
 gradient, and `add_splits_kernel` adds the copies in a fixed order. In a copy, a convolution's weight
 is (tap,out,in), so that stores coalesce. A folded layer's taps take the places of its dilated
 convolutions, and its bias that of the mix's, until `unfold_kernel` has run.
@@ -11,17 +11,15 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from fastdil.kernels.arithmetic import block_range, load_probabilities, pick, product, softmax_of
-from fastdil.kernels.frames import Batch, Rows, View, load_view, masked, shifted, tile_rows
-from fastdil.kernels.launch import fixed_types
-from fastdil.kernels.layers import tap_place, tap_shift
-from fastdil.kernels.slots import activation_slot, load_operand, load_slot, operand, slot
+from fastdil.kernels.device.arithmetic import block_range, load_probabilities, pick, product, softmax_of
+from fastdil.kernels.device.frames import Batch, Rows, View, load_view, masked, shifted, tile_rows
+from fastdil.kernels.device.layers import tap_place, tap_shift
+from fastdil.kernels.device.slots import activation_slot, load_operand, load_slot, operand, slot
 
-PIECE = tl.constexpr(32)  # of a projection's outer channels; see `plan.weight_grad_tiles`
+PIECE = tl.constexpr(32)  # of a projection's outer channels; see `shapes.weight_grad_tiles`
 ADD_BLOCK = tl.constexpr(128)
 
 
-@fixed_types
 class Region(NamedTuple):
     """The layers' parameters, or a projection's. Its copies lie end to end in the partial sums."""
 
@@ -32,7 +30,7 @@ class Region(NamedTuple):
 
 
 class Group(NamedTuple):
-    """Consecutive layers from `first`, with a tuple of their values in each other field of a `Layer`."""
+    """Consecutive layers from `first`, with a tuple of their values in each other field of a `LayerArgs`."""
 
     first: Any
     dilation_1: Any
@@ -64,7 +62,7 @@ def layer_weight_grad_kernel(
     hidden_ptr: tl.tensor,
     scratch_ptr: tl.tensor,
     batch: Batch,
-    LAYERS: tl.constexpr,
+    FORM: tl.constexpr,
     TILES: tl.constexpr,
 ) -> None:
     """Grid: (the tiles of a layer's matrices and then of its biases, layers of the group, splits)."""
@@ -74,53 +72,39 @@ def layer_weight_grad_kernel(
     ACROSS: tl.constexpr = PADDED // TILES.columns
     job, member = tl.program_id(0), tl.program_id(1)
     index, outputs = job // (DOWN * ACROSS), block_range(job % DOWN, TILES.step)
-    layer_ptr = _own_copy(partials_ptr, region) + (group.first + member).to(tl.int64) * LAYERS.span
+    layer_ptr = _own_copy(partials_ptr, region) + (group.first + member).to(tl.int64) * FORM.mix.end
     grads = pick(group.grads, member)
 
-    if index < LAYERS.matrices:
-        inputs, is_tap, side = (
-            block_range(job // DOWN % ACROSS, TILES.columns),
-            index < LAYERS.taps,
-            index - LAYERS.taps,
-        )
-        conv, tap = tap_place(index, LAYERS)
-        shift = tap_shift(
-            index, pick(group.dilation_1, member), pick(group.dilation_2, member), batch, LAYERS
-        )
+    if index < FORM.matrices:
+        inputs = block_range(job // DOWN % ACROSS, TILES.columns)
+        is_tap, side = index < FORM.taps, index - FORM.taps
+        conv, tap = tap_place(index, FORM)
+        shift = tap_shift(index, pick(group.dilation_1, member), pick(group.dilation_2, member), batch, FORM)
         shift = tl.where(is_tap, shift, 0)
-        grad_ptr = slot(
-            scratch_ptr, grads + tl.where(is_tap, conv % LAYERS.sides, LAYERS.sides), batch, PADDED
-        )
+        grad_ptr = slot(scratch_ptr, grads + tl.where(is_tap, conv % FORM.sides, FORM.sides), batch, PADDED)
         x_ptr = activation_slot(activations_ptr, scratch_ptr, pick(group.source, member), batch, PADDED)
-        if not LAYERS.folded:
-            hidden = slot(
-                hidden_ptr if LAYERS.saves_hidden else scratch_ptr,
-                pick(group.hidden, member) + side,
-                batch,
-                PADDED,
-            )
+        if not FORM.folded:
+            holder_ptr = hidden_ptr if FORM.saves_hidden else scratch_ptr
+            hidden = slot(holder_ptr, pick(group.hidden, member) + side, batch, PADDED)
             x_ptr = tl.where(is_tap, x_ptr, hidden)
         total = tl.zeros((TILES.step, TILES.columns), tl.float32)
         for tile in range(tl.program_id(2), tl.cdiv(batch.rows, TILES.rows), tl.num_programs(2)):
             rows = tile_rows(batch, tile, TILES.rows)
             grad = load_operand(grad_ptr, rows, outputs, TILES)
-            x = load_operand(x_ptr, shifted(rows, shift, LAYERS.replicate), inputs, TILES)
+            x = load_operand(x_ptr, shifted(rows, shift, FORM.replicate), inputs, TILES)
             total = product(tl.trans(grad), x, total, TILES)
 
-        tap_start, mix_start = (
-            conv * LAYERS.conv_span + tap * (WIDTH * WIDTH),
-            LAYERS.convs * LAYERS.conv_span + side * WIDTH,
-        )
-        start, pitch = tl.where(is_tap, tap_start, mix_start), tl.where(is_tap, WIDTH, LAYERS.convs * WIDTH)
+        tap_start, mix_start = conv * FORM.dilated.end + tap * (WIDTH * WIDTH), FORM.mix.offset + side * WIDTH
+        start, pitch = tl.where(is_tap, tap_start, mix_start), tl.where(is_tap, WIDTH, FORM.convs * WIDTH)
         pointers = layer_ptr + start + outputs[:, None] * pitch + inputs[None, :]
         inside = (outputs < WIDTH)[:, None] & (inputs < WIDTH)[None, :]
         tl.store(pointers, total, inside)
-        if LAYERS.folded:
-            tl.store(pointers + LAYERS.conv_span, total, inside & (tap == LAYERS.anchor))
+        if FORM.folded:
+            tl.store(pointers + FORM.dilated.end, total, inside & (tap == FORM.anchor))
     else:
-        which = job // DOWN - LAYERS.matrices * ACROSS
+        which = job // DOWN - FORM.matrices * ACROSS
         sums = _column_sums(slot(scratch_ptr, grads + which, batch, PADDED), batch, outputs, TILES)
-        end = tl.where((which == LAYERS.sides) | LAYERS.folded, LAYERS.span, (which + 1) * LAYERS.conv_span)
+        end = tl.where((which == FORM.sides) | FORM.folded, FORM.mix.end, (which + 1) * FORM.dilated.end)
         tl.store(layer_ptr + (end - WIDTH) + outputs, sums, outputs < WIDTH)
 
 
@@ -154,10 +138,7 @@ def projection_weight_grad_kernel(
     """
     WIDTH: tl.constexpr = TILES.width
     CHANNELS: tl.constexpr = outside.channels
-    channels, columns = (
-        block_range(tl.program_id(0), PIECE),
-        block_range(tl.program_id(1), WIDTH.block),
-    )
+    channels, columns = block_range(tl.program_id(0), PIECE), block_range(tl.program_id(1), WIDTH.block)
     source_ptr = slot(slots_ptr, source, batch, WIDTH.padded)
     weight_ptr = _own_copy(partials_ptr, region)
     bias_ptr = weight_ptr + CHANNELS.size * WIDTH.size
@@ -191,7 +172,7 @@ def _add_region(
     partials_ptr: tl.tensor,
     region: Region,
     block: tl.tensor,
-    LAYERS: tl.constexpr,
+    FORM: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> None:
     if (block >= 0) & (block.to(tl.int64) * ADD_BLOCK < region.size):
@@ -204,13 +185,13 @@ def _add_region(
                 first_ptr[None, :] + splits * region.size, inside[None, :] & (splits < region.splits), 0.0
             )
         total = tl.sum(sums, 0)
-        if LAYERS is not None:
-            if LAYERS.folded:
+        if FORM is not None:
+            if FORM.folded:
                 tl.store(first_ptr, total, inside & (region.splits > 0))  # for unfold_kernel
-            within_layer = (index % LAYERS.span).to(tl.int32)
-            within = within_layer % LAYERS.conv_span
-            is_tap = (within_layer < LAYERS.convs * LAYERS.conv_span) & (within < LAYERS.conv_span - WIDTH)
-            tap_last = within % (WIDTH * WIDTH) * LAYERS.size + within // (WIDTH * WIDTH)
+            within_layer = (index % FORM.mix.end).to(tl.int32)
+            within = within_layer % FORM.dilated.end
+            is_tap = (within_layer < FORM.mix.offset) & (within < FORM.dilated.bias_offset)
+            tap_last = within % (WIDTH * WIDTH) * FORM.size + within // (WIDTH * WIDTH)
             index += tl.where(is_tap, tap_last - within, 0)
         tl.store(flat_ptr + region.start + index, total, inside)
 
@@ -219,16 +200,16 @@ def _add_region(
 def add_splits_kernel(
     flat_ptr: tl.tensor,
     partials_ptr: tl.tensor,
-    inputs: Region,
-    classes: Region,
-    layers: Region,
-    LAYERS: tl.constexpr,
+    input_region: Region,
+    class_region: Region,
+    layer_region: Region,
+    FORM: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> None:
     """Grid: the blocks of each region in turn. The projections have most splits, so they start first."""
     block = tl.program_id(0)
-    _add_region(flat_ptr, partials_ptr, classes, block, None, 0)
-    block -= tl.cdiv(classes.size, ADD_BLOCK).to(tl.int32)
-    _add_region(flat_ptr, partials_ptr, inputs, block, None, 0)
-    block -= tl.cdiv(inputs.size, ADD_BLOCK).to(tl.int32)
-    _add_region(flat_ptr, partials_ptr, layers, block, LAYERS, WIDTH.size)
+    _add_region(flat_ptr, partials_ptr, class_region, block, None, 0)
+    block -= tl.cdiv(class_region.size, ADD_BLOCK).to(tl.int32)
+    _add_region(flat_ptr, partials_ptr, input_region, block, None, 0)
+    block -= tl.cdiv(input_region.size, ADD_BLOCK).to(tl.int32)
+    _add_region(flat_ptr, partials_ptr, layer_region, block, FORM, WIDTH.size)

@@ -1,4 +1,4 @@
-"""A stage's own buffers: slots of shape (B*T, padded width), with channels contiguous.
+"""A stage's own buffers. A slot is one (B*T, padded width) matrix of a buffer, with channels contiguous.
 
 Tensor cores truncate float32 to TF32, which would double cuDNN's error, and rounding on each use
 would send every operand through registers. So under TF32 a slot holds each value's bits plus half
@@ -8,7 +8,7 @@ of TF32's last place: truncating that rounds to nearest, and subtracting it rest
 import triton
 import triton.language as tl
 
-from fastdil.kernels.frames import Batch, Rows
+from fastdil.kernels.device.frames import Batch, Rows
 
 
 @triton.jit

@@ -5,6 +5,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from fastdil import torch_private
+
 
 class Chip(NamedTuple):
     multiprocessors: int
@@ -16,7 +18,7 @@ H100 = Chip(132, 232448, True)
 
 
 @cache
-def chip(device: torch.device) -> Chip:
+def of(device: torch.device) -> Chip:
     if device.type != "cuda":
         return H100  # the interpreter stands in for one
     properties: Any = torch.cuda.get_device_properties(device)
@@ -27,5 +29,5 @@ def chip(device: torch.device) -> Chip:
 
 def convolutions_use_tf32(device: torch.device) -> bool:
     """Without cuDNN, torch's convolutions are matrix products and follow their setting."""
-    operation = "conv" if torch._C._get_cudnn_enabled() else "matmul"
-    return device.type == "cuda" and torch._C._get_fp32_precision_getter("cuda", operation) == "tf32"
+    operation = "conv" if torch_private.is_cudnn_enabled() else "matmul"
+    return device.type == "cuda" and torch_private.float32_precision("cuda", operation) == "tf32"

@@ -1,16 +1,9 @@
 """Addressing frames. A tile is a run of rows of the batch laid end to end, so it may span sequences."""
 
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
-from torch import Tensor
-
-from fastdil.kernels.launch import Wide, fixed_types
-from fastdil.kernels.plan import Axis, axis
-
-MAX_ROWS = 2**31 - 2**16  # row numbers are 32 bits wide, and a tile may overhang; offsets have 64
 
 
 class Batch(NamedTuple):
@@ -30,52 +23,14 @@ class Rows(NamedTuple):
     valid: Any
 
 
-@dataclass(frozen=True, eq=False)
-class Layout:
-    frames_contiguous: bool  # or else the channels are
-
-
-_FRAMES_CONTIGUOUS, _CHANNELS_CONTIGUOUS = Layout(True), Layout(False)
-
-
 class View(NamedTuple):
     """A caller's tensor of shape (...,B,C,T)."""
 
-    ptr: Any
+    ptr: Any  # None for a tensor that is absent
     batch_stride: Any
     pitch: Any  # the stride of the axis that is not contiguous
-    channels: Any
-    layout: Any
-
-
-@fixed_types
-class _Absent(NamedTuple):
-    ptr: None = None
-
-
-ABSENT: Any = _Absent()  # in the place of a View
-
-
-def view_of(tensor: Tensor | None) -> View:
-    if tensor is None:
-        return ABSENT
-    *_, batch_stride, channel_stride, frame_stride = tensor.stride()
-    channels: Axis = axis(tensor.shape[-2])
-    if frame_stride == 1 or tensor.shape[-1] == 1:
-        return View(tensor, Wide(batch_stride), Wide(channel_stride), channels, _FRAMES_CONTIGUOUS)
-    if channel_stride == 1:
-        return View(tensor, Wide(batch_stride), Wide(frame_stride), channels, _CHANNELS_CONTIGUOUS)
-    return view_of(tensor.contiguous())
-
-
-def batch_of(x: Tensor, lengths: Tensor | None, mask: Tensor | None, reach: int = 1) -> Batch:
-    """`reach` is how many sequence lengths a kernel may add to a row number."""
-    sequences, frames = x.shape[-3], x.shape[-1]
-    if (sequences + reach) * frames > MAX_ROWS:
-        raise ValueError(
-            f"the Triton back end takes (B + kernel_size) * T up to {MAX_ROWS}, got B={sequences}, T={frames}"
-        )
-    return Batch(frames, sequences * frames, lengths, mask)
+    channels: Any  # a constant `Axis`
+    layout: Any  # a constant `Layout`
 
 
 @triton.jit
@@ -124,7 +79,8 @@ def masked(values: tl.tensor, batch: Batch, rows: Rows) -> tl.tensor:
 def _view_pointers(view: View, rows: Rows, columns: tl.tensor) -> tl.tensor:
     start = rows.sequence.to(tl.int64) * view.batch_stride
     if view.layout.frames_contiguous:
-        # True within a sequence. It steers coalescing only: an unaligned pointer is never vectorised.
+        # The hint is false where a tile spans two sequences. That is harmless: Triton uses it to order
+        # the threads, and never merges the loads of a pointer that it does not know to be aligned.
         along = tl.max_contiguous(start + rows.frame, rows.frame.shape[0])
         pointers = (view.ptr + along)[:, None] + (columns.to(tl.int64) * view.pitch)[None, :]
     else:

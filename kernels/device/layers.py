@@ -1,13 +1,16 @@
-"""The layers' forward pass: one launch each, or two if `saves_hidden`."""
+"""The layers' forward pass: one launch each, or two if `saves_hidden`. FORM is a `shapes.LayerForm`.
+
+A side is the hidden channels of one dilated convolution, and the mix is the 1x1 convolution after it.
+"""
 
 from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
 
-from fastdil.kernels.arithmetic import block_range, dropout, load_weights, product, relu
-from fastdil.kernels.frames import Batch, Rows, has_work, masked, shifted, tile_rows
-from fastdil.kernels.slots import (
+from fastdil.kernels.device.arithmetic import block_range, dropout, load_weights, product, relu
+from fastdil.kernels.device.frames import Batch, Rows, has_work, masked, shifted, tile_rows
+from fastdil.kernels.device.slots import (
     activation_slot,
     load_operand,
     load_rows,
@@ -19,20 +22,20 @@ from fastdil.kernels.slots import (
 )
 
 
-class Layer(NamedTuple):
+class LayerArgs(NamedTuple):
     index: Any  # -1 for no layer
     start: Any  # of its matrices in the packed weights; of their transposes, to go backward
     dilation_1: Any
     dilation_2: Any
     rate: Any  # of dropout
-    source: Any  # the activation slot of its input
-    result: Any
+    source: Any  # the slot of its input, as `activation_slot` numbers them
+    result: Any  # the same for its output
     hidden: Any  # the first slot of its hidden channels
     grads: Any  # the first scratch slot of its gradients: each side's, then that of the mix's output
 
 
 class Memory(NamedTuple):
-    """The pointers of `plan.Buffers`, and the pass's scratch slots."""
+    """The pointers of `shapes.Buffers`, and the pass's scratch slots."""
 
     weights: Any
     biases: Any
@@ -42,31 +45,31 @@ class Memory(NamedTuple):
 
 
 @triton.jit
-def tap_place(tap: tl.tensor, LAYERS: tl.constexpr) -> tl.tuple:
+def tap_place(tap: tl.tensor, FORM: tl.constexpr) -> tl.tuple:
     """Which of the layer's convolutions a tap belongs to, and which of its taps it is."""
-    conv, place = tap // LAYERS.size, tap % LAYERS.size
-    if LAYERS.folded:
-        place += tl.where((conv == 1) & (place >= LAYERS.anchor), 1, 0)
+    conv, place = tap // FORM.size, tap % FORM.size
+    if FORM.folded:
+        place += tl.where((conv == 1) & (place >= FORM.anchor), 1, 0)
     return conv, place
 
 
 @triton.jit
 def tap_shift(
-    tap: tl.tensor, dilation_1: tl.tensor, dilation_2: tl.tensor, batch: Batch, LAYERS: tl.constexpr
+    tap: tl.tensor, dilation_1: tl.tensor, dilation_2: tl.tensor, batch: Batch, FORM: tl.constexpr
 ) -> tl.tensor:
     """Any dilation from T up acts as T does, and T cannot overflow."""
-    conv, place = tap_place(tap, LAYERS)
-    return (place - LAYERS.anchor) * tl.minimum(tl.where(conv == 0, dilation_1, dilation_2), batch.frames)
+    conv, place = tap_place(tap, FORM)
+    return (place - FORM.anchor) * tl.minimum(tl.where(conv == 0, dilation_1, dilation_2), batch.frames)
 
 
 @triton.jit
-def matrix(weights_ptr: tl.tensor, layer: Layer, index: tl.tensor, TILES: tl.constexpr) -> tl.tensor:
+def matrix(weights_ptr: tl.tensor, layer: LayerArgs, index: tl.tensor, TILES: tl.constexpr) -> tl.tensor:
     return weights_ptr + (layer.start.to(tl.int64) + index * TILES.width.padded) * TILES.width.padded
 
 
 @triton.jit
 def _load_bias(
-    memory: Memory, layer: Layer, which: tl.tensor, columns: tl.tensor, TILES: tl.constexpr
+    memory: Memory, layer: LayerArgs, which: tl.tensor, columns: tl.tensor, TILES: tl.constexpr
 ) -> tl.tensor:
     return tl.load(memory.biases + (layer.index * 3 + which) * TILES.width.padded + columns)[None, :]
 
@@ -74,11 +77,11 @@ def _load_bias(
 @triton.jit
 def _hidden_tile(
     memory: Memory,
-    layer: Layer,
+    layer: LayerArgs,
     side: tl.tensor,
     batch: Batch,
     rows: Rows,
-    LAYERS: tl.constexpr,
+    FORM: tl.constexpr,
     TILES: tl.constexpr,
 ) -> tl.tensor:
     """relu(dilated convolution) of one side."""
@@ -88,10 +91,10 @@ def _hidden_tile(
     x_ptr = activation_slot(memory.activations, memory.scratch, layer.source, batch, PADDED)
     bias = _load_bias(memory, layer, side, columns, TILES)
     total = tl.zeros((TILES.rows, TILES.columns), tl.float32)
-    for step in range(LAYERS.taps // LAYERS.sides * STEPS):
-        tap, inputs = side * LAYERS.size + step // STEPS, block_range(step % STEPS, TILES.step)
-        shift = tap_shift(tap, layer.dilation_1, layer.dilation_2, batch, LAYERS)
-        x = load_operand(x_ptr, shifted(rows, shift, LAYERS.replicate), inputs, TILES)
+    for step in range(FORM.taps // FORM.sides * STEPS):
+        tap, inputs = side * FORM.size + step // STEPS, block_range(step % STEPS, TILES.step)
+        shift = tap_shift(tap, layer.dilation_1, layer.dilation_2, batch, FORM)
+        x = load_operand(x_ptr, shifted(rows, shift, FORM.replicate), inputs, TILES)
         weights = load_weights(matrix(memory.weights, layer, tap, TILES), inputs, columns, PADDED)
         total = product(x, weights, total, TILES)
     return relu(total + bias)
@@ -147,35 +150,35 @@ def load_gates(
 @triton.jit
 def layer_tile(
     memory: Memory,
-    layer: Layer,
+    layer: LayerArgs,
     seed: tl.tuple,
     batch: Batch,
     rows: Rows,
     KEEP: tl.constexpr,
-    LAYERS: tl.constexpr,
+    FORM: tl.constexpr,
     TILES: tl.constexpr,
 ) -> None:
     """Stores a tile of a layer's output. `KEEP` adds its "gates", its "hidden" channels or "nothing"."""
     PADDED: tl.constexpr = TILES.width.padded
     columns = block_range(tl.program_id(1), TILES.columns)
-    mix_ptr = matrix(memory.weights, layer, LAYERS.taps, TILES)
+    mix_ptr = matrix(memory.weights, layer, FORM.taps, TILES)
     # Loads come first: a small launch is bound by their latency.
     x = load_slot(
         activation_slot(memory.activations, memory.scratch, layer.source, batch, PADDED), rows, columns, TILES
     )
-    if not LAYERS.folded:
+    if not FORM.folded:
         mix_bias = _load_bias(memory, layer, 2, columns, TILES)
-    if LAYERS.chained:
+    if FORM.chained:
         mix = load_weights(mix_ptr, columns, columns, PADDED)
 
-    if LAYERS.saves_hidden:
+    if FORM.saves_hidden:
         source_ptr = slot(memory.hidden, layer.hidden, batch, PADDED)
-        update = mix_tile(source_ptr, mix_ptr, batch, rows, LAYERS.sides, TILES) + mix_bias
+        update = mix_tile(source_ptr, mix_ptr, batch, rows, FORM.sides, TILES) + mix_bias
     else:
-        update = _hidden_tile(memory, layer, 0, batch, rows, LAYERS, TILES)
+        update = _hidden_tile(memory, layer, 0, batch, rows, FORM, TILES)
         if KEEP == "gates":
             _store_gates(memory.hidden, layer.index, batch, rows, update, TILES)
-        if LAYERS.chained:
+        if FORM.chained:
             if KEEP == "hidden":
                 store_slot(slot(memory.scratch, layer.hidden, batch, PADDED), rows, columns, update, TILES)
             update = product(operand(update, mix.dtype, TILES), mix, tl.zeros_like(update), TILES) + mix_bias
@@ -187,28 +190,28 @@ def layer_tile(
 
 @triton.jit
 def hidden_fwd_kernel(
-    layer: Layer,
+    layer: LayerArgs,
     weights_ptr: tl.tensor,
     biases_ptr: tl.tensor,
     activations_ptr: tl.tensor,
     hidden_ptr: tl.tensor,
     scratch_ptr: tl.tensor,
     batch: Batch,
-    LAYERS: tl.constexpr,
+    FORM: tl.constexpr,
     TILES: tl.constexpr,
 ) -> None:
     """Grid: (row tiles, column tiles, sides)."""
     memory = Memory(weights_ptr, biases_ptr, activations_ptr, hidden_ptr, scratch_ptr)
     rows, side = tile_rows(batch, tl.program_id(0), TILES.rows), tl.program_id(2)
     if has_work(batch, rows):
-        hidden = _hidden_tile(memory, layer, side, batch, rows, LAYERS, TILES)
+        hidden = _hidden_tile(memory, layer, side, batch, rows, FORM, TILES)
         result_ptr = slot(hidden_ptr, layer.hidden + side, batch, TILES.width.padded)
         store_slot(result_ptr, rows, block_range(tl.program_id(1), TILES.columns), hidden, TILES)
 
 
 @triton.jit
 def layer_fwd_kernel(
-    layer: Layer,
+    layer: LayerArgs,
     weights_ptr: tl.tensor,
     biases_ptr: tl.tensor,
     activations_ptr: tl.tensor,
@@ -217,11 +220,11 @@ def layer_fwd_kernel(
     seed: tl.tuple,
     batch: Batch,
     SAVE: tl.constexpr,
-    LAYERS: tl.constexpr,
+    FORM: tl.constexpr,
     TILES: tl.constexpr,
 ) -> None:
     """Grid: (row tiles, column tiles)."""
     memory = Memory(weights_ptr, biases_ptr, activations_ptr, hidden_ptr, scratch_ptr)
     rows = tile_rows(batch, tl.program_id(0), TILES.rows)
     if has_work(batch, rows):
-        layer_tile(memory, layer, seed, batch, rows, "gates" if SAVE else "nothing", LAYERS, TILES)
+        layer_tile(memory, layer, seed, batch, rows, "gates" if SAVE else "nothing", FORM, TILES)

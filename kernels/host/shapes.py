@@ -1,16 +1,16 @@
 """The shape of a stage as its kernels see it. None of it depends on B or T.
 
-Plans are cached, so they compare and hash by identity, which is quick.
+These objects are cached, so they compare and hash by identity, which is quick.
 """
 
 from dataclasses import dataclass, replace
-from functools import cache, cached_property, lru_cache
+from functools import cache, lru_cache
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from fastdil.spec import Stage, StageCall, convs_per_layer
+from fastdil.spec import Conv, Stage, StageCall, parameter_table
 
 
 def ceil_div(count: int, block: int) -> int:
@@ -39,7 +39,7 @@ class Tiles:
 
     width: Axis
     precision: str  # "tf32"; "tf32x3", which is as accurate as float32; or "ieee" for 16-bit operands
-    offset_slots: bool  # see slots.py
+    offset_slots: bool  # see device/slots.py
     rows: int  # frames in a tile
     columns: int  # output channels in a tile
     step: int  # of the summed axis
@@ -90,37 +90,69 @@ def weight_grad_tiles(layer_tiles: Tiles) -> Tiles:
 
 
 @dataclass(frozen=True, eq=False)
-class Layers:
-    """A layer as square matrices: first one for each tap, then the mixes.
+class Place:
+    """A row of the parameter table, as a constant that a kernel can read."""
 
-    The official dual layer has no nonlinearity before its mix, so that is folded into the taps,
+    weight: int  # in the list of parameters
+    bias: int
+    following: int  # the next row's weight
+    offset: int  # in the flat gradient
+    bias_offset: int
+    end: int
+
+
+@cache
+def place(conv: Conv) -> Place:
+    return Place(conv.weight, conv.bias, conv.bias + 1, conv.offset, conv.end - conv.outputs, conv.end)
+
+
+@dataclass(frozen=True, eq=False)
+class Projection:
+    outside: Axis  # the caller's channels: the stage's inputs, or its classes
+    tiles: Tiles
+    place: Place
+
+
+@cache
+def projection(conv: Conv | None, outside: Axis | None, layer_tiles: Tiles) -> Projection | None:
+    return (
+        Projection(outside, projection_tiles(layer_tiles, outside), place(conv)) if conv and outside else None
+    )
+
+
+@dataclass(frozen=True, eq=False)
+class LayerForm:
+    """What the layers of a stage share. Each is square matrices: one for each tap, then the mix's.
+
+    The official dual layer has no nonlinearity before its mix, so the mix is folded into the taps,
     and the two taps that read the output's own frame become one.
     """
 
     size: int  # taps of one convolution
-    anchor: int
+    anchor: int  # the tap that reads the output's own frame
     replicate: bool
     convs: int
     folded: bool
     chained: bool  # a tile holds all hidden channels, so the mix follows in the same launch
-    saves_hidden: bool  # the other two kinds save one bit for each ReLU
+    saves_hidden: bool  # neither of those, which save one bit for each ReLU instead
     sides: int  # slots of hidden channels
     taps: int
     matrices: int
-    conv_span: int  # elements in a dilated convolution's weight and bias
-    span: int  # elements in a layer's parameters
+    dilated: Place  # the first dilated convolution, counted from the layer's start
+    mix: Place  # which ends the layer
 
 
 @cache
-def layers(form: str, size: int, anchor: int, replicate: bool, width: int) -> Layers:
-    convs, folded = convs_per_layer(form), form == "official"
-    chained = form == "residual" and axis(width).blocks == 1
-    sides, taps = 1 if folded else convs, convs * size - folded
-    conv_span = width * width * size + width
-    return Layers(
-        size=size,
-        anchor=anchor,
-        replicate=replicate,
+def layer_form(lone: Stage, width: int) -> LayerForm:
+    """`lone` is a stage of one layer and no projection."""
+    *dilated, mix = parameter_table(lone, width, width, width).convs
+    convs, folded = len(dilated), lone.form == "official"
+    chained = lone.form == "residual" and axis(width).blocks == 1
+    sides, taps = 1 if folded else convs, convs * lone.kernel_size - folded
+    return LayerForm(
+        size=lone.kernel_size,
+        anchor=lone.anchor,
+        replicate=lone.replicate,
         convs=convs,
         folded=folded,
         chained=chained,
@@ -128,59 +160,42 @@ def layers(form: str, size: int, anchor: int, replicate: bool, width: int) -> La
         sides=sides,
         taps=taps,
         matrices=taps + (0 if folded else sides),
-        conv_span=conv_span,
-        span=convs * (conv_span + width * width) + width,
+        dilated=place(dilated[0]),
+        mix=place(mix),
     )
 
 
-@dataclass(frozen=True, eq=False)
-class Plan:
-    stage: Stage
-    dtype: torch.dtype
-    width: Axis
-    inputs: Axis | None  # if they are projected
-    classes: Axis | None
-    layers: Layers
+class StageShape:
+    """The packed weights hold the matrices of the input projection, the output projection and the
+    layers as (out,in), then for a backward pass all of them again as (in,out). Each `start` in them
+    counts rows of the padded width.
+    """
 
-    # The packed weights hold the matrices of the input projection, the output projection and the
-    # layers as (out,in), then for a backward pass all of them again as (in,out). Places in them
-    # count rows of the padded width.
-
-    @property
-    def classes_start(self) -> int:
-        return self.inputs.padded if self.inputs else 0
+    def __init__(self, stage: Stage, dtype: torch.dtype, inputs: int, width: int, classes: int) -> None:
+        self.stage, self.dtype, self.table = stage, dtype, parameter_table(stage, inputs, width, classes)
+        self.width = axis(width)
+        self.inputs = axis(inputs) if stage.project_in else None
+        self.classes = axis(classes) if stage.project_out else None
+        lone = Stage(stage.form, (), (0.0,), stage.kernel_size, stage.causal, stage.replicate)
+        self.form = layer_form(lone, width)
+        self.classes_start = self.inputs.padded if self.inputs else 0
+        self.transposes_start = self.layer_start(stage.depth)
+        # Every second layer's input, and the output projection's. Backward recomputes the rest.
+        self.saved_slots = ceil_div(stage.depth, 2) + stage.project_out
 
     def layer_start(self, index: int) -> int:
         projections = self.classes_start + (self.classes.padded if self.classes else 0)
-        return projections + index * self.layers.matrices * self.width.padded
-
-    @cached_property
-    def transposes_start(self) -> int:
-        return self.layer_start(len(self.stage.dropout))
-
-    @cached_property
-    def saved_slots(self) -> int:
-        """Every second layer's input, and the output projection's. Backward recomputes the rest."""
-        return ceil_div(self.stage.depth, 2) + self.stage.project_out
+        return projections + index * self.form.matrices * self.width.padded
 
 
-@lru_cache(maxsize=256)
-def _plan(stage: Stage, dtype: torch.dtype, inputs: int, width: int, classes: int) -> Plan:
-    return Plan(
-        stage,
-        dtype,
-        axis(width),
-        axis(inputs) if stage.project_in else None,
-        axis(classes) if stage.project_out else None,
-        layers(stage.form, stage.kernel_size, stage.anchor, stage.replicate, width),
-    )
+_stage_shape = lru_cache(256)(StageShape)
 
 
-def plan_of(call: StageCall) -> Plan:
+def shape_of(call: StageCall) -> StageShape:
     form, dilations, dropout, size, *flags = call.stage  # NumPy's scalars would not compile
     stage = Stage._make((form, tuple(map(int, dilations)), tuple(dropout), int(size), *map(bool, flags)))
     width, inputs, _ = call.parameters[0].shape
-    return _plan(stage, call.dtype, int(inputs), int(width), int(call.parameters[-1].shape[0]))
+    return _stage_shape(stage, call.dtype, int(inputs), int(width), int(call.parameters[-1].shape[0]))
 
 
 class Buffers(NamedTuple):
@@ -192,16 +207,16 @@ class Buffers(NamedTuple):
     hidden: Tensor  # L*sides slots, or for each layer (B*T, words) bits of the ReLUs that were on
 
 
-def allocate(plan: Plan, x: Tensor, save: bool) -> Buffers:
+def allocate(shape: StageShape, x: Tensor, save: bool) -> Buffers:
     """Without a backward pass, all layers share two slots of activations and one set of hidden ones."""
-    depth, dtype, padded, rows = plan.stage.depth, plan.dtype, plan.width.padded, x.shape[0] * x.shape[2]
-    if plan.layers.saves_hidden:
-        hidden = x.new_empty(((depth if save else 1) * plan.layers.sides, rows, padded), dtype=dtype)
+    depth, dtype, padded, rows = shape.stage.depth, shape.dtype, shape.width.padded, x.shape[0] * x.shape[2]
+    if shape.form.saves_hidden:
+        hidden = x.new_empty(((depth if save else 1) * shape.form.sides, rows, padded), dtype=dtype)
     else:
         hidden = x.new_empty((depth if save else 0, rows, ceil_div(padded, 32)), dtype=torch.int32)
     return Buffers(
-        weights=x.new_empty(((1 + save) * plan.transposes_start, padded), dtype=dtype),
+        weights=x.new_empty(((1 + save) * shape.transposes_start, padded), dtype=dtype),
         biases=x.new_empty((depth, 3, padded), dtype=torch.float32),
-        activations=x.new_empty((plan.saved_slots if save else 2, rows, padded), dtype=dtype),
+        activations=x.new_empty((shape.saved_slots if save else 2, rows, padded), dtype=dtype),
         hidden=hidden,
     )

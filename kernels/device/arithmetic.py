@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from fastdil.kernels.frames import Rows, View, load_view
+from fastdil.kernels.device.frames import Rows, View, load_view
 
 
 @triton.jit
@@ -24,7 +24,7 @@ def pick(values: tl.tuple, index: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def product(left: tl.tensor, right: tl.tensor, total: tl.tensor, TILES: tl.constexpr) -> tl.tensor:
-    """`total + left @ right`, for two operands in the sense of slots.py."""
+    """`total + left @ right`, for operands that `slots.operand` or `slots.load_operand` has prepared."""
     return tl.dot(left, right, total, input_precision=TILES.precision)
 
 
@@ -60,7 +60,7 @@ def dropout(
 
 
 class Softmax(NamedTuple):
-    """Each row's largest logit, and its sum of exp(logit - largest). Apart, they lose no digits."""
+    """Each row's largest logit, and its sum of exp(logit - largest). One log-sum-exp would lose digits."""
 
     peak: Any
     total: Any

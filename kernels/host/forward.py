@@ -1,0 +1,60 @@
+"""The launches of a stage's forward pass, in order.
+
+The slot of each layer's input, for four layers. Slot i is saved for backward, and ~i is scratch:
+
+    input of layer    0    1    2    3    the output projection
+    training          0   ~1    1   ~1    2
+    inference        ~0   ~1   ~0   ~1   ~0
+"""
+
+from fastdil.kernels.device import layers, packing
+from fastdil.kernels.host.arguments import ABSENT
+from fastdil.kernels.host.chip import Chip
+from fastdil.kernels.host.schedule import AT, Schedule
+from fastdil.kernels.host.shapes import StageShape, Tiles, projection
+
+
+class Forward(Schedule):
+    def __init__(self, shape: StageShape, tiles: Tiles, chip: Chip, save: bool) -> None:
+        super().__init__(shape, tiles, chip)
+        stage, form = shape.stage, shape.form
+        self.pack(save)
+        self.enter(
+            shape.inputs,
+            projected=AT.x if shape.inputs else ABSENT,
+            direct=ABSENT if shape.inputs else AT.x,
+            slots_ptr=AT.activations,
+            start=0,
+            bias=AT.input_bias,
+            batch=AT.input_batch,
+            SOFTMAX=stage.softmax,
+        )
+        slots = [i // 2 if save and i % 2 == 0 else ~(i % 2) for i in range(stage.depth)]
+        slots.append(shape.saved_slots - 1 if save and stage.project_out else ~(stage.depth % 2))
+        for i in range(stage.depth):
+            layer = self.layer(i, slots[i], slots[i + 1], hidden=i * form.sides if save else 0)
+            if form.saves_hidden:
+                self.add_layer_kernel(layers.hidden_fwd_kernel, form.sides, layer=layer)
+            self.add_layer_kernel(layers.layer_fwd_kernel, 1, layer=layer, SAVE=save)
+        self.leave(
+            shape.classes,
+            projected=AT.logits,
+            direct=AT.features,
+            logits=ABSENT,
+            slots_ptr=AT.activations if slots[-1] >= 0 else AT.scratch,
+            source=max(slots[-1], ~slots[-1]),
+            start=shape.classes_start,
+            bias=AT.class_bias,
+        )
+
+    def pack(self, save: bool) -> None:
+        shape, blocks = self.shape, self.shape.width.blocks
+        projected = sum(outside.blocks for outside in (shape.inputs, shape.classes) if outside)
+        self.add_packing_kernel(
+            packing.pack_kernel,
+            (blocks * (projected + shape.stage.depth * shape.form.matrices * blocks), 1, 1),
+            transposes_start=shape.transposes_start if save else 0,
+            INPUT=projection(shape.table.input, shape.inputs, self.tiles),
+            OUTPUT=projection(shape.table.output, shape.classes, self.tiles),
+            TILES=self.tiles,
+        )
