@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from fastdil.modules.stages import Refinement as Refinement
     from fastdil.modules.stages import SingleStageModel as SingleStageModel
     from fastdil.refiner import TemporalSegmentTransformer as TemporalSegmentTransformer
+    from fastdil.replay.step import TrainStep as TrainStep
     from fastdil.streaming import Stream as Stream
     from fastdil.swapping import swap as swap
 
@@ -33,6 +34,7 @@ _HOMES = {
     "SingleStageModel": "modules.stages",
     "Stream": "streaming",
     "TemporalSegmentTransformer": "refiner",
+    "TrainStep": "replay.step",
     "TruncatedMSELoss": "modules.losses",
     "swap": "swapping",
     "use_backend": "backends",

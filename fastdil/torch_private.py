@@ -10,6 +10,7 @@ from torch import Tensor
 from torch._subclasses import FakeTensor as FakeTensor
 from torch.autograd import forward_ad
 from torch.nn.modules import module as torch_module
+from torch.utils import _pytree as pytree  # noqa: F401
 
 assert_without_waiting = torch._assert_async
 count_dispatch_modes = torch._C._len_torch_dispatch_stack

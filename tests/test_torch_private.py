@@ -165,3 +165,9 @@ def test_the_guard_and_the_raw_stream_agree_with_the_public_calls():
     with torch.cuda.stream(stream := torch.cuda.Stream(last)), torch_private.CudaDeviceGuard(last):
         assert torch.cuda.current_device() == last
         assert torch_private.raw_cuda_stream(last) == stream.cuda_stream
+
+
+def test_a_tree_of_containers_is_taken_apart_and_rebuilt():
+    leaves, structure = torch_private.pytree.tree_flatten((1, [2.0, {"a": 3}]))
+    assert torch_private.pytree.tree_unflatten(leaves[::-1], structure) == (3, [2.0, {"a": 1}])
+    assert torch_private.pytree.tree_map_only(int, str, [1, 2.0]) == ["1", 2.0]

@@ -1,0 +1,1 @@
+"""`TrainStep`, and the CUDA graphs that it and `freeze` replay."""
