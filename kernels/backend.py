@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from fastdil.kernels.host import shapes
-from fastdil.spec import LossCall, StageCall, StageGradients, StageOutputs
+from fastdil.spec import Kept, LossCall, StageCall, StageGradients, StageOutputs
 
 
 @cache
@@ -35,7 +35,9 @@ def allocate_saved(call: StageCall) -> list[Tensor]:
     return list(shapes.allocate(shapes.shape_of(call), call.x, save=True))
 
 
-def stage_forward(call: StageCall, outputs: StageOutputs, saved: Sequence[Tensor]) -> None:
+def stage_forward(
+    call: StageCall, outputs: StageOutputs, saved: Sequence[Tensor], kept: Kept | None = None
+) -> None:
     _module("stage").forward(call, outputs, saved)
 
 
