@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from fastdil import functional as functional
     from fastdil.backends import use_backend as use_backend
+    from fastdil.freezing import freeze as freeze
     from fastdil.modules.layers import DilatedResidualLayer as DilatedResidualLayer
     from fastdil.modules.layers import DualDilatedLayer as DualDilatedLayer
     from fastdil.modules.losses import SegmentationLoss as SegmentationLoss
@@ -36,6 +37,7 @@ _HOMES = {
     "TemporalSegmentTransformer": "refiner",
     "TrainStep": "replay.step",
     "TruncatedMSELoss": "modules.losses",
+    "freeze": "freezing",
     "swap": "swapping",
     "use_backend": "backends",
 }

@@ -110,7 +110,7 @@ def _read_causal(model: Any) -> list[Reading]:
                 "hooks, and make pruning and parametrisations permanent."
             )
         spec = reading.spec
-        if not spec.causal and spec.kernel_size > 1:
+        if not isinstance(spec, Stage) or (not spec.causal and spec.kernel_size > 1):
             raise ValueError(
                 "Stream needs a causal model, but this one reads later frames: build it with causal=True"
             )

@@ -123,3 +123,8 @@ CudaDeviceGuard = torch.cuda._DeviceGuard  # `torch.cuda.device`, less its parsi
 def raw_cuda_stream(device_index: int) -> int:
     """The current stream's handle. Only a CUDA build has this name."""
     return torch._C._cuda_getCurrentRawStream(device_index)
+
+
+def metadata_of(state_dict: Any, prefix: str) -> dict[str, Any]:
+    """The entry that a `state_dict` keeps, beside its keys, for the module whose keys start with `prefix`."""
+    return getattr(state_dict, "_metadata", {}).get(prefix.removesuffix("."), {})

@@ -171,3 +171,8 @@ def test_a_tree_of_containers_is_taken_apart_and_rebuilt():
     leaves, structure = torch_private.pytree.tree_flatten((1, [2.0, {"a": 3}]))
     assert torch_private.pytree.tree_unflatten(leaves[::-1], structure) == (3, [2.0, {"a": 1}])
     assert torch_private.pytree.tree_map_only(int, str, [1, 2.0]) == ["1", 2.0]
+
+
+def test_a_state_dict_has_metadata_for_each_module():
+    state = torch.nn.Sequential(torch.nn.BatchNorm1d(1)).state_dict()
+    assert [torch_private.metadata_of(state, prefix)["version"] for prefix in ("", "0.")] == [1, 2]

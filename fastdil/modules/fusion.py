@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from itertools import product
 from typing import Any, NamedTuple
 
 import torch
@@ -9,20 +10,45 @@ from torch import Tensor, nn
 
 from fastdil import checks, functional
 from fastdil.checks import Lengths
-from fastdil.modules.reading import LayerParts, Reading, StageParts, are_untouched, read_stage
+from fastdil.modules.reading import LayerParts, Reading, StageParts, are_untouched, linked, read_stage
+from fastdil.modules.settings import ModuleWithSettings
 from fastdil.modules.snapshot import Snapshot
 from fastdil.padding import apply_padding, clear_padding
-from fastdil.spec import StageOutputs
+from fastdil.prepared import PreparedStage
+from fastdil.spec import AnyStage, StageOutputs
 
-Runner = Callable[..., StageOutputs]  # takes (x, mask=, lengths=)
+Runner = Callable[..., StageOutputs]  # takes (x, mask=, lengths=), and for ASFormer's decoders context=
+
+
+class FusedRunner:
+    def __init__(self, spec: AnyStage, parameters: list[Tensor]) -> None:
+        self.spec, self.parameters = spec, parameters
+
+    def __call__(
+        self, x: Tensor, mask: Tensor | None, lengths: Lengths | None, context: Tensor | None = None
+    ) -> StageOutputs:
+        return functional.stage(x, self.spec, self.parameters, mask, lengths=lengths, context=context)
+
+
+class _PreparedRunner(PreparedStage):
+    def __call__(
+        self, x: Tensor, mask: Tensor | None, lengths: Lengths | None, context: Tensor | None = None
+    ) -> StageOutputs:
+        checks.check_sequences("x", x, "B,D,T")
+        return super().__call__(x, *checks.checked_padding(x, mask, lengths), context)
 
 
 class _Memo(NamedTuple):
-    snapshot: Snapshot
+    snapshot: Snapshot | None  # None for a module that never changes
     runners: dict[tuple[bool, bool], Runner]  # by `softmax` and `return_features`
 
+    def holds(self) -> bool:
+        return self.snapshot is None or (
+            self.snapshot.has_same_parts() and self.snapshot.has_same_attributes()
+        )
 
-class FusedModule(nn.Module):
+
+class FusedModule(ModuleWithSettings):
     """Layers between optional projections. A subclass says in `parts` what it is made of."""
 
     # A slot, unlike an attribute, stays out of pickles, copies and DataParallel's replicas.
@@ -46,7 +72,7 @@ class FusedModule(nn.Module):
         """
         compiling, key = torch.compiler.is_compiling(), (softmax, return_features)
         memo = None if compiling else getattr(self, "_memo", None)
-        if memo is not None and not (memo.snapshot.has_same_parts() and memo.snapshot.has_same_attributes()):
+        if memo is not None and not memo.holds():
             memo = self._memo = None
         if memo is not None and key in memo.runners:
             return memo.runners[key]
@@ -58,8 +84,15 @@ class FusedModule(nn.Module):
             memo.runners[key] = runner
         return runner
 
+    def prepare(self) -> None:
+        """For inference, on a module that nobody will change: its weights are prepared once, and kept."""
+        if (reading := self.read()) is not None:
+            keys = product((False, True) if reading.spec.project_in else (False,), (False, True))
+            runners = {key: _PreparedRunner(*linked(reading, *key)) for key in keys}
+            self._memo = _Memo(None, dict(runners))
+
     def call_parts(
-        self, x: Tensor, mask: Tensor | None, lengths: Lengths | None, softmax: bool
+        self, x: Tensor, mask: Tensor | None, lengths: Lengths | None, softmax: bool, context: Any = None
     ) -> StageOutputs:
         """Calls the projections, and runs the layers one at a time."""
         layers, conv_in, conv_out = self.parts()
@@ -69,12 +102,16 @@ class FusedModule(nn.Module):
             x = probabilities(x, mask, lengths) if softmax else clear_padding(x, lengths)
             x = clear_padding(conv_in(x), lengths)
         for layer in layers:
-            if isinstance(layer, LayerParts):
-                runner: Any = _fuse_or_fall_back(read_stage([layer]), partial(_call_layer, layer))
-                x = runner(x, mask=mask, lengths=lengths).features
-            else:
-                x = call_with_padding(layer, x, mask, lengths)
+            x = self.call_layer(layer, x, mask, lengths, context)
         return StageOutputs(None if conv_out is None else apply_padding(conv_out(x), frame_mask, lengths), x)
+
+    def call_layer(
+        self, layer: Any, x: Tensor, mask: Tensor | None, lengths: Tensor | None, context: Tensor | None
+    ) -> Any:
+        if not isinstance(layer, LayerParts):
+            return call_with_padding(layer, x, mask, lengths)
+        runner = _fuse_or_fall_back(read_stage([layer]), partial(_call_layer, layer))
+        return runner(x, mask=mask, lengths=lengths).features
 
 
 class LayerModule(FusedModule):
@@ -87,17 +124,21 @@ class LayerModule(FusedModule):
         return StageParts([self.layer_parts()])
 
     def forward(self, x: Tensor, mask: Tensor | None = None, *, lengths: Lengths | None = None) -> Tensor:
-        y: Any = self.runner()(x, mask=mask, lengths=lengths).features
-        return functional.in_layout_of(x, y) if y.shape == x.shape else y
+        return in_layout_of(x, self.runner()(x, mask=mask, lengths=lengths).features)
+
+    def settings(self) -> dict[str, Any]:
+        return self.layer_parts().settings()
+
+
+def in_layout_of(x: Tensor, y: Any) -> Tensor:
+    """A layer's result `y`. Replaced parts may have given it another shape than its input's."""
+    return functional.in_layout_of(x, y) if y.shape == x.shape else y
 
 
 def _fuse_or_fall_back(
     reading: Reading | None, fall_back: Runner, softmax: bool = False, return_features: bool = False
 ) -> Runner:
-    if reading is None:
-        return fall_back
-    spec = reading.spec._replace(softmax=softmax, return_features=return_features)
-    return partial(functional.stage, spec=spec, parameters=reading.parameters)
+    return fall_back if reading is None else FusedRunner(*linked(reading, softmax, return_features))
 
 
 def _call_layer(parts: LayerParts, x: Tensor, mask: Tensor | None, lengths: Tensor | None) -> StageOutputs:
@@ -118,8 +159,9 @@ def probabilities(logits: Tensor, mask: Tensor | None, lengths: Lengths | None) 
     return apply_padding(logits.softmax(1), *checks.checked_padding(logits, mask, lengths))
 
 
-def call_with_padding(module: nn.Module, x: Tensor, mask: Tensor | None, lengths: Lengths | None) -> Any:
+def call_with_padding(
+    module: nn.Module, x: Tensor, mask: Tensor | None, lengths: Lengths | None, *more_inputs: Any
+) -> Any:
     """Passes on only what was given, so that a user's own layer or stage need not take the rest."""
-    if lengths is not None:
-        return module(x, lengths=lengths)
-    return module(x) if mask is None else module(x, mask)
+    inputs = (x, *more_inputs) if mask is None else (x, *more_inputs, mask)
+    return module(*inputs) if lengths is None else module(*inputs, lengths=lengths)

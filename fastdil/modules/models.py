@@ -12,6 +12,7 @@ from fastdil import checks
 from fastdil.checks import Lengths
 from fastdil.modules.fusion import Runner, call_with_padding, probabilities
 from fastdil.modules.reading import are_untouched
+from fastdil.modules.settings import ModuleWithSettings, merged, settings_of
 from fastdil.modules.stages import Prediction_Generation, Refinement, SingleStageModel, StageModule
 
 
@@ -25,8 +26,8 @@ class StageOptions(TypedDict, total=False):
     max_dilation: int | None
 
 
-class MultiStageModule(nn.Module):
-    """What both models share: (B,D,T) in; logits (S,B,K,T) out, and on request features (B,C,T)."""
+class MultiStageModule(ModuleWithSettings):
+    """What all models share: (B,D,T) in; logits (S,B,K,T) out, and on request features (B,C,T)."""
 
     def __init__(self, pass_features: bool, return_features: bool) -> None:
         super().__init__()
@@ -46,10 +47,20 @@ class MultiStageModule(nn.Module):
         wanted = self.return_features if return_features is None else return_features
         checks.check_sequences("x", x, "B,D,T")
         _, lengths = checks.checked_padding(x, mask, lengths)  # uploads the lengths once
-        runners = stage_runners(self.all_stages(), self.pass_features, wanted)
-        outputs, features = chain(runners, x, mask, lengths, self.pass_features)
+        outputs, features = self.run_stages(x, mask, lengths, wanted)
         logits = torch.stack(outputs)
         return (logits, features) if wanted else logits
+
+    def run_stages(
+        self, x: Tensor, mask: Tensor | None, lengths: Tensor | None, return_features: bool
+    ) -> tuple[list[Tensor], Any]:
+        runners = stage_runners(self.all_stages(), self.pass_features, return_features)
+        return chain(runners, x, mask, lengths, self.pass_features)
+
+    def settings(self) -> dict[str, Any]:
+        return merged(
+            map(settings_of, self.all_stages()), "causal", "dual_form", "max_dilation", "window_form"
+        )
 
 
 def links(count: int, pass_features: bool, return_features: bool) -> list[tuple[bool, bool]]:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from fastdil import torch_private
-from fastdil.spec import Conv, Stage, anchor, parameter_table
+from fastdil.spec import AnyStage, Stage, anchor, parameter_table
 
 
 class LayerParts(NamedTuple):
@@ -17,6 +17,13 @@ class LayerParts(NamedTuple):
     dilated: Sequence[Any]
     mix: Any
     dropout: Any
+
+    def settings(self) -> dict[str, Any]:
+        dilations = [int(conv.dilation[0]) for conv in self.dilated]
+        if self.form == "residual":
+            return {"causal": bool(self.causal), "dilation": dilations[0]}
+        sides = {"dilation_1": dilations[0], "dilation_2": dilations[1]}
+        return {"causal": bool(self.causal), "dual_form": str(self.form), **sides}
 
 
 class StageParts(NamedTuple):
@@ -32,6 +39,13 @@ class Reading(NamedTuple):
 
     spec: Any
     parameters: list[Tensor]
+
+
+def linked(reading: Reading, softmax: bool, return_features: bool) -> Reading:
+    """The same stage at its place in a chain."""
+    return Reading(
+        reading.spec._replace(softmax=softmax, return_features=return_features), reading.parameters
+    )
 
 
 def are_untouched(modules: Iterable[Any], kind: type) -> bool:
@@ -58,19 +72,15 @@ def read_stage(layers: Sequence[LayerParts], conv_in: Any = None, conv_out: Any 
         return None
     form, causal, dilated, _, _ = layers[0]
     convs = [conv for layer in layers for conv in (*layer.dilated, layer.mix)]
-    convs = [*([] if conv_in is None else [conv_in]), *convs, *([] if conv_out is None else [conv_out])]
     rates = dropout_rates([layer.dropout for layer in layers])
     alike = all(layer.form == form and layer.causal == causal for layer in layers)
     if rates is None or not (alike and are_untouched(convs, nn.Conv1d)):
         return None
     dilations = tuple([conv.dilation[0] for layer in layers for conv in layer.dilated])
-    ends = {"project_in": conv_in is not None, "project_out": conv_out is not None}
-    spec = Stage(form, dilations, rates, dilated[0].kernel_size[0], causal, **ends)
-    if spec.kernel_size % 2 == 0 and not causal:
+    size = dilated[0].kernel_size[0]
+    if size % 2 == 0 and not causal:
         return None
-    table = parameter_table(spec, convs[0].in_channels, dilated[0].out_channels, convs[-1].out_channels)
-    parameters = read_convolutions(convs, table.convs, causal)
-    return None if parameters is None else Reading(spec, parameters)
+    return read_convolutions(Stage(form, dilations, rates, size, causal), convs, conv_in, conv_out, causal)
 
 
 def dropout_rates(dropouts: Sequence[Any]) -> tuple[float, ...] | None:
@@ -79,10 +89,18 @@ def dropout_rates(dropouts: Sequence[Any]) -> tuple[float, ...] | None:
     return tuple([dropout.p if dropout.training else 0.0 for dropout in dropouts])
 
 
-def read_convolutions(convs: Sequence[Any], rows: Sequence[Conv], causal: bool) -> list[Tensor] | None:
-    """The parameters, or None unless each is an ordinary convolution that fits its row of the table."""
+def read_convolutions(
+    spec: AnyStage, layer_convs: Sequence[Any], conv_in: Any, conv_out: Any, causal: bool
+) -> Reading | None:
+    """Adds the projections to `spec`. None unless each convolution fits its row of the parameter table."""
+    first, last = [] if conv_in is None else [conv_in], [] if conv_out is None else [conv_out]
+    if not are_untouched(first + last, nn.Conv1d):
+        return None
+    convs = [*first, *layer_convs, *last]
+    spec = spec._replace(project_in=conv_in is not None, project_out=conv_out is not None)
+    table = parameter_table(spec, convs[0].in_channels, convs[0].out_channels, convs[-1].out_channels)
     parameters = []
-    for conv, row in zip(convs, rows, strict=True):
+    for conv, row in zip(convs, table.convs, strict=True):
         bias = conv.bias
         if (
             bias is None
@@ -93,4 +111,4 @@ def read_convolutions(convs: Sequence[Any], rows: Sequence[Conv], causal: bool) 
         ):
             return None
         parameters += [conv.weight, bias]
-    return parameters
+    return Reading(spec, parameters)

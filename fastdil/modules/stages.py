@@ -9,6 +9,7 @@ from fastdil.checks import Lengths
 from fastdil.modules.fusion import FusedModule
 from fastdil.modules.layers import DilatedResidualLayer, DualDilatedLayer, dilated_conv
 from fastdil.modules.reading import LayerParts, StageParts
+from fastdil.modules.settings import merged, settings_of
 from fastdil.spec import DUAL_FORMS
 
 
@@ -37,6 +38,17 @@ class StageModule(FusedModule):
         wanted = self.return_features if return_features is None else return_features
         logits, features = self.runner(return_features=wanted)(x, mask=mask, lengths=lengths)
         return (logits, features) if wanted else logits
+
+    def settings(self) -> dict[str, Any]:
+        layers = [
+            one.settings() if isinstance(one, LayerParts) else settings_of(one) for one in self.parts().layers
+        ]
+        rising = [layer.get("dilation") or layer.get("dilation_2") for layer in layers]
+        if None in rising:
+            return {}
+        # A `max_dilation` that the stage is too shallow to reach changes nothing.
+        restarts = rising != doubling_dilations(len(rising), None)
+        return merged(layers, "causal", "dual_form") | {"max_dilation": max(rising) if restarts else None}
 
 
 class SingleStageModel(StageModule):

@@ -1,0 +1,46 @@
+"""A snapshot of a model for inference."""
+
+from copy import deepcopy
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fastdil.modules.fusion import FusedModule
+
+
+def freeze(model: nn.Module) -> "Frozen":
+    """A function that returns what `model.eval()` does now. Later edits of `model` do not reach it.
+
+    Each of fastdil's stages in `model` prepares its weights once, at its first call.
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
+    with torch.inference_mode(False):
+        # Pruning leaves a weight with a history, which `deepcopy` refuses.
+        derived = {
+            id(value): value.detach().clone()
+            for module in model.modules()
+            for value in vars(module).values()
+            if isinstance(value, Tensor) and not value.is_leaf
+        }
+        return Frozen(deepcopy(model, derived))
+
+
+class Frozen:
+    """What `freeze` returns. It takes the model's arguments, serves any number of threads, and pickles."""
+
+    def __init__(self, model: nn.Module) -> None:
+        """Takes over `model`, which nobody else may hold."""
+        self._model = model
+        model.eval()
+        model.requires_grad_(False)
+        for module in model.modules():
+            if isinstance(module, FusedModule):
+                module.prepare()
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._model(*args, **kwargs)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Frozen, (self._model,)

@@ -1,0 +1,60 @@
+"""What the keys of a `state_dict` cannot show, such as `causal=True`, travels in its metadata."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from torch import nn
+
+from fastdil import torch_private
+
+_ENTRY = "fastdil"
+_BUILT_WITH = "but this model was built with"
+
+
+class ModuleWithSettings(nn.Module):
+    """Records `settings()` in its `state_dict`, and refuses a strict load of one that has others."""
+
+    def settings(self) -> dict[str, Any]:
+        """Constructor keywords that change results but no key or shape, as Python's own plain values."""
+        return {}
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, *args: Any, **kwargs: Any) -> None:
+        super()._save_to_state_dict(destination, prefix, *args, **kwargs)
+        if settings := settings_of(self):
+            torch_private.metadata_of(destination, prefix)[_ENTRY] = settings
+
+    def _load_from_state_dict(  # type: ignore[override]
+        self,
+        state_dict: Any,
+        prefix: str,
+        metadata: dict[str, Any],
+        strict: bool,
+        missing: list[str],
+        unexpected: list[str],
+        errors: list[str],
+    ) -> None:
+        super()._load_from_state_dict(state_dict, prefix, metadata, strict, missing, unexpected, errors)
+        saved, own = metadata.get(_ENTRY, {}), settings_of(self)
+        # torch never tells a module that a load is not strict. Only then does it let unexpected keys pass.
+        if not any(_BUILT_WITH in key for key in unexpected):  # the outermost difference explains the rest
+            unexpected += [
+                f"{prefix}{name}={value!r}, {_BUILT_WITH} {name}={own[name]!r}"
+                for name, value in saved.items()
+                if own.get(name, value) != value
+            ]
+
+
+def settings_of(module: Any) -> dict[str, Any]:
+    """Empty for anyone else's module, and for one whose parts a user has removed."""
+    try:
+        return module.settings() if isinstance(module, ModuleWithSettings) else {}
+    except (AttributeError, TypeError, ValueError):
+        return {}
+
+
+def merged(settings: Iterable[dict[str, Any]], *names: str) -> dict[str, Any]:
+    """For each of `names` that occurs, its first value that is not None."""
+    result: dict[str, Any] = {}
+    for own in settings:
+        result |= {name: own[name] for name in names if name in own and result.get(name) is None}
+    return result
