@@ -7,7 +7,7 @@ from typing import Any
 
 # Without `out` or `inplace`, these change no tensor.
 _PURE = frozenset(
-    {"conv1d", "softmax", "pad", "cat", "stack", "zeros", "new_zeros", "clone"}
+    {"conv1d", "softmax", "pad", "cat", "stack", "zeros", "new_zeros", "clone", "copy", "deepcopy"}
     | {"add", "sub", "mul", "floordiv", "invert", "eq", "ne", "lt", "le", "gt", "ge"}
     | {"narrow", "unsqueeze", "view", "reshape", "expand", "repeat", "transpose", "permute", "contiguous"}
     | {"to", "cuda", "float", "type_as", "detach", "size", "getattr", "getitem"}

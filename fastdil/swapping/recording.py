@@ -15,6 +15,7 @@ from fastdil.swapping.standins import Symbol, Untraceable, is_constant
 
 _FIELDS = ("shape", "device", "dtype", "T", "mT", "data", "values", "indices")
 _KEEP_RANK = ("cat", "conv1d", "relu", "dropout", "softmax", "pad", "contiguous", "clone", "transpose")
+_COPIES = ("copy", "deepcopy")
 _RETURN_NOTHING = ("backward", "retain_grad", "record_stream")
 _MOST_CALLS = 100_000
 
@@ -49,7 +50,8 @@ class Recorder:
         call = Node(index, name, function, operand(args), operand(kwargs or {}), self.owners[-1])
         self.calls.append(call)
         self._infer_rank(call)
-        if name.startswith("_") or name in _RETURN_NOTHING or self._may_index_a_tuple(call):
+        copies_none = name in _COPIES and call.args[0] in self.may_be_none
+        if name.startswith("_") or name in _RETURN_NOTHING or copies_none or self._may_index_a_tuple(call):
             self.may_be_none.add(call)
         return Symbol(self, call)
 
@@ -106,7 +108,7 @@ class Recorder:
             self._ranks.clear()  # such as unsqueeze_
         elif not known or known[0] is None:
             return
-        elif call.name in _KEEP_RANK or (call.name == "getitem" and _only_slices(call.args[1])):
+        elif call.name in _KEEP_RANK + _COPIES or (call.name == "getitem" and _only_slices(call.args[1])):
             self._ranks[call] = known[0]
         elif call.name == "unsqueeze":
             self._ranks[call] = known[0] + 1

@@ -10,7 +10,7 @@ from fastdil.swapping.guards import Guards
 from fastdil.swapping.program import Node, measured
 
 _COMPARISONS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
-_KEEP_SHAPE = ("relu", "relu_", "dropout", "softmax", "contiguous", "clone")
+_KEEP_SHAPE = ("relu", "relu_", "dropout", "softmax", "contiguous", "clone", "copy", "deepcopy")
 _BROADCAST = ("add", "mul", "iadd", "imul")
 
 

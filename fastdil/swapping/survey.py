@@ -9,8 +9,12 @@ from typing import Any
 import torch
 from torch import nn
 
+from fastdil import backends
+from fastdil.spec import KERNEL_DTYPES
+from fastdil.swapping import asformer
 from fastdil.swapping.attachment import attach
 from fastdil.swapping.marker import runs_class_forward
+from fastdil.swapping.program import Node
 from fastdil.swapping.report import Report, counted
 from fastdil.swapping.stacks import Fusion, Stack
 from fastdil.swapping.variants import Analysis, analyse, example_tensor
@@ -39,18 +43,21 @@ class _Survey:
     def __init__(self) -> None:
         self.names: dict[int, str] = {}
         self.convs: dict[int, list[nn.Module]] = {}  # the 1-D convolutions in and below each module
+        self.holders: dict[int, list[int]] = {}  # by the id of a parameter, which several may share
         self.outcomes: list[tuple[nn.Module, Fusion | str]] = []  # children before their parents
 
     def visit(self, module: nn.Module, name: str) -> list[nn.Module]:
         if id(module) in self.names:
             return self.convs[id(module)]
         self.names[id(module)], self.convs[id(module)] = name or type(module).__name__, []
-        if type(module).__module__.startswith("fastdil.modules."):
+        if type(module).__module__.startswith("fastdil."):
             self.outcomes.append((module, "is fastdil's own, and fused already"))
             return []
         if isinstance(module, torch.jit.ScriptModule):
             self.outcomes.append((module, "is TorchScript; swap before scripting"))
             return []
+        for parameter in module.parameters(recurse=False):
+            self.holders.setdefault(id(parameter), []).append(id(module))
         below = [
             conv
             for key, child in _children(module)
@@ -63,37 +70,54 @@ class _Survey:
         return convs
 
     def report(self) -> Report:
-        fused: set[tuple[int, int]] = set()
+        found: set[tuple[int, int]] = set()
         stacks = []
         for _, outcome in reversed(self.outcomes):
             for stack in outcome.stacks if isinstance(outcome, Fusion) else ():
-                convs = [layer.dilated[0] for layer in stack.layers]
-                keys = {(id(conv.node.owner), id(conv.weight.example)) for conv in convs}
-                if not keys <= fused:
-                    fused |= keys
+                if not self._layer_keys(stack) <= found:
+                    found |= self._layer_keys(stack)
                     stacks.append(stack)
         covered = {
-            id(conv.node.owner) for stack in stacks for layer in stack.layers for conv in layer.dilated
+            self._holder(conv.node) for one in stacks for layer in one.layers for conv in layer.dilated
         }
         order = {key: place for place, key in enumerate(self.names)}
-        stacks.sort(key=lambda stack: order.get(id(stack.layers[0].dilated[0].node.owner), 0))
+        stacks.sort(key=lambda stack: order.get(self._holder(stack.layers[0].dilated[0].node), 0))
         untraced = [
             (self.names[id(module)], f"forward {outcome}" if self.convs[id(module)] else f"it {outcome}")
             for module, outcome in self.outcomes
             if isinstance(outcome, str)
             and (not self.convs[id(module)] or any(id(conv) in covered for conv in self.convs[id(module)]))
         ]
-        described = tuple((self._place(stack), _describe(stack)) for stack in stacks)
-        return Report(len(fused), described, tuple(self._near_misses(covered)), tuple(untraced))
+        fused = [stack for stack in stacks if _refusal(stack) is None]
+        return Report(
+            fused_layers=len({key for stack in fused for key in self._layer_keys(stack)}),
+            stacks=tuple((self._place(stack), _describe(stack)) for stack in fused),
+            near_misses=tuple(self._near_misses(covered)),
+            untraced=tuple(untraced),
+            without_kernels=tuple((self._place(one), reason) for one in stacks if (reason := _refusal(one))),
+        )
+
+    def _holder(self, call: Node) -> int:
+        """The module with a convolution's weight, which need not be the one that was called."""
+        weight = call.args[1] if len(call.args) > 1 else call.kwargs["weight"]
+        holders = self.holders.get(id(weight.example), [id(call.owner)])
+        return id(call.owner) if id(call.owner) in holders else holders[0]
+
+    def _layer_keys(self, stack: Stack) -> set[tuple[int, int]]:
+        convs = [layer.dilated[0] for layer in stack.layers]
+        return {(self._holder(conv.node), id(conv.weight.example)) for conv in convs}
 
     def _near_misses(self, covered: set[int]) -> Iterator[tuple[str, str]]:
         """Each wide convolution that is in no stack, with the reason found closest to it."""
         reasons: dict[int, str] = {}
+        for module, _ in self.outcomes:
+            if kind := asformer.class_to_import(module):  # a parent's replaces its children's
+                reasons |= {id(conv): asformer.reason_for(kind) for conv in self.convs[id(module)]}
         for module, outcome in self.outcomes:
             if isinstance(outcome, Fusion):
                 for call, reason in outcome.misses.items():
                     if call.name == "conv1d":
-                        reasons.setdefault(id(call.owner), reason)
+                        reasons.setdefault(self._holder(call), reason)
             else:
                 for conv in self.convs[id(module)]:
                     reasons.setdefault(id(conv), f"{self.names[id(module)]}.forward {outcome}")
@@ -106,8 +130,18 @@ class _Survey:
     def _place(self, stack: Stack) -> str:
         """From the first layer's dilated convolution to the last one's."""
         ends = (stack.layers[0], stack.layers[-1])
-        names = [self.names.get(id(layer.dilated[0].node.owner), "?") for layer in ends]
+        names = [self.names.get(self._holder(layer.dilated[0].node), "?") for layer in ends]
         return " to ".join(dict.fromkeys(names))
+
+
+def _refusal(stack: Stack) -> str | None:
+    """Why no kernel runs where the stack's weights are. On the meta device, they are nowhere yet."""
+    device = stack.layers[0].mix.weight.example.device
+    if device.type == "meta":
+        return None
+    name = "triton" if device.type == "cuda" else "cpu"
+    reason = backends.load(name).refusal(device)
+    return reason and f"the {name!r} back end cannot serve {device}: {reason}"
 
 
 def _children(module: nn.Module) -> Iterator[tuple[str, nn.Module]]:
@@ -156,7 +190,7 @@ def _guessed_calls(module: nn.Module) -> Iterator[tuple[tuple[Any, ...], dict[st
 
 
 def _describe(stack: Stack) -> str:
-    kind = stack.layers[0].kind
+    kind, dtype = stack.layers[0].kind, stack.layers[0].mix.weight.example.dtype
     parts = {
         counted(len(stack.layers), _FORMS[kind.form]): True,
         f"kernel size {kind.kernel_size}": kind.kernel_size != 3,
@@ -166,5 +200,6 @@ def _describe(stack: Stack) -> str:
         "softmax": stack.softmax,
         "input projection": stack.project_in,
         "output projection": stack.project_out,
+        f"but in plain PyTorch while it is {dtype}": dtype not in KERNEL_DTYPES,
     }
     return ", ".join(part for part, present in parts.items() if present)

@@ -3,6 +3,7 @@
 The code can reach no real object, so a trace has no side effect, and the guards miss nothing that it read.
 """
 
+import copy
 from types import BuiltinFunctionType, FunctionType
 from typing import Any
 
@@ -84,6 +85,12 @@ class Tracer:
             return value(*args, **kwargs)
         if is_tensor_function(value):
             return self.recorder.record(value.__name__, value, args, kwargs)
+        if (
+            (value is copy.copy or value is copy.deepcopy)
+            and list(map(type, args)) == [Symbol]
+            and not kwargs
+        ):
+            return self.recorder.record(value.__name__, value, args)
         if isinstance(value, FunctionType):
             return self._call_function(callee, args, kwargs)
         if isinstance(value, BuiltinFunctionType | type) and value.__module__ in _PURE_LIBRARIES:
@@ -95,13 +102,13 @@ class Tracer:
 
     def _call_function(self, callee: StandIn, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         code = callee._swap_value.__code__
-        copy, tests = sandboxed(self.reader, callee, args), bytecode.identity_tests(code)
+        function, tests = sandboxed(self.reader, callee, args), bytecode.identity_tests(code)
         self._identity_tests.add(tests)
         for name, value in (*zip(code.co_varnames[: code.co_argcount], args, strict=False), *kwargs.items()):
             is_tested_symbol = name in tests.parameters and type(value) is Symbol
             if is_tested_symbol and value._swap_node in self.recorder.may_be_none:
                 raise Untraceable(_TESTS_FOR_NONE)
-        return copy(*args, **kwargs)
+        return function(*args, **kwargs)
 
     def _call_module(self, callee: StandIn, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         module, source = callee._swap_value, callee._swap_source

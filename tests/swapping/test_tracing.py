@@ -1,5 +1,6 @@
 """Tracing has no side effect, and what a `forward` does in Python still happens on every call."""
 
+import copy
 import random
 
 import pytest
@@ -178,6 +179,11 @@ def checks_an_attribute(s, x):
     return out if s.weights is None else out * 2
 
 
+def checks_a_copy(s, x):
+    out, weights = attend(s, x)
+    return doubled_if(out, copy.copy(weights))
+
+
 def looks_with_a_default(s, x):
     out, weights = attend(s, x)
     return out * getattr(weights, "T", 2)
@@ -196,7 +202,7 @@ def with_attention(forward):
     "forward",
     [
         *(checks_a_local, checks_an_item, checks_in_a_helper, checks_in_a_generator, checks_an_attribute),
-        *(looks_with_a_default, keeps_a_flag),
+        *(checks_a_copy, looks_with_a_default, keeps_a_flag),
     ],
     ids=lambda forward: forward.__name__,
 )
@@ -210,6 +216,38 @@ def test_an_optional_argument_is_no_obstacle_beside_a_result_that_is_none():
     twins = with_attention(lambda s, x, mask=None: attend(s, x, mask)[0])
     assert twins.compare(frames()) == [2]
     assert twins.compare(frames(), frame_mask()) == [2]
+
+
+def test_an_optional_argument_is_read_rightly_beside_another_variable():
+    def forward(s, x, mask=None):
+        out = attend(s, x)[0]
+        return out * (1 if mask is None else mask.mean())
+
+    twins = with_attention(forward)
+    assert twins.compare(frames()) == twins.compare(frames(), frame_mask()) == [2]
+
+
+@pytest.mark.parametrize("reduce", ["all", "any", "tuple"])
+def test_a_builtin_over_a_generator_is_no_obstacle(reduce):
+    namespace = {"Net": Net}
+    exec(
+        f"def forward(s, x):\n assert {reduce}(a.reach for a in s.layers)\n return Net.forward(s, x)",
+        namespace,
+    )
+    assert Twins(written(Net, namespace["forward"])).compare(frames()) == [3]
+
+
+@pytest.mark.parametrize("duplicate", [copy.copy, copy.deepcopy])
+def test_a_copy_of_a_tensor_splits_no_stack_and_passes_no_gradient(duplicate):
+    def forward(s, x, mask):
+        return Net.forward(s, x, duplicate(mask)) + duplicate(x).sum()
+
+    assert Twins(written(Net, forward)).compare(frames(), frame_mask()) == [3]
+
+
+def test_a_copied_residual_keeps_its_cut_in_the_gradient():
+    twins = Twins(written(Layer, lambda s, x: copy.copy(x) + s.update(x)))
+    assert twins.compare(frames(WIDTH)) == []
 
 
 def test_children_of_an_untraceable_parent_are_fused():
