@@ -8,11 +8,11 @@ from pathlib import Path
 
 import torch
 
-from bench.cases import select
+from bench.cases import matches, select
 from bench.chart import draw_chart
 from bench.machine import describe_machine
 from bench.options import build_parser, settings_from
-from bench.results import Report
+from bench.results import SAVED, Report
 from bench.table import print_report, summary
 from bench.workers import compile_all, measure_all
 
@@ -25,6 +25,20 @@ def present(report: Report, json_path: Path) -> int:
     return 0 if all(result.sound for result in report.results) else 1
 
 
+def show(paths: Sequence[Path], patterns: tuple[str, ...]) -> int:
+    """Prints earlier runs and draws their charts. With no path, prints the saved ones."""
+    status = 0
+    for path in paths or sorted(SAVED.glob("*.json")):
+        report = Report.load(path)
+        report.results = [result for result in report.results if matches(result.label, patterns)]
+        if paths:
+            status |= present(report, path)
+        else:
+            print_report(report)
+            print()
+    return status
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     start = time.perf_counter()
 
@@ -33,18 +47,19 @@ def main(argv: Sequence[str] | None = None) -> int:
 
     parser = build_parser()
     arguments = parser.parse_args(argv)
-    for path in filter(None, [arguments.show, *arguments.checkpoint]):
+    for path in (*(arguments.show or ()), *arguments.checkpoint):
         if not path.is_file():
             parser.error(f"there is no file {path}")
     if arguments.resume and not arguments.out:
         parser.error("--resume needs --out, the JSON to go on with")
     if arguments.out and arguments.out.suffix != ".json":
         parser.error(f"--out must name a .json file, got {arguments.out}")
-    if arguments.show:
-        return present(Report.load(arguments.show), arguments.show)
     settings = settings_from(arguments)
     try:
+        if arguments.show is not None:
+            return show(arguments.show, settings.patterns)
         cases = select(settings)
+        earlier = Report.load(arguments.out) if arguments.out and arguments.out.exists() else Report({})
     except ValueError as error:
         parser.error(str(error))
     if not cases:
@@ -58,14 +73,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     out = arguments.out or Path(
         "results", f"{'+'.join(settings.suites)}-{time.strftime('%Y%m%d-%H%M%S')}.json"
     )
-    report = Report(describe_machine(settings))
-    if arguments.resume and out.exists():
-        earlier = Report.load(out)
-        if earlier.machine != report.machine:
-            parser.error(f"{out} was measured with other hardware, versions or settings")
-        report.results = [result for result in earlier.results if result.sound or result.label not in cases]
-    done = {result.label for result in report.results}
-    pending = [case for label, case in cases.items() if label not in done]
+    stored = earlier.continued_on(describe_machine(settings))
+    done = [one for one in stored.results if one.label in cases and one.sound and not one.measured_with]
+    report = Report(stored.machine, done if arguments.resume else [])
+    pending = [case for case in cases.values() if all(case.label != one.label for one in report.results)]
 
     jobs = arguments.jobs
     if jobs is None:
@@ -78,8 +89,9 @@ def main(argv: Sequence[str] | None = None) -> int:
 
     out.parent.mkdir(parents=True, exist_ok=True)
     for count, result in enumerate(measure_all(pending, settings), 1):
-        report.results.append(result)
-        report.save(out)
+        report.put(result)
+        stored.put(result)
+        stored.save(out)
         progress(summary(result))
         if time.perf_counter() - start > arguments.limit and count < len(pending):
             progress(f"out of time with {len(pending) - count} cases left: --resume runs them")

@@ -54,7 +54,6 @@ class Case:
     plain: Callable[[], nn.Module]
     fused: Mapping[str, Callable[[nn.Module], nn.Module]]  # each is given its own copy of the plain module
     peers: tuple[str, ...] = PEERS
-    target: float | None = None  # the speed-up over the best peer that is aimed for
     dtype: str | None = None  # these two override the settings
     threads: int | None = None
     environment: Mapping[str, str] = field(default_factory=dict)  # set before torch is imported

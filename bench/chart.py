@@ -1,6 +1,6 @@
 """Draws a report: one row for each case, one mark for each contestant."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from textwrap import fill
 from typing import Any
@@ -27,6 +27,14 @@ OTHER_MARK = ("#56B4E9", "*")
 MOST_SHARE = 2.0  # a few frames need next to no memory in eager, and would squash every other row
 
 Row = tuple[Result, bool]  # a case, and whether these are its graphed contestants
+Value = Callable[[Result, Entry], float | None]
+PANELS: dict[str, Value] = {
+    "Peak memory\nas a share of eager's": lambda _, e: e.peak_share and min(e.peak_share, MOST_SHARE),
+    "Saved for backward\nas a share of eager's": lambda _, e: (
+        e.saved_share and min(e.saved_share, MOST_SHARE)
+    ),
+    "Output error": lambda _, e: e.output_error or None,
+}
 
 
 def draw_chart(report: Report, path: Path) -> None:
@@ -37,23 +45,21 @@ def draw_chart(report: Report, path: Path) -> None:
         if result.best_peer(graphed)
     ]
     figure = Figure(figsize=(13, 2 + 0.26 * len(rows)), layout="constrained")
-    speed, peak, saved, error = figure.subplots(1, 4, sharey=True, width_ratios=(3, 1.2, 1.2, 1.2))
-    _panel(speed, rows, "Speed-up over the fastest peer", Result.speedup)
-    _panel(peak, rows, "Peak memory\nas a share of eager's", lambda r, e: _share(r, e, "peak_bytes"))
-    _panel(
-        saved,
-        rows,
-        "Saved for backward\nas a share of eager's",
-        lambda r, e: _share(r, e, "saved_bytes"),
-    )
-    _panel(error, rows, "Output error\nagainst float64", lambda _, e: e.output_error or None)
+    panels = {title: value for title, value in PANELS.items() if any(_marks(rows, value))}
+    speed, *others = figure.subplots(
+        1, 1 + len(panels), sharey=True, squeeze=False, width_ratios=[3] + [1.2] * len(panels)
+    )[0]
+    _panel(speed, rows, "Speed-up over the fastest peer", _speedup)
     _finish_speed_panel(speed, rows)
-    for axes in (peak, saved):
-        axes.xaxis.set_major_locator(MaxNLocator(3, steps=[1, 5, 10]))
-        axes.set_xlim(-0.06, max(1.1, axes.get_xlim()[1]))
-        axes.xaxis.set_major_formatter(FuncFormatter(lambda x, _: f"{'≥' if x >= MOST_SHARE else ''}{x:.0%}"))
-    error.set_xlim(1e-9, max(1e-5, 3 * error.dataLim.x1))
-    error.set_xscale("log")
+    for axes, (title, value) in zip(others, panels.items(), strict=True):
+        _panel(axes, rows, title, value)
+        if "error" in title:
+            axes.set_xlim(1e-9, max(1e-5, 3 * axes.dataLim.x1))
+            axes.set_xscale("log")
+        else:
+            axes.xaxis.set_major_locator(MaxNLocator(3, steps=[1, 5, 10]))
+            axes.set_xlim(-0.06, max(1.1, axes.get_xlim()[1]))
+            axes.xaxis.set_major_formatter(FuncFormatter(lambda x, _: f"{'≥' * int(x >= MOST_SHARE)}{x:.0%}"))
 
     labels = [result.label.replace("/", "  ") + ("  graphed" if graphed else "") for result, graphed in rows]
     speed.set_yticks(range(len(rows)), labels, fontsize=9, parse_math=False)
@@ -65,26 +71,25 @@ def draw_chart(report: Report, path: Path) -> None:
     figure.savefig(path, dpi=120)
 
 
-def _share(result: Result, entry: Entry, figure: str) -> float | None:
-    share = result.share_of_eager(entry, figure)
-    return None if share is None else min(share, MOST_SHARE)
+def _speedup(result: Result, entry: Entry) -> float | None:
+    return result.speedup(entry, entry.graphed)
 
 
-def _panel(axes: Axes, rows: list[Row], title: str, value: Callable[[Result, Entry], float | None]) -> None:
+def _marks(rows: list[Row], value: Value) -> Iterator[tuple[float, int, str]]:
+    """Each one's place and contestant."""
     for y, (result, graphed) in enumerate(rows):
-        if y % 2:
-            axes.axhspan(y - 0.5, y + 0.5, color="#F3F3F3", zorder=0)
         for entry in result.entries:
             if entry.graphed == graphed and entry.ranked and (x := value(result, entry)) is not None:
-                kind = entry.contestant.removesuffix("+graph")
-                color, marker = MARKS.get(kind, OTHER_MARK)
-                style: dict[str, Any] = {
-                    "color": color,
-                    "marker": marker,
-                    "linestyle": "none",
-                    "markersize": 6,
-                }
-                axes.plot(x, y, label=kind, zorder=4 if kind == "fastdil" else 3, **style)
+                yield x, y, entry.contestant.removesuffix("+graph")
+
+
+def _panel(axes: Axes, rows: list[Row], title: str, value: Value) -> None:
+    for y in range(1, len(rows), 2):
+        axes.axhspan(y - 0.5, y + 0.5, color="#F3F3F3", zorder=0)
+    for x, y, kind in _marks(rows, value):
+        color, marker = MARKS.get(kind, OTHER_MARK)
+        style: dict[str, Any] = {"color": color, "marker": marker, "linestyle": "none", "markersize": 6}
+        axes.plot(x, y, label=kind, zorder=4 if kind == "fastdil" else 3, **style)
     axes.set_title(title, fontsize=10)
     axes.tick_params(axis="y", length=0)
     axes.tick_params(axis="x", labelsize=9)
@@ -95,9 +100,9 @@ def _finish_speed_panel(axes: Axes, rows: list[Row]) -> None:
     """Writes fastdil's speed-up to the right of each row's marks."""
     everything = [1.0]
     for y, (result, graphed) in enumerate(rows):
-        speedups = [x for e in result.entries if e.graphed == graphed and (x := result.speedup(e))]
+        speedups = [x for e in result.entries if e.graphed == graphed and (x := _speedup(result, e))]
         everything += speedups
-        own = result.speedup(next(e for e in result.entries if e.graphed == graphed))
+        own = _speedup(result, next(e for e in result.entries if e.graphed == graphed))
         text = f"{own:.1f}x" if own else "failed"
         axes.annotate(
             text,

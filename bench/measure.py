@@ -4,13 +4,12 @@ import gc
 import traceback
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext
-from dataclasses import replace
 from functools import partial
 
 import torch
 
 from bench import accuracy
-from bench.case import PEERS, Case, Probe, Settings
+from bench.case import Case, Probe, Settings
 from bench.contestants import Contestant, contestants
 from bench.results import Entry, Result, describe_failure
 from bench.runners.eager import true_values
@@ -62,7 +61,7 @@ def measure(case: Case | Probe, settings: Settings, excluded: Mapping[str, str] 
 
     trial = Trial(case, settings)
     referee = Referee(trial)
-    result = Result(case.label, frames=list(case.frames), target=case.target)
+    result = Result(case.label, frames=list(case.frames))
 
     def take_turn(lane: Lane, entry: Entry, failure_on_admission: str | None) -> None:
         if entry.failure == failure_on_admission:
@@ -79,9 +78,8 @@ def measure(case: Case | Probe, settings: Settings, excluded: Mapping[str, str] 
                 if lane := referee.admit(contestant, entry):
                     turns.append(partial(take_turn, lane, entry, entry.failure))
     interleave(turns, settings.budget, settings.rounds)
-    ranked = {entry.contestant for entry in result.entries if entry.ranked}
-    everyone = contestants(case, replace(settings, peers=PEERS))
-    result.absent_peers = [one.name for one in everyone if one.peer and one.name not in ranked]
+    for entry in result.entries:
+        entry.summarize(result.entry("eager"))
     own = result.entries[0]
     if case.per_frame and own.ranked and own.median_ms and own.peak_bytes:
         frames = case.frames[0]

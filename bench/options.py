@@ -40,10 +40,10 @@ def build_parser() -> argparse.ArgumentParser:
         "--out",
         type=Path,
         metavar="FILE",
-        help="the JSON, with the chart beside it; default: results/SUITE-TIME.json",
+        help="the JSON, which keeps the cases that are not run; default: results/SUITE-TIME.json",
     )
-    add("--resume", action="store_true", help="keeps the cases that --out already holds")
-    add("--show", type=Path, metavar="FILE", help="prints an earlier run's JSON, and draws its chart again")
+    add("--resume", action="store_true", help="skips the cases that --out already holds")
+    add("--show", nargs="*", type=Path, metavar="FILE", help="prints earlier runs; default: bench/saved/")
     return parser
 
 

@@ -1,5 +1,9 @@
 """Prints a report."""
 
+from collections import defaultdict
+from collections.abc import Callable
+from typing import NamedTuple
+
 from rich import box
 from rich.console import Console
 from rich.table import Table
@@ -7,32 +11,81 @@ from rich.table import Table
 from bench.machine import in_one_line
 from bench.results import Entry, Report, Result
 
-FIGURES = ("ms", "±", "speed-up", "aim", "peak MB", "saved MB", "error", "gradient")
+
+def milliseconds(entry: Entry) -> str:
+    ms = entry.median_ms
+    if ms is None:
+        return "failed"
+    return ("wrong: " if entry.failure else "") + (f"{ms:,.0f}" if ms >= 100 else f"{ms:#.3g}")
+
+
+def text(value: float | None, template: str, scale: float = 1) -> str:
+    return "" if value is None else template.format(value * scale)
+
+
+def share(value: float | None) -> str:
+    return text(value, "{:.0%}" if (value or 0) < 2.5 else "{:.0f}x")
+
+
+class Column(NamedTuple):
+    heading: str
+    cell: Callable[[Result, Entry], str]
+    meaning: str = ""
+    for_peers: bool = True
+
+
+COLUMNS = (
+    Column("time,\nms", lambda _, e: milliseconds(e), "the median for one step"),
+    Column("spread", lambda _, e: text(e.spread, "±{:.0%}"), "half the interquartile range of the times"),
+    Column(
+        "speed-up",
+        lambda r, e: text(r.speedup(e), "{:.2f}x"),
+        "over the fastest peer. Peers, such as eager PyTorch, are the rows without one",
+        for_peers=False,
+    ),
+    Column(
+        "over graphed\npeers",
+        lambda r, e: text(r.speedup(e, graphed=True) if e.graphed else None, "{:.2f}x"),
+        "the speed-up over the fastest peer that replays CUDA graphs too",
+        for_peers=False,
+    ),
+    Column("peak,\nMB", lambda _, e: text(e.peak_bytes, "{:,.1f}", 1e-6), "a step's memory above its inputs"),
+    Column("peak /\neager's", lambda _, e: share(e.peak_share), for_peers=False),
+    Column("saved,\nMB", lambda _, e: text(e.saved_bytes, "{:,.1f}", 1e-6), "what is kept for backward"),
+    Column("saved /\neager's", lambda _, e: share(e.saved_share), for_peers=False),
+    Column(
+        "output\nerror", lambda _, e: text(e.output_error, "{:.0e}"), "relative to plain PyTorch's values"
+    ),
+    Column("gradient\nerror", lambda _, e: text(e.gradient_error, "{:.0e}")),
+)
 
 
 def print_report(report: Report) -> None:
     # Labels and failures hold file names and brackets, which must not be read as markup.
-    console = Console(markup=False, emoji=False, highlight=False, width=160)
-    table = Table(
-        "case", "contestant", box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True
-    )
-    for heading in FIGURES:
-        table.add_column(heading, justify="right")
-    notes = []
-    for result in report.results:
-        for place, entry in enumerate(result.entries):
-            cells = ("" if place else result.label, entry.contestant, *_cells(result, entry))
-            table.add_row(*cells, style=None if entry.peer else "bold")
-            if entry.failure:
-                notes.append(f"{result.label}: {entry.contestant} failed: {entry.failure}")
-        if result.failure or result.figures:
-            notes.append(summary(result))
-    if table.rows:
+    console = Console(markup=False, emoji=False, highlight=False, width=170)
+    rows = [(result, entry) for result in report.results for entry in result.entries]
+    cells = {c: [c.cell(r, e) if c.for_peers or not e.peer else "" for r, e in rows] for c in COLUMNS}
+    columns = [column for column in COLUMNS if any(cells[column])]
+    table = Table("case/mode/frames", "contestant", box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    table.collapse_padding = True
+    for column in columns:
+        table.add_column(column.heading, justify="right")
+    for place, (result, entry) in enumerate(rows):
+        label = result.label if entry is result.entries[0] else ""
+        figures = (cells[column][place] for column in columns)
+        table.add_row(label, entry.contestant, *figures, style=None if entry.peer else "bold")
+    if rows:
         console.print(table)
-        notes.append(
-            "Times are medians for one step. Speed-ups are over the fastest peer; errors are against float64."
-        )
-    for line in (*notes, in_one_line(report.machine)):
+
+    notes = [f"{r.label}: {e.contestant} failed: {e.failure}" for r, e in rows if e.failure]
+    notes += [summary(result) for result in report.results if result.failure or result.figures]
+    notes += ["", *(f"{' '.join(c.heading.split())}: {c.meaning}" for c in columns if c.meaning)]
+    notes.append(f"Measured with {in_one_line(report.machine)}")
+    exceptions = defaultdict(list)
+    for result in report.results:
+        exceptions[in_one_line(result.measured_with)].append(result.label)
+    notes += [f"But with {facts}: {', '.join(labels)}" for facts, labels in exceptions.items() if facts]
+    for line in notes:
         console.print(line, soft_wrap=True)
 
 
@@ -41,42 +94,5 @@ def summary(result: Result) -> str:
     if result.failure:
         return f"{result.label}: failed: {result.failure}"
     parts = [f"{name} {value:,.2f}" for name, value in result.figures.items()]
-    parts += [f"{entry.contestant} {_time(entry)}" for entry in result.entries]
+    parts += [f"{entry.contestant} {milliseconds(entry)}{' ms' * entry.ranked}" for entry in result.entries]
     return f"{result.label}: {', '.join(parts)}"
-
-
-def _cells(result: Result, entry: Entry) -> list[str]:
-    speedup = None if entry.peer else result.speedup(entry)
-    aim = ""
-    if speedup and result.target and entry.contestant.startswith("fastdil"):
-        verdict = "missed" if speedup < result.target else "open" if result.absent_peers else "met"
-        aim = f"{result.target:g}x {verdict}"
-    return [
-        _time(entry),
-        _text(entry.spread, "{:.0%}"),
-        _text(speedup, "{:.2f}x"),
-        aim,
-        _memory(result, entry, "peak_bytes"),
-        _memory(result, entry, "saved_bytes"),
-        _text(entry.output_error, "{:.0e}"),
-        _text(entry.gradient_error, "{:.0e}"),
-    ]
-
-
-def _time(entry: Entry) -> str:
-    ms = entry.median_ms
-    if ms is None:
-        return "failed"
-    return ("wrong: " if entry.failure else "") + (f"{ms:,.0f}" if ms >= 100 else f"{ms:#.3g}")
-
-
-def _memory(result: Result, entry: Entry, figure: str) -> str:
-    size = getattr(entry, figure)
-    if size is None:
-        return ""
-    share = None if entry.peer else result.share_of_eager(entry, figure)
-    return _text(share, "({:.0%}) " if (share or 0) < 10 else "({:.0f}x) ") + f"{size / 1e6:,.1f}"
-
-
-def _text(value: float | None, template: str) -> str:
-    return "" if value is None else template.format(value)

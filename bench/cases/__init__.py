@@ -15,10 +15,13 @@ def select(settings: Settings) -> dict[str, Case | Probe]:
     ]
     chosen: dict[str, Case | Probe] = {}
     for case in sorted(found, key=lambda case: not case.headline):
-        if case.mode in settings.modes and _matches(case, settings.patterns):
+        if case.mode in settings.modes and matches(case.label, settings.patterns):
             chosen.setdefault(case.label, case)
     return chosen
 
 
-def _matches(case: Case | Probe, patterns: tuple[str, ...]) -> bool:
-    return not patterns or any(fnmatchcase(text, p) for p in patterns for text in (case.name, case.label))
+def matches(label: str, patterns: tuple[str, ...]) -> bool:
+    """Whether a pattern fits the label, or the name that it starts with."""
+    return not patterns or any(
+        fnmatchcase(text, p) for p in patterns for text in (label.split("/")[0], label)
+    )

@@ -45,4 +45,4 @@ def cases(suite: str, settings: Settings) -> Iterator[Case]:
                 for frames in LENGTHS if name == "residual-layer" else [TYPICAL]:
                     yield layer_case(name, mode, frames, swap=frames == TYPICAL)
             elif suite == "grid":
-                yield layer_case(name, mode, (1,), peers=EAGER, target=1)
+                yield layer_case(name, mode, (1,), peers=EAGER)

@@ -26,7 +26,7 @@ def cases(suite: str, settings: Settings) -> Iterator[Case]:
     if suite == "default":
         yield from (loss_case(19, frames) for frames in LENGTHS)
     elif suite == "grid":
-        yield from (loss_case(classes, TYPICAL, target=2) for classes in (11, 48, 202))
-        yield loss_case(19, (2,), peers=EAGER, target=1)
+        yield from (loss_case(classes, TYPICAL) for classes in (11, 48, 202))
+        yield loss_case(19, (2,), peers=EAGER)
     else:
         yield loss_case(19, TYPICAL, peers=EAGER)

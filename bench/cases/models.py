@@ -13,15 +13,12 @@ def cases(suite: str, settings: Settings) -> Iterator[Case]:
                 yield MS_TCN2.case("ms-tcn++", mode, frames, peers=EAGER, headline=True)
             yield MS_TCN.case("ms-tcn", mode, SHORT, peers=EAGER, headline=True)
         elif suite == "gpu":
-            yield MS_TCN2.case("ms-tcn++", mode, TYPICAL, target=2, headline=True)
-            yield MS_TCN2.case("ms-tcn++", mode, CHANGING, target=3, headline=True)
+            yield MS_TCN2.case("ms-tcn++", mode, TYPICAL, headline=True)
+            yield MS_TCN2.case("ms-tcn++", mode, CHANGING, headline=True)
             yield MS_TCN2.case("ms-tcn++", mode, SHORT, peers=EAGER)
             yield MS_TCN2.case("ms-tcn++", mode, HOUR, peers=EAGER)
             yield MS_TCN.case("ms-tcn", mode, TYPICAL, peers=EAGER, swap=mode == "training")
         else:
-            for name, workload, inference_target in (("ms-tcn++", MS_TCN2, 2), ("ms-tcn", MS_TCN, 1.8)):
-                target = 7 if mode == "training" else inference_target
+            for name, workload in (("ms-tcn++", MS_TCN2), ("ms-tcn", MS_TCN)):
                 for frames in LENGTHS if suite == "grid" or workload is MS_TCN2 else [TYPICAL]:
-                    yield workload.case(
-                        name, mode, frames, swap=frames == TYPICAL, target=target, headline=True
-                    )
+                    yield workload.case(name, mode, frames, swap=frames == TYPICAL, headline=True)

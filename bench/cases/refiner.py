@@ -126,5 +126,5 @@ def cases(suite: str, settings: Settings) -> Iterator[Case]:
     # The number of segments depends on the data, which rules out CUDA graphs and exported models.
     if suite == "grid" and settings.device == "cpu":
         for mode in MODES:
-            yield refiner_case(mode, HOUR, 500, target=2, checked_frames=10_000)
+            yield refiner_case(mode, HOUR, 500, checked_frames=10_000)
             yield refiner_case(mode, TYPICAL, 50)

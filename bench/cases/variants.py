@@ -28,7 +28,7 @@ VARIANTS: dict[str, tuple[int, dict[str, Any]]] = {
 UNTUNED: dict[str, tuple[int, dict[str, Any]]] = {
     "untuned-width-20": (4_097, {"width": 20, "dim": 400, "classes": 7}),
     "untuned-width-96": (2_311, {"width": 96, "dim": 768, "classes": 48}),
-    "untuned-length": (337, {}),
+    "ms-tcn++": (337, {}),
     "batch-8-masked": (1_000, {"batch": 8, "padding": "mask"}),
 }
 ON_GPU = ("width-32", "width-128", "width-256", "batch-8-ragged")
@@ -51,17 +51,12 @@ def cases(suite: str, settings: Settings) -> Iterator[Case]:
         yield from (variant_case(name, "training", peers=EAGER) for name in ON_GPU)
     if suite != "grid":
         return
-    targets, wide_targets = {"training": 3, "inference": 1.3}, {"training": 2, "inference": 1.2}
-    for mode, target in targets.items():
-        for name in VARIANTS:
-            wide = name.startswith(("width-256", "width-512"))
-            yield variant_case(name, mode, target=wide_targets[mode] if wide else target)
-        yield from (variant_case(name, mode, peers=UNCOMPILED, target=target) for name in UNTUNED)
-        yield from (MS_TCN2.case("tiny", mode, (frames,), peers=EAGER, target=1) for frames in (2, 16, 100))
-    yield MS_TCN2.case("tiny", "inference", (1,), peers=EAGER, target=1)  # the official loss is NaN at T=1
-    if settings.device == "cpu":
-        yield from (MS_TCN2.case("one-thread", m, TYPICAL, target=t, threads=1) for m, t in targets.items())
+    for mode in reversed(MODES):
+        yield from (variant_case(name, mode) for name in VARIANTS)
+        yield from (variant_case(name, mode, peers=UNCOMPILED) for name in UNTUNED)
+        yield from (MS_TCN2.case("tiny", mode, (frames,), peers=EAGER) for frames in (2, 16, 100))
+        if settings.device == "cpu":
+            yield MS_TCN2.case("one-thread", mode, TYPICAL, threads=1)
+    yield MS_TCN2.case("tiny", "inference", (1,), peers=EAGER)  # the official loss is NaN at T=1
     if settings.device == "cpu" and torch.backends.cpu.get_cpu_capability() == "AVX512":
-        yield from (
-            MS_TCN2.case("avx2", m, TYPICAL, target=t, environment=AVX2_ONLY) for m, t in targets.items()
-        )
+        yield from (MS_TCN2.case("avx2", mode, TYPICAL, environment=AVX2_ONLY) for mode in reversed(MODES))

@@ -57,7 +57,7 @@ def test_a_crash_costs_one_case_and_resuming_repeats_only_that(run):
     status, results = run(crash_once)
     assert (status, [result.failure for result in results]) == (1, [None, "BrokenExecutor: died", None])
     status, results = run(succeed, "--resume")
-    assert (status, [bool(result.figures) for result in results]) == (0, [True, True, False])
+    assert (status, [bool(result.figures) for result in results]) == (0, [True, False, True])
 
 
 def test_a_case_runs_again_without_the_contestant_that_broke_the_device(run):
@@ -73,11 +73,24 @@ def test_a_run_that_is_out_of_time_keeps_what_it_has(run):
     assert len(run(succeed, "--limit", "0")[1]) == 1
 
 
-def test_results_of_other_settings_are_not_mixed_in(run, capsys):
-    run(succeed, "--threads", "1")
-    with pytest.raises(SystemExit):
-        run(succeed, "--threads", "2", "--resume")
-    assert "other hardware, versions or settings" in capsys.readouterr().err
+def test_a_partial_rerun_replaces_its_cases_and_the_others_keep_their_settings(run, capsys):
+    run(lambda label, excluded: Result(label, figures={"first run": 1}), "--threads", "1")
+    _, results = run(succeed, "--threads", "2", "--case", "dual*")
+    assert [result.measured_with for result in results] == [{"threads": 1}, {}, {"threads": 1}]
+    assert [bool(result.figures) for result in results] == [True, False, True]
+
+
+def test_resuming_repeats_what_was_measured_with_other_settings(run):
+    run(lambda label, excluded: Result(label, figures={"first run": 1}), "--threads", "1")
+    assert not any(result.figures for result in run(succeed, "--threads", "2", "--resume")[1])
+
+
+def test_show_prints_the_saved_results_of_both_devices(capsys):
+    assert command.main(["--show", "--case", "ms-tcn++/training/6000"]) == 0
+    out = capsys.readouterr().out
+    assert out.count("ms-tcn++/training/6000  ") == 2
+    assert "H100" in out
+    assert "loss-19" not in out
 
 
 @pytest.mark.parametrize(
@@ -85,6 +98,7 @@ def test_results_of_other_settings_are_not_mixed_in(run, capsys):
     [
         (["--resume"], "needs --out"),
         (["--out", "chart.png"], "must name a .json"),
+        (["--show", __file__], "holds no results"),
         (["--case", "nothing"], "no case matches"),
         (["--checkpoint", "missing.model"], "no file missing.model"),
         (["--checkpoint", __file__], "is no state_dict"),

@@ -9,9 +9,7 @@ from bench.case import EAGER
 from bench.cases.layers import layer_case
 from bench.cases.loss import loss_case
 from bench.measure import measure
-from bench.results import Report
 from bench.runners.eager import TorchRunner
-from bench.table import print_report
 from bench.trial import Trial
 from tests.bench.support import SETTINGS, by_name
 
@@ -71,14 +69,6 @@ def test_wrong_values_timed_on_request_get_no_speedup():
     assert result.entries[0].samples_ms
     assert result.speedup(result.entries[0]) is None
     assert not result.sound
-
-
-def test_a_target_stays_open_while_a_peer_is_left_out(capsys):
-    case = loss_case(3, (FRAMES,), target=1e-9)
-    result = measure(case, replace(SETTINGS, peers=EAGER))
-    assert result.absent_peers == ["compile"]
-    print_report(Report({}, [result]))
-    assert "x open" in capsys.readouterr().out
 
 
 def test_low_precision_is_held_to_twice_the_error_of_eager():

@@ -4,7 +4,8 @@ import pytest
 from matplotlib.image import imread
 
 from bench.chart import draw_chart
-from bench.results import Entry, Report, Result
+from bench.publish import HEADLINES, PAGE, headlines, rewritten
+from bench.results import SAVED, Entry, Report, Result
 from bench.table import print_report
 
 AWKWARD = r"trained-[bold]$\no$/training/9"
@@ -20,8 +21,10 @@ def report():
         Entry("fastdil+graph", False, graphed=True, samples_ms=[1]),
         Entry("eager+graph", True, graphed=True, samples_ms=[2.5]),
     ]
+    for entry in entries:
+        entry.summarize(entries[1])
     results = [
-        Result(AWKWARD, entries, target=3),
+        Result(AWKWARD, entries),
         Result("probe", figures={"MB": 7}),
         Result("lost", failure="gone"),
     ]
@@ -30,28 +33,44 @@ def report():
 
 def test_speedup_is_over_the_fastest_agreeing_peer_that_is_graphed_alike(report):
     result = report.results[0]
-    assert [result.speedup(entry) for entry in result.entries if not entry.peer] == [4, 2.5]
+    assert [result.speedup(entry, entry.graphed) for entry in result.entries if not entry.peer] == [4, 2.5]
 
 
 def test_json_holds_medians_and_loads_back(report, tmp_path):
     report.save(tmp_path / "run.json")
     assert Report.load(tmp_path / "run.json") == report
     first = json.loads((tmp_path / "run.json").read_text())["results"][0]["entries"][0]
-    assert (first["median_ms"], first["spread"], first["speedup"]) == (2, 0.25, 4)
+    assert (first["median_ms"], first["spread"], first["peak_share"]) == (2, 0.25, 0.25)
 
 
-def test_the_table_shows_aims_failures_and_text_as_it_is(report, capsys):
+def test_the_table_shows_failures_and_text_as_it_is(report, capsys):
     print_report(report)
     text = " ".join(capsys.readouterr().out.split())
     for expected in [
-        f"{AWKWARD} fastdil 2.00 25% 4.00x 3x met (25%) 1.0 1e-07",
-        "2.50x 3x missed",
+        f"{AWKWARD} fastdil 2.00 ±25% 4.00x 1.0 25% 1e-07",
+        "fastdil+graph 1.00 8.00x 2.50x",
         "openvino failed: outputs are off [/]",
         "probe: MB 7.00",
         "lost: failed: gone",
         "processor abacus",
     ]:
         assert expected in text
+
+
+def test_the_table_explains_its_columns_and_has_no_empty_one(report, capsys):
+    print_report(report)
+    text = capsys.readouterr().out
+    assert "spread: half the interquartile range" in text
+    assert "saved" not in text
+    assert "gradient" not in text
+
+
+@pytest.mark.parametrize("device", HEADLINES)
+def test_the_performance_page_shows_the_saved_results(device):
+    page, report = PAGE.read_text("utf-8"), Report.load(SAVED / f"{device}.json")
+    assert rewritten(page, report, device) == page, f"run python -m bench.publish {device}"
+    headlines(report, device)[0].entries[0].median_ms *= 2
+    assert rewritten(page, report, device) != page
 
 
 def test_the_chart_draws_text_as_it_is(report, tmp_path):
