@@ -1,14 +1,14 @@
 """Runs a causal model on live frames, in constant memory and constant time per frame."""
 
-from collections.abc import Sequence
-from itertools import islice
+import operator
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fastdil import backends, checks, functional
+from fastdil import backends, checks, chunks, torch_private
 from fastdil.backends import cpu
 from fastdil.modules.fusion import FusedModule
 from fastdil.modules.models import MultiStageModule, chain, links
@@ -29,12 +29,33 @@ class Stream:
         _read_causal(model)
         self.reset()
 
-    def reset(self) -> None:
-        """Forgets all frames. The next chunk may have another batch size, dtype or device."""
-        self._stages: list[cpu.ChunkedStage | _LayerByLayer] = []
-        self._interrupted = False
+    def reset(self, sequence: int | None = None) -> None:
+        """Forgets all frames, or with `sequence` those of that one in the batch, while the others go on.
+
+        After all are forgotten, the next chunk may have another batch size, dtype or device.
+        """
+        if sequence is None:
+            self._stages: list[cpu.ChunkedStage | chunks.RingStage] = []
+            self._interrupted = False
+            return
+        index = operator.index(sequence)
+        if self._stages and not 0 <= index < self._layout[0][0]:
+            raise IndexError(f"sequence must be from 0 to {self._layout[0][0] - 1}, got {index}")
+        for stage in self._stages:
+            for ring in stage.rings:
+                ring[index] = 0  # the same as the padding before a first frame
 
     def __call__(self, chunk: Tensor) -> Tensor:
+        if _is_recorded(chunk):
+            raise RuntimeError(
+                "a Stream cannot be exported, traced or captured, because the graph would lose what it keeps "
+                "between chunks: use fastdil.streaming.StreamStep, whose state is an input and an output"
+            )
+        if torch.compiler.is_compiling():
+            return torch.compiler.disable(self._feed)(chunk)
+        return self._feed(chunk)
+
+    def _feed(self, chunk: Tensor) -> Tensor:
         checks.check_sequences("chunk", chunk, "B,D,t")
         if not self._stages:
             self._start(chunk)
@@ -49,10 +70,9 @@ class Stream:
         if self._interrupted:
             raise RuntimeError("the last chunk did not finish: call reset()")
         self._interrupted = True
-        runners = [lambda x, stage=stage, **_: stage(x) for stage in self._stages]
-        (*_, logits), features = chain(runners, chunk, None, None, self._pass_features)
+        result = _last_result(self._stages, chunk, self._pass_features)
         self._interrupted = False
-        return features if logits is None else logits
+        return result
 
     def _start(self, chunk: Tensor) -> None:
         stages = _read_causal(self.model)
@@ -65,8 +85,13 @@ class Stream:
             x = chunk.new_empty(0, channels, 0)  # stands for the next stage's input
         dense = all(parameter.is_contiguous() for _, parameters in stages for parameter in parameters)
         native = backends.select(chunk) == "cpu" and dense and not autocast
-        kind = cpu.ChunkedStage if native else _LayerByLayer
-        self._stages = [kind(spec, parameters, len(chunk), _reaches(spec)) for spec, parameters in stages]
+        with torch.inference_mode(False):  # later chunks may come from outside that mode
+            self._stages = [
+                cpu.ChunkedStage(spec, parameters, len(chunk), chunks.reaches(spec))
+                if native
+                else chunks.RingStage(spec, parameters, len(chunk))
+                for spec, parameters in stages
+            ]
         self._layout, self._pass_features = _layout(chunk), getattr(self.model, "pass_features", False)
         self._signature, self._snapshot = _signature(stages), Snapshot(self.model)
 
@@ -79,14 +104,58 @@ class Stream:
         self._snapshot = Snapshot(self.model)
 
 
+class StreamStep(nn.Module):
+    """A stream for export: a pure function in standard operators, which shares the model's parameters.
+
+    `step(chunk, state)` returns the last stage's (B,K,t) and the state for the next chunk.
+    """
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        stages = _read_causal(model)
+        self.specs, self.pass_features = (
+            [stage.spec for stage in stages],
+            getattr(model, "pass_features", False),
+        )
+        self.stages: Any = nn.ModuleList(nn.ParameterList(stage.parameters) for stage in stages)
+
+    def initial_state(self, batch: int = 1) -> list[Tensor]:
+        """Zeros: one (B,C,reach) tensor for each layer."""
+        stages = zip(self.specs, self.stages, strict=True)
+        return [zeros for spec, parameters in stages for zeros in chunks.silence(spec, parameters, batch)]
+
+    def forward(self, chunk: Tensor, state: Sequence[Tensor]) -> tuple[Tensor, list[Tensor]]:
+        checks.check_sequences("chunk", chunk, "B,D,t")
+        if len(state) != (layers := sum(spec.depth for spec in self.specs)):
+            raise ValueError(f"state must hold a tensor for each of the {layers} layers, got {len(state)}")
+        windows, stages, first = [chunks.Window(inputs) for inputs in state], [], 0
+        for spec, parameters in zip(self.specs, self.stages, strict=True):
+            stages.append(
+                partial(chunks.run_chunk, spec, list(parameters), windows[first : first + spec.depth])
+            )
+            first += spec.depth
+        return _last_result(stages, chunk, self.pass_features), [window.inputs for window in windows]
+
+
+def _last_result(
+    stages: Sequence[Callable[[Tensor], StageOutputs]], x: Tensor, pass_features: bool
+) -> Tensor:
+    runners = [lambda x, stage=stage, **_: stage(x) for stage in stages]
+    logits, features = chain(runners, x, None, None, pass_features)
+    return features if logits[-1] is None else logits[-1]
+
+
+def _is_recorded(chunk: Any) -> bool:
+    """Whether the call goes into a graph that would be run in its place."""
+    if torch_private.is_exporting() or isinstance(chunk, torch.fx.Proxy):
+        return True
+    if torch.compiler.is_compiling() or not isinstance(chunk, Tensor):
+        return False
+    return torch_private.is_under_make_fx() or (chunk.is_cuda and torch.cuda.is_current_stream_capturing())
+
+
 def _layout(chunk: Tensor) -> tuple[Any, ...]:
     return tuple(chunk.shape[:2]), chunk.dtype, chunk.device
-
-
-def _reaches(spec: Stage) -> list[int]:
-    """How many frames back each layer reads."""
-    sides = spec.convs_per_layer
-    return [spec.anchor * max(spec.dilations[i * sides : (i + 1) * sides]) for i in range(spec.depth)]
 
 
 def _signature(stages: Sequence[Reading]) -> list[Any]:
@@ -119,35 +188,3 @@ def _read_causal(model: Any) -> list[Reading]:
         )
         readings.append(reading._replace(spec=spec))
     return readings
-
-
-class _LayerByLayer:
-    """cpu.ChunkedStage for any device and dtype: runs each layer on its last inputs and the chunk."""
-
-    def __init__(
-        self, stage: Stage, parameters: Sequence[Tensor], batch: int, reaches: Sequence[int]
-    ) -> None:
-        self.stage, self._reaches = stage, reaches
-        self._histories: list[Tensor | None] = [None] * stage.depth
-        self.use(parameters)
-
-    def use(self, parameters: Sequence[Tensor]) -> None:
-        self._parameters = [parameter.detach() for parameter in parameters]
-
-    def __call__(self, x: Tensor) -> StageOutputs:
-        stage, sides, rest = self.stage, self.stage.convs_per_layer, iter(self._parameters)
-        x = x.detach().softmax(1) if stage.softmax else x.detach()
-        if stage.project_in:
-            x = F.conv1d(x, next(rest), next(rest))
-        for index, (history, reach) in enumerate(zip(self._histories, self._reaches, strict=True)):
-            known = F.pad(x, (reach, 0)) if history is None else torch.cat([history, x], 2)
-            self._histories[index] = known[..., x.shape[2] :].clone()
-            layer = Stage(
-                stage.form, stage.dilations[index * sides :][:sides], [0.0], stage.kernel_size, True
-            )
-            features = functional.stage(known, layer, list(islice(rest, 2 * sides + 2))).features
-            assert features is not None
-            x = features[..., reach:]
-        if not stage.project_out:
-            return StageOutputs(None, x.contiguous())
-        return StageOutputs(F.conv1d(x, next(rest), next(rest)), x if stage.return_features else None)

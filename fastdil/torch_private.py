@@ -23,6 +23,10 @@ def is_exporting() -> bool:
     return torch.compiler._is_exporting_flag or torch.jit.is_tracing()
 
 
+def is_under_make_fx() -> bool:
+    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None
+
+
 def is_in_forward_mode() -> bool:
     return forward_ad._current_level >= 0
 

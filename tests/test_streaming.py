@@ -4,10 +4,13 @@ import random
 import pytest
 import torch
 from torch import nn
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn.utils import prune
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import fastdil
 from fastdil.backends import cpu
+from fastdil.streaming import StreamStep
 from tests.support import assert_agree, relative_error
 
 MODELS = {
@@ -102,6 +105,104 @@ def test_reset_starts_afresh_with_any_batch_size(model, x):
     assert_agree({"logits": streamed(stream, x)}, {"logits": offline(model, x)})
 
 
+@pytest.mark.parametrize("backend", ["cpu", "reference"])
+@pytest.mark.parametrize("name", ["ms-tcn++", "features", "pointwise"])
+def test_one_sequence_starts_afresh_while_the_others_go_on(name, backend):
+    model, x = MODELS[name](), torch.randn(3, 70, 90)
+    stream, before = fastdil.Stream(model), x[..., :37].clone()
+    before[1, :, -1] = torch.nan
+    stream.reset(1)
+    with fastdil.use_backend(backend), torch.inference_mode():
+        stream(before)
+    stream.reset(1)
+    later = streamed(stream, x[..., 37:])
+    assert relative_error(later[[1]], offline(model, x[[1], :, 37:])) < 1e-5
+    assert relative_error(later[[0, 2]], offline(model, x[[0, 2]])[..., 37:]) < 1e-5
+    with pytest.raises(IndexError, match="from 0 to 2, got 3"):
+        stream.reset(3)
+
+
+def test_a_frame_costs_the_same_whatever_the_reach_where_no_ring_kernel_runs():
+    class Written(TorchDispatchMode):
+        elements = 0
+
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            result = op(*args, **(kwargs or {}))
+            self.elements += 0 if op.is_view else result.numel()
+            return result
+
+    costs, frame = [], torch.randn(1, 8, 1, dtype=torch.float64)
+    for dilation in (2, 4096):
+        stream = fastdil.Stream(fastdil.DualDilatedLayer(dilation, 1, 8, causal=True).double())
+        stream(frame)
+        with Written() as written:
+            stream(frame)
+        costs.append(written.elements)
+    assert 0 < costs[0] == costs[1]
+
+
+class Holder(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.model = fastdil.DilatedResidualLayer(2, 70, 70, causal=True)
+        self.stream = fastdil.Stream(self.model)
+
+    def forward(self, x):
+        return self.stream(x + 1) * 2
+
+
+RECORDERS = {
+    "export": lambda module, x: torch.export.export(module, (x,)),
+    "strict export": lambda module, x: torch.export.export(module, (x,), strict=True),
+    "jit": torch.jit.trace,
+    "fx": lambda module, _: torch.fx.symbolic_trace(module),
+    "make_fx": lambda module, x: make_fx(module)(x),
+}
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize("recorder", RECORDERS)
+def test_exporting_a_module_that_holds_a_stream_raises_and_loses_nothing(x, recorder):
+    holder = Holder()
+    holder(x[..., :10])
+    with pytest.raises(Exception, match="a Stream cannot be exported"):
+        RECORDERS[recorder](holder, x)
+    assert relative_error(holder(x[..., 10:]), 2 * offline(holder.model, x + 1)[..., 10:]) < 1e-5
+
+
+def test_a_compiled_module_keeps_its_streams_state(x):
+    holder = Holder()
+    compiled = torch.compile(holder, backend="eager")
+    assert relative_error(streamed(compiled, x, sizes=[3]), 2 * offline(holder.model, x + 1)) < 1e-5
+
+
+def stepping(step, state):
+    def feed(chunk):
+        result, state[:] = step(chunk, list(state))
+        return result
+
+    return feed
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_the_pure_step_gives_the_offline_result(name):
+    model, x = MODELS[name](), torch.randn(2, 70, 120)
+    step = StreamStep(model)
+    zeros = step.initial_state(2)
+    assert relative_error(streamed(stepping(step, list(zeros)), x), offline(model, x)) < 1e-5
+    assert not any(tensor.any() for tensor in zeros)
+
+
+def test_the_pure_step_exports_with_a_free_batch_and_chunk_length(x):
+    model = fastdil.MS_TCN2(2, 1, 2, 8, 70, 7, causal=True, share_refinement=True)
+    step, free = StreamStep(model), torch.export.Dim.DYNAMIC
+    state = step.initial_state(3)
+    shapes = {0: free, 2: free}, [{0: free}] * len(state)
+    program = torch.export.export(step, (torch.randn(3, 70, 5), state), dynamic_shapes=shapes)
+    actual = streamed(stepping(program.module(), step.initial_state(2)), x, sizes=(1, 2, 7))
+    assert relative_error(actual, offline(model, x)) < 1e-5
+
+
 def test_a_copy_goes_on_alone(model, x):
     stream = fastdil.Stream(model)
     expected = offline(model, x)[..., 10:]
@@ -158,7 +259,7 @@ def test_a_first_chunk_must_suit_the_model(model, x):
 
 
 def test_an_interrupted_chunk_is_not_built_on(model, x, monkeypatch):
-    def interrupt():
+    def interrupt(*_):
         raise KeyboardInterrupt
 
     stream = fastdil.Stream(model)

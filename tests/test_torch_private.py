@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch._subclasses import FakeTensorMode
 from torch.autograd import forward_ad
+from torch.fx.experimental.proxy_tensor import make_fx
 
 from fastdil import torch_private
 
@@ -57,6 +58,11 @@ def test_export_is_told_from_compilation():
     x = torch.zeros(1)
     assert torch.export.export(Probe(), (x,)).module()(x) == 1
     assert torch.compile(Probe(), backend="eager", fullgraph=True)(x) == 0
+
+
+def test_make_fx_is_recognised():
+    assert not torch_private.is_under_make_fx()
+    assert seen_by(torch_private.is_under_make_fx, lambda f: make_fx(f)(torch.ones(2)))
 
 
 def test_forward_mode_is_recognised():
