@@ -1,6 +1,6 @@
 """Trains MS-TCN++ with the paper's settings on a data folder in the field's standard layout.
 
-`fastdil train` does the same with checkpoints, every metric, and checks on the files.
+`fastdil train` does the same with checkpoints, and checks on the files.
 """
 
 import argparse
@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from fastdil import MS_TCN2, SegmentationLoss
+from fastdil import MS_TCN2, SegmentationLoss, TrainStep, freeze, score
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("data", type=Path)
@@ -39,16 +39,15 @@ train, test = load("train"), load("test")
 model = MS_TCN2(11, 10, 3, 64, train[0][0].shape[1], len(classes)).to(device)
 criterion = SegmentationLoss(smoothing=0.15, tau=4.0)
 optimizer = torch.optim.Adam(model.parameters(), lr=5e-4, fused=True)
+step = TrainStep(model, criterion, optimizer)  # on a GPU, it replays each step as a graph
+background = [index for name, index in classes.items() if name == "background"]
 
 for epoch in range(1, epochs + 1):
     model.train()
     for index in torch.randperm(len(train)).tolist():
-        features, labels = train[index]
-        optimizer.zero_grad()
-        criterion(model(features, lengths=[labels.shape[1]]), labels).backward()
-        optimizer.step()
+        step(*train[index])
 
-    model.eval()
-    with torch.inference_mode():
-        hits = torch.cat([model(features)[-1].argmax(1) == labels for features, labels in test], 1)
-    print(f"epoch {epoch}: test frame accuracy {hits.float().mean():.1%}")
+    frozen = freeze(model)
+    predictions = [frozen(features)[-1, 0].argmax(0) for features, _ in test]
+    scores = score(predictions, [labels[0] for _, labels in test], background=background)
+    print(f"epoch {epoch}:", ", ".join(f"{name} {value:.1f}" for name, value in scores.items()))

@@ -20,6 +20,8 @@ if TYPE_CHECKING:
     from fastdil.replay.step import TrainStep as TrainStep
     from fastdil.streaming import Stream as Stream
     from fastdil.swapping import swap as swap
+    from fastdil.workflow.metrics import score as score
+    from fastdil.workflow.segmenter import load_run as load_run
 
 __version__ = "0.1.0"
 
@@ -38,6 +40,8 @@ _HOMES = {
     "TrainStep": "replay.step",
     "TruncatedMSELoss": "modules.losses",
     "freeze": "freezing",
+    "load_run": "workflow.segmenter",
+    "score": "workflow.metrics",
     "swap": "swapping",
     "use_backend": "backends",
 }

@@ -36,6 +36,7 @@ class Overlaps(NamedTuple):
 
 def runs_of(labels: np.ndarray) -> Runs:
     bounds = np.concatenate([[0], np.flatnonzero(labels[1:] != labels[:-1]) + 1, [len(labels)]])
+    bounds = bounds if len(labels) else bounds[:1]
     return Runs(bounds[:-1], bounds[1:], labels[bounds[:-1]])
 
 

@@ -9,7 +9,7 @@ import numpy as np
 def accuracies(capsys, monkeypatch, data, epochs):
     monkeypatch.setattr(sys, "argv", ["train.py", str(data), str(epochs)])
     runpy.run_path(Path(__file__).parents[1] / "examples/train.py")
-    return [float(value) for value in re.findall(r"([\d.]+)%", capsys.readouterr().out)]
+    return [float(value) for value in re.findall(r"F1@50 .*Acc ([\d.]+)", capsys.readouterr().out)]
 
 
 def test_it_learns_real_data_in_ten_epochs(capsys, monkeypatch, shared):

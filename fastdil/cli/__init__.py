@@ -3,10 +3,13 @@
 import io
 import re
 import sys
+from typing import Annotated
 
 import typer
 
-from fastdil.cli import info, plotting, preparation, refinement, results, training
+import fastdil
+from fastdil.cli import evaluation, info, plotting, prediction, preparation, refinement, training
+from fastdil.cli.help import with_plain_help
 from fastdil.cli.output import report_to_terminal, show_error
 from fastdil.workflow.reporting import InputError, PeerError
 
@@ -16,7 +19,8 @@ _OUT_OF_MEMORY = re.compile(
 )
 
 app = typer.Typer(
-    help="Temporal action segmentation with MS-TCN and MS-TCN++ on fused kernels.",
+    help="Label every frame of a recording with its action. `fastdil demo` shows how.",
+    context_settings={"help_option_names": ["-h", "--help"]},
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
@@ -25,10 +29,25 @@ app.command()(training.demo)
 app.command()(preparation.prepare)
 app.command()(training.train)
 app.command()(refinement.refine)
-app.command()(results.predict)
-app.command("eval")(results.evaluate)
+app.command()(prediction.predict)
+app.command("eval")(evaluation.evaluate)
 app.command()(plotting.plot)
 app.command()(info.info)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"fastdil {fastdil.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    pass
 
 
 def main(arguments: list[str] | None = None) -> None:
@@ -36,7 +55,7 @@ def main(arguments: list[str] | None = None) -> None:
         sys.stdout.reconfigure(errors="backslashreplace")  # a narrow encoding must not lose the scores
     try:
         with report_to_terminal():
-            app(arguments, prog_name="fastdil")
+            with_plain_help(typer.main.get_command(app))(arguments, prog_name="fastdil")
     except PeerError:
         sys.exit(1)
     except InputError as error:

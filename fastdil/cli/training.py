@@ -1,11 +1,12 @@
 """The commands that train a backbone."""
 
+import shlex
 from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Option
 
-from fastdil.cli.options import ALL_SPLITS, Background, Data, Device, Out, Resume, split_option, with_settings
+from fastdil.cli.options import Background, Data, Device, Out, Resume, given, split_option, with_settings
 from fastdil.cli.output import show_scores
 from fastdil.workflow.reporting import log
 from fastdil.workflow.runs.settings import Settings
@@ -18,28 +19,41 @@ def demo(
     from fastdil.workflow import demo
 
     show_scores({"test": demo.demo(out, device=device)})
-    log.info(f"wrote {out / demo.TIMELINE}")
+    data, run, picture, new = (shlex.quote(str(out / name)) for name in ("data", "run", demo.TIMELINE, "new"))
+    for line in (
+        "Those are the scores on 4 generated test videos of someone making a drink. The demo wrote:",
+        f"  {data}: features and labels, in the layout that `fastdil train` reads",
+        f"  {run}: an MS-TCN++ model, with its log and its predictions",
+        f"  {picture}: the true and the predicted actions, as coloured bars",
+        "Try next:",
+        f"  fastdil eval {data} {run} --per-class",
+        f"  fastdil train {data} --out {new} --model ms-tcn --epochs 15",
+        "  fastdil prepare --help, for your own videos or sensor tables",
+    ):
+        log.info(line)
 
 
 @with_settings(Settings)
 def train(
     data: Data,
     out: Out,
-    split: Annotated[str | None, split_option("The split, by default 1; all cross-validates.")] = None,
+    split: Annotated[
+        str | None, split_option("The split, by default 1. all cross-validates; none trains on every video.")
+    ] = None,
     resume: Resume = False,
     background: Background = None,
     device: Device = "auto",
     **settings: Any,
 ) -> None:
-    """Train a model, then print the last epoch's scores on the test videos."""
+    """Train a model, then print its scores on the test videos."""
     from fastdil.workflow.training import TRAIN
 
     run_and_show(TRAIN, data, out, split, resume=resume, background=background, device=device, **settings)
 
 
 def run_and_show(command: Any, data: Path, out: Path, split: str | None, **options: Any) -> None:
-    given = {name: value for name, value in options.items() if value is not None}
-    if split == ALL_SPLITS:
-        show_scores(command.all_splits(data, out, **given))
+    rows = command.run(data, out, split=split, **given(options))
+    if any(rows.values()):
+        show_scores(rows)
     else:
-        show_scores({"test": command.one_split(data, out, split=int(split) if split else None, **given)})
+        log.info(f"wrote {out}")

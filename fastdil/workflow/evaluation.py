@@ -1,6 +1,6 @@
 """Scores a folder of predictions against a data folder."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from itertools import pairwise
 from math import inf
 from pathlib import Path
@@ -8,18 +8,76 @@ from typing import Any, NamedTuple
 
 from fastdil.workflow import runs
 from fastdil.workflow.data.alignment import length_mismatch, nearly_equal, report_cuts
-from fastdil.workflow.data.folder import DataFolder, split_folder
+from fastdil.workflow.data.folder import ALL_SPLITS, DataFolder, split_folder, split_number
 from fastdil.workflow.data.labels import Labels, canonical, read_prediction
-from fastdil.workflow.files import PathLike
-from fastdil.workflow.metrics import Scores, Tally, scores_of, tally
-from fastdil.workflow.reporting import InputError
+from fastdil.workflow.files import PathLike, as_stored
+from fastdil.workflow.metrics import Scores, Tally, deviations, mean_scores, scores_of, tally
+from fastdil.workflow.reporting import InputError, quoted
 
 DURATION_LIMITS = (60.0, 90.0)  # seconds, as in the MS-TCN++ paper
 
 
+class Evaluation(NamedTuple):
+    """One folder's results: `tallies[seed][split][video]`, with the seed "" unless it holds several."""
+
+    tallies: dict[str, dict[int, dict[str, Tally]]]
+
+    def rows(self) -> dict[str, Scores]:
+        """The scores of each seed, as a mean over its splits, or else those of each split."""
+        each = {
+            seed: {f"split_{n}": scores_of(list(videos.values())) for n, videos in splits.items()}
+            for seed, splits in self.tallies.items()
+        }
+        return each.get("") or {seed: mean_scores(splits.values()) for seed, splits in each.items()}
+
+    def mean(self) -> Scores:
+        return mean_scores(self.rows().values())
+
+    def deviation(self) -> Scores | None:
+        """Over seeds."""
+        return deviations(self.rows().values()) if len(self.tallies) > 1 else None
+
+    def videos(self) -> list[tuple[str, Tally]]:
+        """Each video that has a label, once for each seed."""
+        tested = (videos for splits in self.tallies.values() for videos in splits.values())
+        return [(video, one) for videos in tested for video, one in videos.items() if one.frames]
+
+
 def evaluate(data: PathLike, predictions: PathLike, **options: Any) -> Scores:
-    """The five scores on the test videos. The options are `split` and `background`, by default a run's."""
-    return scores_of(list(tally_videos(data, predictions, **options).values()))
+    """The five scores on the test videos, as a mean if there are several splits or seeds.
+
+    The options are `split`, which may be "all", and `background`. A run supplies their defaults.
+    """
+    return compare(data, [predictions], **options)[0].mean()
+
+
+def compare(
+    data: PathLike,
+    folders: Sequence[PathLike],
+    *,
+    split: int | str | None = None,
+    background: Sequence[str] | None = None,
+) -> list[Evaluation]:
+    """Scores each folder, provided that they agree on the videos and classes that count."""
+    dataset, evaluations = DataFolder(data), []
+    numbers: Sequence[int | None] = dataset.splits() if split == ALL_SPLITS else [split_number(split)]
+    first_with: dict[str, dict[tuple[int, ...], Path]] = {"--split": {}, "--background": {}}
+    for folder in map(Path, folders):
+        seeds = [runs.seed_folder(folder, seed) for seed in runs.seeds_in(folder)]
+        tallies = {}
+        for name, path in ({one.name: one for one in seeds} or {"": folder}).items():
+            sources = [find_predictions(path, number) for number in numbers]
+            ignored = background_indices(dataset, sources[0].background if background is None else background)
+            for option, values in (("--split", [one.split for one in sources]), ("--background", ignored)):
+                first_with[option].setdefault(tuple(sorted(values)), path)
+                if len(first_with[option]) > 1:
+                    one, other = first_with[option].values()
+                    raise InputError(f"{one} and {other} differ in {option}, so their scores do not compare")
+            tallies[name] = {
+                one.split: tally_videos(data, path, split=one.split, background=background) for one in sources
+            }
+        evaluations.append(Evaluation(tallies))
+    return evaluations
 
 
 def tally_videos(
@@ -44,7 +102,7 @@ def tally_videos(
 
 
 def by_duration(
-    tallies: Mapping[str, Tally], fps: float, limits: Sequence[float] = DURATION_LIMITS
+    tallies: Sequence[Tally], fps: float, limits: Sequence[float] = DURATION_LIMITS
 ) -> dict[str, list[Tally]]:
     """Groups the videos at `limits` seconds, leaving out empty groups."""
     if not all(0 < value < inf for value in (fps, *limits)):
@@ -52,7 +110,7 @@ def by_duration(
     groups = {}
     for low, high in pairwise([0, *sorted(set(limits)), inf]):
         name = f">= {low:g} s" if high == inf else f"{low:g} to {high:g} s" if low else f"< {high:g} s"
-        if members := [one for one in tallies.values() if low <= one.frames / fps < high]:
+        if members := [one for one in tallies if low <= one.duration / fps < high]:
             groups[name] = members
     return groups
 
@@ -64,7 +122,7 @@ def background_indices(data: DataFolder, names: Sequence[str] | None) -> list[in
         names = ["background"] if "background" in known else []
     for name in names:
         if name and canonical(name) not in known:
-            raise InputError(f"{data.mapping}: does not list the background class {name!r}")
+            raise InputError(f"{data.mapping}: does not list the background class {quoted(name)}")
     return [known.index(canonical(name)) for name in names if name]
 
 
@@ -77,24 +135,29 @@ class Predictions(NamedTuple):
 
 def find_predictions(path: Path, split: int | None) -> Predictions:
     """Looks inside a cross-validation and inside a run. The split is by default the run's, or 1."""
+    runs.check_one_seed(path)
     number = 1 if split is None else split
     path = split_folder(path, number) if split_folder(path, number).is_dir() else path
     home = path if runs.is_run(path) else runs.run_of_predictions(path)
     if home is None:
         if not path.is_dir():
             raise InputError(f"{path}: no such folder of predictions")
+        if runs.seeds_in(path.parent) and not any(path.glob("[!.]*")):
+            raise InputError(f"{path}: has not started; continue with --resume")
         return Predictions(path, number)
     run = runs.read_run(home)
     if not (home / runs.SCORES).exists():
         command = "refine" if run.refiner else "train"
         raise InputError(f"{home}: has not finished; continue it with `fastdil {command} --resume`")
+    if not (home / runs.PREDICTIONS).is_dir():
+        raise InputError(f"{home}: holds no predictions, as after training with no test videos")
     if run.split is None or split not in (None, run.split):
         raise InputError(f"{home}: holds the predictions of split {run.split}, not of split {split}")
     return Predictions(home / runs.PREDICTIONS, run.split, run.background, of_run=True)
 
 
 def matching_prediction(data: DataFolder, source: Path, video: str, truth: Labels) -> Labels:
-    path, with_suffix = source / video, source / f"{video}.txt"
+    path, with_suffix = as_stored(source / video), as_stored(source / f"{video}.txt")
     path = with_suffix if not path.exists() and with_suffix.exists() else path
     predicted = read_prediction(path, data.classes)
     if not nearly_equal(len(predicted), len(truth)):

@@ -2,6 +2,7 @@
 
 import json
 import os
+import unicodedata
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,6 +12,23 @@ from fastdil.workflow.reporting import InputError
 
 PathLike = str | os.PathLike[str]
 PARTIAL_FILES = ".fastdil-*.partial"
+
+
+def as_stored(path: Path) -> Path:
+    """`path`, or the file whose name differs only by an upper-case extension or the encoding of accents."""
+    if not os.path.exists(path):
+        for form in ("NFC", "NFD"):
+            for suffix in (path.suffix, path.suffix.upper(), path.suffix.title()):
+                if os.path.exists(other := path.parent / unicodedata.normalize(form, path.stem + suffix)):
+                    return other
+    return path
+
+
+def starts_with(path: Path, header: str) -> bool:
+    if not path.is_file():
+        return False
+    with path.open(encoding="utf-8-sig", errors="replace") as file:
+        return file.read(len(header)) == header
 
 
 def read_lines(path: Path) -> list[str]:
@@ -39,6 +57,10 @@ def replacing(path: Path, *, durable: bool = False) -> Iterator[BinaryIO]:
                 file.flush()
                 os.fsync(file.fileno())
         partial.replace(path)
+    except OSError as error:
+        if error.errno and not error.filename:  # a failed write, as on a full disk, names no file
+            error.filename = str(path)
+        raise
     finally:
         partial.unlink(missing_ok=True)
 

@@ -1,25 +1,28 @@
 """Writes the standard prediction files."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import cache
+from math import inf
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
-import numpy as np
-
-from fastdil.intervals import runs_of
 from fastdil.workflow import runs
 from fastdil.workflow.data.alignment import Sampling, find_already_sampled, official_sample_rate
-from fastdil.workflow.data.features import FeatureFile, map_array, orient
-from fastdil.workflow.data.folder import DataFolder, is_file_name
-from fastdil.workflow.data.labels import PREDICTION_HEADER, check_same_classes, read_mapping, write_prediction
-from fastdil.workflow.files import PathLike, read_lines, write_json
-from fastdil.workflow.reporting import InputError, log
+from fastdil.workflow.data.features import FeatureFile, map_array, orient, report_turned
+from fastdil.workflow.data.folder import NO_SPLIT, DataFolder, is_file_name
+from fastdil.workflow.data.labels import check_same_classes, read_mapping
+from fastdil.workflow.data.results import PROBABILITIES, ResultWriter
+from fastdil.workflow.files import PathLike, read_lines
+from fastdil.workflow.models.official import check_agrees
+from fastdil.workflow.recordings.formats import Format, is_timed_output
+from fastdil.workflow.recordings.record import Clock, read_clocks
+from fastdil.workflow.recordings.sources import kind_of, visible_files
+from fastdil.workflow.reporting import InputError, log, with_progress
 from fastdil.workflow.runs.processes import choose_device
-from fastdil.workflow.segmenter import Segmentation, load_official, load_run
-
-_SEGMENTS_HEADER = '[\n {\n  "start": 0,'  # how `write_json` begins any `describe_segments`
+from fastdil.workflow.runs.settings import hidden_fields
+from fastdil.workflow.segmenter import Segmentation, Segmenter, is_recording, load_official, load_run
 
 
 def predict(
@@ -31,59 +34,139 @@ def predict(
     sample_rate: int | None = None,
     mapping: PathLike | None = None,
     segments: bool = False,
+    probabilities: bool = False,
+    format: str | Sequence[str] = (),
+    fps: float | None = None,
     device: str = "auto",
+    **built_with: Any,
 ) -> list[Path]:
-    """Labels `.npy` files and the test videos of data folders. Returns the prediction files.
+    """Labels recordings, `.npy` files, folders of either, and the test videos of data folders.
 
-    `model` is a run folder, whose split and sample rate are the defaults, or an official `.model` file.
+    `model` is a run folder, whose split and sample rate are the defaults, or a `.model` file. `built_with`
+    is what such a file may not record, as `causal=True`. Returns the prediction files.
     """
-    model, out = Path(model), Path(out)
+    model, out, formats = Path(model), Path(out), [format] if isinstance(format, str) else list(format)
     sources = [Path(inputs)] if isinstance(inputs, str | os.PathLike) else [Path(one) for one in inputs]
+    _check_options(formats, fps, built_with)
     for path in (model, *sources):
         if not path.exists():
             raise InputError(f"{path}: no such file or folder")
     if owner := runs.run_of_predictions(out):
         raise InputError(f"{out}: holds the predictions that the run {owner} scored; choose another --out")
-    mappings = [Path(mapping)] if mapping else _find_mappings(sources)
 
-    if model.is_dir():
-        segmenter = load_run(runs.find_run(model, split))
-    else:
-        segmenter = load_official(model, mappings[0] if mappings else None)
-        if sample_rate is None:
-            sample_rate = _guess_sample_rate(model, sources, mappings)
-    run = segmenter.run
+    own = load_run(runs.find_run(model, split)) if model.is_dir() else None
+    sources = [file for source in sources for file in _files_in(source, own and own.run)]
+    folders = [DataFolder(path) for path in dict.fromkeys(filter(None, map(_data_folder_of, sources)))]
+    mappings = [Path(mapping)] if mapping else [one.mapping for one in folders if one.mapping.exists()]
+    segmenter = own or load_official(model, mappings[0] if mappings else None, built_with)
+    run = segmenter.to(choose_device(device)).run
+    if own:
+        check_agrees(model, vars(run.settings), built_with)
+    elif sample_rate is None:
+        sample_rate = _guess_sample_rate(model, sources, mappings)
     for path in mappings:
         check_same_classes(model, run.classes, path, read_mapping(path))
+    for folder in folders:
+        runs.check_prepared_alike(model, run, folder.path)
 
-    paths = _feature_paths(sources, next(n for n in (split, run.split, 1) if n is not None))
-    shapes = [map_array(path).shape for path in paths.values()]
-    files = orient(list(paths.values()), shapes, run.feature_dim, run.transposed)
-    sampling, label_counts = _find_sampling(run, files, sample_rate)
-    for video in paths:
-        _check_replaceable(out / video, PREDICTION_HEADER)
-        if segments:
-            _check_replaceable(out / f"{video}.json", _SEGMENTS_HEADER)
+    paths = _paths_by_video(sources, run.split if split is None else split)
     if seen := sorted(set(paths) & set(run.train_videos)):
-        log.warning(f"{model} was trained on {len(seen)} of these videos, such as {seen[0]}")
-    results = segmenter.segment(files, sampling, choose_device(device), label_counts)
-    for video, result in zip(paths, results, strict=True):
-        if _starts_with(out / f"{video}.json", _SEGMENTS_HEADER):  # they describe the earlier labels
-            (out / f"{video}.json").unlink()
-        write_prediction(out / video, result.labels, run.classes)
-        if segments:
-            write_json(out / f"{video}.json", describe_segments(result, run.classes))
+        log.warning(f"{model} was trained on {len(seen)} videos with these names, such as {seen[0]}")
+    writer = ResultWriter(out, run.classes, _spellings(run), segments, probabilities, formats)
+    recordings = {video: path for video, path in paths.items() if is_recording(path)}
+    for path in recordings.values():
+        segmenter.reader_for(path).check(path)
+    for video in paths:
+        writer.check(video)
+    arrays = {video: path for video, path in paths.items() if video not in recordings}
+    _label_arrays(segmenter, arrays, writer, sample_rate, fps)
+    _label_recordings(segmenter, recordings, writer, sample_rate, fps)
     return [out / video for video in paths]
 
 
-def describe_segments(result: Segmentation, classes: Sequence[str]) -> list[dict[str, Any]]:
-    """Half-open runs of frames, each with the mean probability of its label."""
-    starts, ends, labels = runs_of(result.labels)
-    means = np.add.reduceat(result.confidence.astype(np.float64), starts) / (ends - starts)
-    return [
-        {"start": int(start), "end": int(end), "label": classes[label], "confidence": round(float(mean), 4)}
-        for start, end, label, mean in zip(starts, ends, labels, means, strict=True)
-    ]
+def _check_options(formats: Sequence[str], fps: float | None, built_with: Mapping[str, Any]) -> None:
+    if unknown := built_with.keys() - set(hidden_fields()):
+        raise TypeError(f"predict() got an unexpected keyword argument {min(unknown)!r}")
+    if unknown := set(formats) - set(get_args(Format)):
+        raise InputError(f"--format must be one of {', '.join(get_args(Format))}, got {min(unknown)!r}")
+    if fps is not None and not 0 < fps < inf:
+        raise InputError(f"--fps must be above 0, got {fps}")
+
+
+def _label_arrays(
+    segmenter: Segmenter,
+    paths: Mapping[str, Path],
+    writer: ResultWriter,
+    sample_rate: int | None,
+    fps: float | None,
+) -> None:
+    run = segmenter.run
+    shapes = [map_array(path).shape for path in paths.values()]
+    files = orient(list(paths.values()), shapes, run.feature_dim, run.transposed)
+    sampling, label_counts = _find_sampling(run, files, sample_rate)
+    _check_layouts(run, files, sampling)
+    clocks, clocks_in = {}, cache(read_clocks)
+    for video, path in paths.items() if writer.formats else ():
+        folder = _data_folder_of(path)
+        clocks[video] = _clock(path, clocks_in(folder).get(video) if folder else None, fps, run)
+    for video, result in zip(paths, segmenter.segment(files, sampling, label_counts), strict=True):
+        writer.write(video, *result, clocks.get(video))
+
+
+def _label_recordings(
+    segmenter: Segmenter,
+    paths: Mapping[str, Path],
+    writer: ResultWriter,
+    sample_rate: int | None,
+    fps: float | None,
+) -> None:
+    sampling = Sampling.at_rate(_sample_rate(segmenter.run, sample_rate))
+    for video, path in with_progress(list(paths.items()), "predicting"):
+        features, clock = segmenter.reader_for(path).read(path)
+        clock = _clock(path, clock, fps, segmenter.run) if writer.formats else None
+        result = Segmentation.like(features, *segmenter.label_array(path, features, sampling))
+        writer.write(video, *result, clock, path if kind_of(path) == "video" else None)
+
+
+def _clock(path: Path, own: Clock | None, fps: float | None, run: runs.Run) -> Clock:
+    if own:
+        return own
+    if rate := fps or (run.preparation.fps if run.preparation else None):
+        return Clock(0.0, rate)
+    raise InputError(f"{path}: --format writes seconds, so pass --fps, the number of labels in a second")
+
+
+def _spellings(run: runs.Run) -> dict[str, str]:
+    return run.preparation.names if run.preparation else {}
+
+
+def _files_in(source: Path, run: runs.Run | None) -> list[Path]:
+    """A plain folder's recordings of the run's kind, or else its arrays. A data folder stands for itself."""
+    if not source.is_dir() or (source / "features").is_dir():
+        return [source]
+    files = [file for file in visible_files(source) if not file.name.endswith(PROBABILITIES)]
+    if run and run.preparation:  # earlier results may lie among the tables
+        files = [file for file in files if not is_timed_output(file, run.classes, _spellings(run))]
+    for kind in (run.preparation.kind if run and run.preparation else "array", "array", "video", "table"):
+        if found := [file for file in files if kind_of(file) == kind]:
+            return found
+    raise InputError(f"{source}: holds neither features/, nor recordings, nor .npy files")
+
+
+def _check_layouts(run: runs.Run, files: Sequence[FeatureFile], sampling: Sampling) -> None:
+    """A file that fits only when transposed may be for another model. Its labels tell, if it has any."""
+    for file in files:
+        if run.transposed in (None, file.transposed):
+            continue
+        count = _label_count(file.path)
+        if count is None:
+            report_turned(file.path, file.frames, run.feature_dim, file.transposed, run.transposed)
+            return
+        if sampling.agreement(run.feature_dim, count) > sampling.agreement(file.frames, count):
+            raise InputError(
+                f"{file.path}: its {count} labels show that it has {file.frames} features for each frame, "
+                f"but the model takes dimension {run.feature_dim}"
+            )
 
 
 def _data_folder_of(source: Path) -> Path | None:
@@ -92,11 +175,6 @@ def _data_folder_of(source: Path) -> Path | None:
         return source
     parent = source.absolute().parent
     return parent.parent if parent.name == "features" else None
-
-
-def _find_mappings(sources: Sequence[Path]) -> list[Path]:
-    folders = dict.fromkeys(filter(None, map(_data_folder_of, sources)))
-    return [path for folder in folders if (path := DataFolder(folder).mapping).exists()]
 
 
 def _guess_sample_rate(model: Path, sources: Sequence[Path], mappings: Sequence[Path]) -> int:
@@ -108,9 +186,14 @@ def _guess_sample_rate(model: Path, sources: Sequence[Path], mappings: Sequence[
     rate = official_sample_rate(*clues)
     if rate == 2:
         log.warning("using --sample-rate 2, as the official code does for 50salads")
-    elif not any(map(_data_folder_of, sources)):
+    else:
         log.warning(f"{model} records no sample rate, so using 1; a 50salads model needs --sample-rate 2")
     return rate
+
+
+def _sample_rate(run: runs.Run, given: int | None) -> int:
+    """`replace` checks a given one."""
+    return (run.settings if given is None else replace(run.settings, sample_rate=given)).sample_rate
 
 
 def _find_sampling(
@@ -120,9 +203,10 @@ def _find_sampling(
 
     As in training, the lengths of a data folder's labels show whether any files are already sampled.
     """
-    rate, already_sampled = run.settings.sample_rate, run.already_sampled
-    if sample_rate is not None:
-        rate, already_sampled = replace(run.settings, sample_rate=sample_rate).sample_rate, None
+    rate, already_sampled = (
+        _sample_rate(run, sample_rate),
+        run.already_sampled if sample_rate is None else None,
+    )
     counts = [_label_count(file.path) if rate > 1 else None for file in files]
     lengths = [(file.frames, count) for file, count in zip(files, counts, strict=True) if count]
     already_sampled = find_already_sampled(rate, lengths, already_sampled)
@@ -141,18 +225,24 @@ def _label_count(features: Path) -> int | None:
     folder = _data_folder_of(features)
     if folder is None:
         return None
-    path = DataFolder(folder).labels_path(features.name.removesuffix(".npy"))
+    path = DataFolder(folder).labels_path(_stem(features))
     return (len(read_lines(path)) or None) if path.is_file() else None
 
 
-def _feature_paths(sources: Sequence[Path], split: int) -> dict[str, Path]:
+def _paths_by_video(sources: Sequence[Path], split: int | None) -> dict[str, Path]:
     paths: dict[str, Path] = {}
     for source in sources:
         if source.is_dir():
             data = DataFolder(source)
-            found = {video: data.features_path(video) for video in data.videos("test", split)}
+            number = data.default_split() if split is None else split
+            # Where training had no test videos, all are labelled.
+            untested = number == NO_SPLIT or (
+                data.bundle_path("train", number).exists() and not data.bundle_path("test", number).exists()
+            )
+            videos = data.stems("features", ".npy") if untested else data.videos("test", number)
+            found = {video: data.features_path(video) for video in videos}
         else:
-            found = {source.name.removesuffix(".npy"): source}
+            found = {_stem(source): source}
         for video, path in found.items():
             if not is_file_name(video):
                 raise InputError(f"{path}: its name gives no name for the prediction")
@@ -161,13 +251,5 @@ def _feature_paths(sources: Sequence[Path], split: int) -> dict[str, Path]:
     return paths
 
 
-def _check_replaceable(path: Path, header: str) -> None:
-    if path.exists() and not _starts_with(path, header):
-        raise InputError(f"{path}: exists and is not a prediction; choose another --out")
-
-
-def _starts_with(path: Path, header: str) -> bool:
-    if not path.is_file():
-        return False
-    with path.open(encoding="utf-8-sig", errors="replace") as file:
-        return file.read(len(header)) == header
+def _stem(path: Path) -> str:
+    return path.stem if kind_of(path) else path.name

@@ -220,7 +220,7 @@ def _write_arrays(
     arrays = orient(list(files.values()), shapes, columns if is_transposed else rows)
     for name, array in zip(files, with_progress(arrays, "arrays"), strict=True):
         array.check_finite()
-        draft.write_features(name, array.mapped())
+        draft.write_features(name, array.read())
         yield name, Timeline.of_rows(array.frames, fps)
 
 

@@ -9,6 +9,9 @@ from rich.progress import Progress
 
 Item = TypeVar("Item")
 
+# Zero-width space, non-joiner and joiner; the direction marks; the no-break and ideographic spaces.
+_PART_OF_WRITING = "\u200b\u200c\u200d\u200e\u200f\u00a0\u202f\u3000"
+
 log = logging.getLogger("fastdil")
 console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
 bars = Progress(console=console, transient=True, refresh_per_second=4, redirect_stdout=False)
@@ -24,7 +27,12 @@ class PeerError(InputError):
 
 def printable(text: object) -> str:
     """Spells out control characters, which a terminal would obey."""
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(text))
+    return "".join(c if c.isprintable() or c in _PART_OF_WRITING else ascii(c)[1:-1] for c in str(text))
+
+
+def quoted(text: str) -> str:
+    """A user's text in a message. `repr` would also escape the joiners within a word."""
+    return f"'{printable(text[:80])}'"
 
 
 def with_progress(items: Sequence[Item], title: str) -> Iterator[Item]:

@@ -1,5 +1,7 @@
-"""Trains a backbone on a split of a data folder, and scores its last epoch."""
+"""Trains a backbone on a split of a data folder, and scores it on the test videos."""
 
+import copy
+import os
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -7,29 +9,44 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 
+from fastdil import TrainStep
 from fastdil.workflow import runs
 from fastdil.workflow.data.alignment import official_sample_rate
+from fastdil.workflow.data.folder import NEEDS_PREPARE
+from fastdil.workflow.data.labels import NO_LABEL
 from fastdil.workflow.data.loading import FeatureLoader, pad_batch
-from fastdil.workflow.data.videos import Split, Video, load_split
+from fastdil.workflow.data.scaling import Standardizer
+from fastdil.workflow.data.videos import Split, Video, load_split, validation_videos
 from fastdil.workflow.files import PathLike
 from fastdil.workflow.metrics import Scores
 from fastdil.workflow.models import recipe_for
+from fastdil.workflow.models.transfer import read_source, transfer
+from fastdil.workflow.recordings.record import read_preparation
 from fastdil.workflow.reporting import InputError, log
-from fastdil.workflow.runs.fitting import Task, Trainer, check_not_past, reseed
-from fastdil.workflow.runs.jobs import Command, Job, Request, make_job, score_run, start_run, videos_of_run
+from fastdil.workflow.runs.fitting import Step, Stepper, Task, Trainer, Validation, check_not_past, reseed
+from fastdil.workflow.runs.jobs import (
+    Command,
+    Job,
+    Request,
+    make_job,
+    score_run,
+    score_videos,
+    start_run,
+    videos_of_run,
+)
 from fastdil.workflow.runs.processes import Team
 from fastdil.workflow.runs.settings import Settings
 from fastdil.workflow.segmenter import Segmenter
 
-PADDING_LABEL = -100
-
 
 def train(data: PathLike, out: PathLike, **options: Any) -> Scores:
-    """Trains into the run folder `out`, and returns the last epoch's scores on the test videos.
+    """Trains into the run folder `out`, and returns the scores on the test videos.
 
     `options` are those of `fastdil train`: `split`, `resume`, `background`, `device` and the fields of
-    `Settings`. The split is 1, or that of the run being resumed.
+    `Settings`. With a list as `seed`, each gets a run in `out/seed_<n>`, and the scores are their mean.
     """
     return TRAIN.one_split(data, out, **options)
 
@@ -40,61 +57,153 @@ def cross_validate(data: PathLike, out: PathLike, **options: Any) -> dict[str, S
 
 
 def _prepare(request: Request) -> Job:
-    data, out, options, split = request.data, request.out, request.options, request.split
-    if earlier := runs.earlier_run(out, request.resume):
-        if earlier.refiner:
-            raise InputError(f"{out}: is a refined run; continue it with `fastdil refine --resume`")
-        run = replace(earlier, settings=runs.continued(out, earlier.settings, options))
-        check_not_past(out, run.settings.epochs)
-        if not (out / runs.CHECKPOINT).exists():  # nothing has been learnt, so a file may have been repaired
-            run = replace(run, fingerprints=[])
-        videos = videos_of_run(data, out, run, split)
-        return make_job(request, _with_files(run, videos), videos, resumed=True)
+    options = dict(request.options)
+    for name, as_text in (("init", os.path.abspath), ("validation", str)):
+        if options.get(name) is not None:
+            options[name] = as_text(options[name])
+    earlier = runs.earlier_run(request.out, request.resume)
+    run, videos = _continued_run(request, earlier, options) if earlier else _new_run(request, options)
+    run = replace(
+        run, transposed=videos.transposed, fingerprints=[video.fingerprint() for video in videos.train]
+    )
+    return make_job(request, run, videos, resumed=earlier is not None)
+
+
+def _continued_run(request: Request, earlier: runs.Run, options: dict[str, Any]) -> tuple[runs.Run, Split]:
+    out = request.out
+    if earlier.refiner:
+        raise InputError(f"{out}: is a refined run; continue it with `fastdil refine --resume`")
+    run = replace(earlier, settings=runs.continued(out, earlier.settings, options))
+    check_not_past(out, run.settings.epochs)
+    if not (out / runs.CHECKPOINT).exists():  # nothing has been learnt, so a file may have been repaired
+        run = replace(run, fingerprints=[])
+    return run, videos_of_run(request.data, out, run, request.split)
+
+
+def _new_run(request: Request, options: dict[str, Any]) -> tuple[runs.Run, Split]:
+    data = request.data
+    if not data.mapping.exists():
+        raise InputError(
+            f"{data.mapping}: no such file. To start from videos, tables or arrays, {NEEDS_PREPARE}"
+        )
+    split = data.default_split() if request.split is None else request.split
     if "sample_rate" not in options and official_sample_rate(data.path) == 2:
-        options = {**options, "sample_rate": 2}
+        options["sample_rate"] = 2
         log.warning("using --sample-rate 2, as the official code does for 50salads")
-    settings, split = Settings.for_model(**options), 1 if split is None else split
-    videos = load_split(data, split, settings.sample_rate)
+    if preparation := read_preparation(data.path):
+        options.setdefault("standardize", True)
+    source = None
+    if options.get("init"):
+        source = read_source(options["init"], split, options.get("seed", Settings.seed))
+        options = source.architecture(options.get("model")) | options
+    settings = Settings.for_model(**options)
+    held_out = validation_videos(data, split, settings.validation)
+    videos = load_split(data, split, settings.sample_rate, validation=held_out)
     names = [video.name for video in videos.train]
-    run = runs.Run(settings, videos.feature_dim, data.classes, split, names, videos.already_sampled)
-    return make_job(request, _with_files(run, videos), videos, resumed=False)
-
-
-def _with_files(run: runs.Run, videos: Split) -> runs.Run:
-    fingerprints = [video.fingerprint() for video in videos.train]
-    return replace(run, transposed=videos.transposed, fingerprints=fingerprints)
+    run = runs.Run(
+        settings,
+        videos.feature_dim,
+        data.classes,
+        split,
+        names,
+        videos.already_sampled,
+        validation_videos=held_out,
+        preparation=preparation,
+    )
+    if source:
+        source.check_unseen(run, videos)
+        run = replace(run, started_from=str(source.path))
+    return run, videos
 
 
 class BackboneTask(Task):
     def __init__(self, videos: Sequence[Video], loader: FeatureLoader, run: runs.Run) -> None:
         super().__init__(videos, loader)
         self.targets = [torch.from_numpy(video.labels).to(loader.device, torch.int64) for video in videos]
+        self.labelled = [int((video.labels != NO_LABEL).sum()) for video in videos]
         self.recipe = recipe_for(run.settings)
-        self.loss = self.recipe.criterion(videos, len(run.classes)).to(loader.device)
+        self.criterion = self.recipe.criterion(videos, len(run.classes)).to(loader.device)
+        self.standardizer = None
+        if run.settings.standardize:
+            self.standardizer = Standardizer([video.features for video in videos], loader.step).to(
+                loader.device
+            )
+            self.state["standardizer"] = self.standardizer
 
     def step(self, model: nn.Module, samples: Sequence[int], x: Tensor) -> tuple[Tensor, Tensor, int]:
-        target = pad_batch([self.targets[sample] for sample in samples], PADDING_LABEL)
-        counts = [len(self.videos[sample].labels) for sample in samples]
-        lengths = counts if len(counts) > 1 else None  # one video has no padding
-        logits = model(x, lengths=lengths)
-        correct = (self.recipe.last_logits(logits).detach().max(1).indices == target).sum()
-        return self.loss(logits, target, lengths=lengths), correct, sum(counts)
+        x, target, lengths = self._batch(samples, x)
+        output = model(x, lengths=lengths)
+        features = {"features": x} if getattr(self.criterion, "takes_features", False) else {}
+        return self.criterion(output, target, lengths=lengths, **features), *self._accuracy(
+            samples, output, target
+        )
+
+    def stepper(self, model: nn.Module, optimizer: Optimizer, team: Team) -> Stepper:
+        if team.size > 1:  # each process weighs its loss by its share of the batch
+            return super().stepper(model, optimizer, team)
+        train_step = TrainStep(model, self.criterion, optimizer)
+
+        def learn(step: Step, x: Tensor) -> tuple[Tensor, Tensor, int]:
+            x, target, lengths = self._batch(step.samples, x)
+            loss, output = train_step(x, target, lengths=lengths)
+            return loss, *self._accuracy(step.samples, output, target)
+
+        return learn
+
+    def usable(self, model: nn.Module) -> nn.Module:
+        if self.standardizer:
+            model = copy.deepcopy(model)
+            for projection in self.recipe.projections(model):
+                self.standardizer.fold_into(projection)
+        return model
+
+    def scheduler(self, optimizer: Optimizer) -> LRScheduler | None:
+        return self.recipe.scheduler(optimizer)
+
+    def _batch(self, samples: Sequence[int], x: Tensor) -> tuple[Tensor, Tensor, list[int] | None]:
+        targets = [self.targets[sample] for sample in samples]
+        lengths = list(map(len, targets)) if len(targets) > 1 else None  # one video has no padding
+        return self.standardizer(x) if self.standardizer else x, pad_batch(targets, NO_LABEL), lengths
+
+    def _accuracy(self, samples: Sequence[int], output: Any, target: Tensor) -> tuple[Tensor, int]:
+        correct = (self.recipe.last_logits(output).detach().max(1).indices == target).sum()
+        return correct, sum(self.labelled[sample] for sample in samples)
 
 
 def backbone_trainer(
-    run: runs.Run, videos: Sequence[Video], loader: FeatureLoader, folder: Path, team: Team, resume: bool
+    run: runs.Run,
+    videos: Sequence[Video],
+    loader: FeatureLoader,
+    folder: Path,
+    team: Team,
+    resume: bool,
+    validation: Validation | None = None,
 ) -> Trainer:
-    reseed(run.settings.seed)
-    model = recipe_for(run.settings).build(run.feature_dim, len(run.classes))
-    return Trainer(model, BackboneTask(videos, loader, run), run.settings, folder, team, resume)
+    settings = run.settings
+    with team.together():
+        task = BackboneTask(videos, loader, run)
+        reseed(settings.seed)
+        model = task.recipe.build(run.feature_dim, len(run.classes)).to(team.device)
+        if run.started_from and not (resume and (folder / runs.CHECKPOINT).exists()):
+            kept = transfer(read_source(run.started_from), run, model)
+            for projection in task.recipe.projections(model):
+                if task.standardizer and projection in kept:
+                    task.standardizer.unfold_from(projection)
+    return Trainer(model, task, settings, folder, team, resume, validation)
 
 
 def _train(job: Job, team: Team) -> Scores:
-    loader = FeatureLoader(team.device, job.run.sampling.feature_step, reuse=True)
-    trainer = backbone_trainer(job.run, job.videos.train, loader, job.folder, team, job.resumed)
+    run, videos = job.run, job.videos
+
+    def validate(model: nn.Module) -> Scores:
+        return score_videos(Segmenter(run, model, freezes=False), videos.validation, job.background, team)
+
+    validation = Validation(validate, run.settings.patience) if videos.validation else None
+    loader = FeatureLoader(team.device, run.sampling.feature_step, reuse=True)
+    trainer = backbone_trainer(run, videos.train, loader, job.folder, team, job.resumed, validation)
     start_run(job, team)
-    trainer.train_until(job.run.settings.epochs)
-    return score_run(job, Segmenter(job.run, trainer.model), team)
+    trainer.train_until(run.settings.epochs)
+    return score_run(job, Segmenter(run, trainer.snapshot()), team)
 
 
 TRAIN = Command(_prepare, _train)

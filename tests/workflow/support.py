@@ -65,7 +65,9 @@ def copy_folder(source, destination):
 
 
 def contents(folder):
-    return {path.name: path.read_bytes() for path in folder.iterdir() if path.is_file()}
+    return {
+        path.name: path.read_bytes() for path in folder.iterdir() if path.is_file() and path.name != ".lock"
+    }
 
 
 def checkpoint(run):
@@ -94,3 +96,23 @@ def interrupt_write(monkeypatch, number):
 
     monkeypatch.setattr(Path, "replace", interrupted)
     monkeypatch.setattr(fitting, "CHECKPOINT_SECONDS", 0)
+
+
+def last_logits(model, data, step=1):
+    x = torch.from_numpy(np.load(data / "features" / "y.take.2.npy"))[None, :, ::step]
+    with torch.no_grad():
+        return model.eval()(x).flatten(0, -3)[-1]
+
+
+def saved(model, path, prefix=""):
+    with torch.no_grad():  # large enough that the labels depend on every layer
+        for name, parameter in model.named_parameters():
+            parameter *= 3 if name.endswith("weight") else 0.1
+    torch.save({prefix + key: value for key, value in model.state_dict().items()}, path)
+    return path
+
+
+def assert_labels_of(model, data, out):
+    assert predicted_names(out / "y.take.2") == [
+        CLASSES[label] for label in last_logits(model, data).argmax(0)
+    ]

@@ -1,3 +1,6 @@
+import re
+import shlex
+
 import pytest
 import torch
 
@@ -12,6 +15,8 @@ def test_demo_learns_and_draws_a_timeline(command, out):
     assert scores["F1@50"] > 85
     assert f"{scores['Acc']:.2f}" in outcome.out
     assert (out / "timeline.png").read_bytes().startswith(b"\x89PNG")
+    suggested = next(line for line in outcome.err.splitlines() if "fastdil eval" in line)
+    assert "take_cup" in command(*shlex.split(suggested)[1:]).out
     command("demo", "--out", out).assert_refused(out, "another --out")
 
 
@@ -24,9 +29,14 @@ def test_info_names_versions_and_the_instruction_set(command):
 
 @pytest.mark.parametrize("name", ["demo", "train", "refine", "predict", "eval", "plot", "info"])
 def test_every_command_has_help(command, name):
-    outcome = command(name, "--help")
+    outcome = command(name, "-h")
     assert outcome.status == 0
     assert f"fastdil {name}" in outcome.out
+    assert not re.search(r"<bool>|<list|[{}]", outcome.out)
+
+
+def test_the_version_is_printed(command):
+    assert command("--version")[:2] == (0, f"fastdil {fastdil.__version__}\n")
 
 
 def test_an_unwritable_out_is_one_message(command, data, clean_run):

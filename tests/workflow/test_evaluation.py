@@ -1,3 +1,4 @@
+import csv
 import json
 import subprocess
 import sys
@@ -5,7 +6,8 @@ import sys
 import pytest
 
 from fastdil.workflow.evaluation import evaluate
-from tests.workflow.support import FRAMES, copy_folder, edit_text, write_lines
+from fastdil.workflow.training import train
+from tests.workflow.support import FRAMES, TINY, copy_folder, edit_text, write_lines
 
 KEYS = ["F1@10", "F1@25", "F1@50", "Edit", "Acc"]
 
@@ -103,3 +105,31 @@ def test_scores_are_those_of_the_official_evaluation(shared, name, split):
     expected = json.loads((shared / "golden" / "scores.json").read_text())[folder]
     scores = evaluate(shared / "data" / name, shared / "data" / folder, split=split)
     assert scores == pytest.approx(expected, abs=1e-3)
+
+
+def test_classes_are_scored_one_by_one(command, data, predictions):
+    classes = json.loads(command("eval", data, predictions, "--json", "--per-class").out)["classes"]
+    assert classes["background"]["Recall"] == pytest.approx(100 * (66 - 14) / 66)
+    assert classes["cut"]["Precision"] == pytest.approx(100 * 33 / (33 + 14))
+    assert "70.21" in command("eval", data, predictions, "--per-class").out
+
+
+def test_folders_are_compared_in_one_table_whose_names_stay_text(command, data, predictions, out):
+    for seed, source in enumerate([predictions, data / "groundTruth"]):
+        copy_folder(source, out / f"seed_{seed}")
+    arguments = ["eval", data, predictions, out, "--name", "=1+1", "--name", "a|*b*", "--format"]
+    single, seeds = csv.DictReader(command(*arguments, "csv").out.splitlines())
+    assert (single["name"], single["Acc"], single["Acc deviation"]) == ("'=1+1", "91.5152", "")
+    assert float(seeds["Acc deviation"]) == pytest.approx(100 * 14 / 165 / 2**0.5, abs=1e-4)
+    last = command(*arguments, "markdown").out.splitlines()[-1]
+    assert last.startswith(r"| a\|\*b\* |")
+    assert last.endswith("| 95.76 ± 6.00 |")
+    assert list(json.loads(command("eval", data, predictions, out, "--json").out)) == [
+        str(predictions),
+        str(out),
+    ]
+
+
+def test_runs_that_score_other_videos_are_not_compared(command, data, out, clean_run):
+    train(data, out, split=2, **TINY)
+    command("eval", data, clean_run, out).assert_refused(clean_run, out, "--split")

@@ -1,14 +1,19 @@
 """Data folders as people really save them."""
 
+import json
+import re
 import unicodedata
 
 import numpy as np
 import pytest
 
+from fastdil import load_run
+from fastdil.workflow.data.labels import read_ground_truth, write_prediction
 from fastdil.workflow.evaluation import evaluate
 from fastdil.workflow.prediction import predict
 from fastdil.workflow.training import train
 from tests.workflow.support import (
+    CLASSES,
     FEATURE_DIM,
     TINY,
     TINY_FLAGS,
@@ -16,6 +21,7 @@ from tests.workflow.support import (
     contents,
     edit_features,
     edit_text,
+    poison,
     predicted_names,
     write_lines,
 )
@@ -37,6 +43,16 @@ def lines(change):
     return lambda text: "".join(change(text.splitlines(keepends=True)))
 
 
+def rename_all(change):
+    return lambda data: [path.rename(change(path)) for path in list(data.rglob("*.*"))]
+
+
+def rename_video(data, old, on_disk, in_bundles):
+    for path in list(data.glob(f"*/{old}.???")):
+        path.rename(path.with_stem(on_disk))
+    edit_text(data.glob("splits/*"), lambda text: re.sub(rf"(?m)^{old}\.txt", f"{in_bundles}.txt", text))
+
+
 HARMLESS = {
     "crlf": texts("**/*", lambda text: text.replace("\n", "\r\n")),
     "bom": texts("**/*", lambda text: "\ufeff" + text),
@@ -55,6 +71,20 @@ HARMLESS = {
     "big-endian": features(lambda x: x.astype(">f4")),
     "fortran order": features(np.asfortranarray),
     "frames first": features(lambda x: np.ascontiguousarray(x.T)),
+    "pooled axes": features(lambda x: x.T[:, None, None]),
+    "a batch of one": features(lambda x: x[None]),
+    "indices as labels": texts(
+        "groundTruth/*", lines(lambda rows: [f"{CLASSES.index(r.strip())}\n" for r in rows])
+    ),
+    "indices from savetxt": texts(
+        "groundTruth/a*", lines(lambda rows: [f"{CLASSES.index(r.strip()):e}\n" for r in rows])
+    ),
+    "name before index": texts("mapping.txt", lambda text: re.sub(r"(\d) (.*)", r"\2 \1", text)),
+    "commas in the mapping": texts("mapping.txt", lambda text: "index,name\n" + text.replace(" ", ",")),
+    "comments in the mapping": texts("mapping.txt", lambda text: text.replace("\n", "  # step 2\n")),
+    "upper-case extensions": rename_all(lambda path: path.with_suffix(path.suffix.upper())),
+    "upper case in the bundles": texts("splits/*", lambda text: text.replace(".txt", ".TXT")),
+    "a video commented out": texts("splits/train*", lambda text: text + "#x.txt\n#./groundTruth/x.txt\n"),
     "one file with frames first": features(lambda x: x.T, "a.npy"),
 }
 
@@ -143,7 +173,7 @@ FATAL = {
     "truncated header": (raw("features/x.npy", lambda content: content[:30]), "x.npy", "truncated"),
     "empty features": (raw("features/x.npy", lambda content: b""), "x.npy", "truncated"),
     "pickled": (features(lambda x: x.astype(object), "d.npy"), "d.npy", "array of numbers"),
-    "three axes": (features(lambda x: x[None], "d.npy"), "d.npy", "(1, 6, 64)"),
+    "three axes": (features(lambda x: np.stack([x, x]), "d.npy"), "d.npy", "(2, 6, 64)"),
     "first file of another dimension": (
         features(lambda x: x[:5], "a.npy"),
         "a.npy",
@@ -157,7 +187,19 @@ FATAL = {
     ),
     "video listed twice": (texts("splits/train.*", lambda text: text + "d\n"), "line 6", "line 4"),
     "line that names no video": (texts("splits/test.*", lambda text: "a/..\n"), "line 1", "does not name"),
-    "space in a class": (texts("mapping.txt", lambda text: text + "4 add salt\n"), "line 5", "'add salt'"),
+    "one spelling for two classes": (
+        texts("mapping.txt", lambda text: text + "4 a b\n5 a_b\n"),
+        "line 6",
+        "'a_b'",
+    ),
+    "mapping in two layouts": (texts("mapping.txt", lambda text: text + "stir 4\n"), "line 5", "'stir 4'"),
+    "index past the classes": (texts("groundTruth/a.txt", lambda text: "0\n4\n" * 30), "line 2", "'4'"),
+    "test video that also trains": (
+        texts("splits/train.*", lambda text: text + "x\n"),
+        "such as x",
+        "also training",
+    ),
+    "NaN in a test video": (lambda data: poison(data / "features/x.npy"), "x.npy", "frame 8"),
     "index listed twice": (texts("mapping.txt", lambda text: text + "3 stir\n"), "line 5", "index 3"),
     "class listed twice": (texts("mapping.txt", lambda text: text + "4 cut\n"), "line 5", "'cut'"),
     "gap in the indices": (
@@ -180,3 +222,42 @@ def test_a_faulty_file_is_named_before_any_training(command, data, out, case):
 def test_names_reach_the_terminal_as_text(command, data, out):
     write_lines(data / "splits" / "test.split1.bundle", ["[bold]:smile:\x1b[2J"])
     command("train", data, "--out", out, *TINY_FLAGS).assert_refused(r"[bold]:smile:\x1b[2J.txt")
+
+
+@pytest.mark.parametrize(
+    ("on_disk", "listed"), [("#6", "#6"), ("cafe\u0301", "caf\xe9"), ("caf\xe9", "cafe\u0301")]
+)
+def test_a_video_is_found_under_an_unusual_name(data, out, clean_run, on_disk, listed):
+    rename_video(data, "x", on_disk, listed)
+    assert (
+        train(data, out, **TINY)
+        == evaluate(data, out)
+        == json.loads((clean_run / "scores.json").read_bytes())
+    )
+    assert (out / "predictions" / listed).read_bytes() == (clean_run / "predictions/x").read_bytes()
+
+
+def test_class_names_with_spaces_get_underscores_only_in_predictions(data, out, clean_run):
+    texts("**/*", lambda text: text.replace("pour", "pour step #2"))(data)
+    assert (
+        train(data, out, **TINY)
+        == evaluate(data, out)
+        == json.loads((clean_run / "scores.json").read_bytes())
+    )
+    assert load_run(out).classes[3] == "pour step #2"
+    write_prediction(out / "new", np.array([3, 0]), load_run(out).classes)
+    assert predicted_names(out / "new") == ["pour_step_#2", "background"]
+
+
+def test_numbers_that_are_class_names_are_never_read_as_indices(tmp_path):
+    write_lines(tmp_path / "a.txt", ["1", "2"])
+    assert read_ground_truth(tmp_path / "a.txt", ["1", "2", "3"]).tolist() == [0, 1]
+    write_lines(tmp_path / "a.txt", ["0", "1"])
+    with pytest.raises(ValueError, match="unknown label '0'"):
+        read_ground_truth(tmp_path / "a.txt", ["1", "2", "3"])
+
+
+def test_a_persian_name_prints_as_itself(command, data, out):
+    name = "\u0645\u06cc\u200c\u0631\u0648\u062f"
+    texts("groundTruth/a.txt", lambda text: name + text[len("background") :])(data)
+    command("train", data, "--out", out, *TINY_FLAGS).assert_refused(f"'{name}'")

@@ -2,10 +2,12 @@ from itertools import groupby
 
 import numpy as np
 import pytest
+import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fastdil.workflow.metrics import scores_of, tally
+from fastdil import score
+from fastdil.workflow.metrics import class_scores, confusion, scores_of, tally
 
 
 def segments(labels, background):
@@ -71,3 +73,55 @@ def test_the_last_segment_ends_at_the_last_frame_and_a_threshold_is_inclusive():
 def test_a_video_of_background_has_defined_scores(predicted, segmental, accuracy):
     scores = scores_of([tally(np.array(predicted), np.array([0, 0]), [0])])
     assert list(scores.values()) == [segmental] * 4 + [accuracy]
+
+
+PERFECT = dict.fromkeys(["F1@10", "F1@25", "F1@50", "Edit", "Acc"], 100)
+
+
+@pytest.mark.parametrize("kind", [torch.tensor, np.array, list, lambda y: list(torch.tensor(y))])
+def test_labels_of_any_kind_score_alike(kind):
+    y = kind([0, 0, 1, 1, 2, 2, 1, 1])
+    assert score(y, y) == scores_of([tally(y, y)]) == PERFECT
+    for background in ([2], {2}, 2, torch.tensor([2])):
+        assert score(kind([0, 0, 1, 1, 2, 2, 1, 2]), y, background=background)["Edit"] == 100
+
+
+def test_padded_batches_score_like_lists_of_videos():
+    predicted, truth = [[0, 1, 1] * 20, [2, 2, 1]], [[0, 0, 1] * 20, [2, 1, 1]]
+    expected = scores_of([tally(*pair) for pair in zip(predicted, truth, strict=True)])
+    batch = torch.tensor([predicted[0], predicted[1] + [1] * 57])
+    targets = torch.tensor([truth[0], truth[1] + [-100] * 57])
+    for pair in ((predicted, truth), (batch, targets), (batch, truth), (predicted, targets)):
+        assert score(*pair) == expected
+
+
+def test_frames_and_videos_with_no_label_count_for_nothing():
+    assert score([[0, 2, 1, 0, 1], [1, 2]], [[0, -100, 1, -100, 1], [-100, -100]]) == PERFECT
+
+
+@pytest.mark.parametrize(
+    ("predicted", "truth", "phrase"),
+    [
+        ([0] * 30, [0] * 90, "30 predictions, but 90"),
+        ([0] * 90, [0] * 30, "90 predictions, but 30"),
+        ([[0], [0]], [[0]], "2 videos"),
+        (torch.rand(1, 3, 5), torch.zeros(1, 5), "argmax"),
+        ([0.5, 0.2], [0, 1], "argmax"),
+        ([0], [-100], "no frame has a label"),
+        ([], [], "no frame has a label"),
+    ],
+)
+def test_what_cannot_be_scored_is_refused(predicted, truth, phrase):
+    with pytest.raises(ValueError, match=phrase):
+        score(predicted, truth)
+
+
+def test_each_class_gets_its_own_scores():
+    tallies = [tally([0, 0, 0, 1, 1, 0, 0, 0], [0, 0, 1, 1, 1, 1, 2, 2], [0])]
+    assert confusion(tallies, 4).tolist() == [[2, 0, 0, 0], [2, 2, 0, 0], [2, 0, 0, 0], [0, 0, 0, 0]]
+    assert {name: list(row.values()) for name, row in class_scores(tallies, "abcd").items()} == {
+        "a": pytest.approx([100 / 3, 100, 200 / 3, 200 / 3, 200 / 3]),
+        "b": [100, 50, 100, 100, 100],
+        "c": [None, 0, 0, 0, 0],
+        "d": [None] * 5,
+    }

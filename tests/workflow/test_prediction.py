@@ -1,39 +1,30 @@
 import json
+from argparse import Namespace
 from itertools import groupby
 
 import numpy as np
 import pytest
 import torch
 
-from fastdil import MS_TCN2, MultiStageModel, SingleStageModel
+from fastdil import MS_TCN2, MultiStageModel, Refinement, SingleStageModel, load_run
 from fastdil.workflow.evaluation import evaluate
 from fastdil.workflow.prediction import predict
 from fastdil.workflow.training import train
 from tests.workflow.support import (
     CLASSES,
+    FRAMES,
     TINY,
+    assert_labels_of,
     contents,
     copy_folder,
     edit_features,
     edit_text,
+    last_logits,
     poison,
     predicted_names,
+    saved,
     write_lines,
 )
-
-
-def last_logits(model, data, step=1):
-    x = torch.from_numpy(np.load(data / "features" / "y.take.2.npy"))[None, :, ::step]
-    with torch.no_grad():
-        return model.eval()(x).flatten(0, -3)[-1]
-
-
-def saved(model, path, prefix=""):
-    with torch.no_grad():  # large enough that the labels depend on every layer
-        for name, parameter in model.named_parameters():
-            parameter *= 3 if name.endswith("weight") else 0.1
-    torch.save({prefix + key: value for key, value in model.state_dict().items()}, path)
-    return path
 
 
 @pytest.fixture
@@ -89,7 +80,7 @@ def test_each_prediction_is_repeated_at_the_sample_rate(
     outcome = command("predict", official, data, "--out", out, "--device", "cpu", *flags)
     labels = last_logits(model, data, step).argmax(0).repeat_interleave(step)[:95]
     assert predicted_names(out / "y.take.2") == [CLASSES[label] for label in labels]
-    assert len(outcome.notes) == (0 if flags else 1)
+    assert ("--sample-rate" in "".join(outcome.notes)) == (not flags)
 
 
 def test_segments_cover_the_video_with_their_confidence(data, out, model, official):
@@ -148,9 +139,10 @@ def test_no_other_file_is_replaced(command, data, out, clean_run, tmp_path):
     assert contents(out) == {"x": b"my notes\n"}
 
 
-def test_the_official_hapt_model_keeps_its_score(shared, out):
-    predict(shared / "golden" / "mstcn2_hapt.model", shared / "data" / "hapt", out)
-    expected = json.loads((shared / "golden" / "scores.json").read_text())["mstcn2_hapt.model"]
+@pytest.mark.parametrize("name", ["mstcn2_hapt.model"])
+def test_an_official_hapt_model_keeps_its_score(shared, out, name):
+    predict(shared / "golden" / name, shared / "data" / "hapt", out)
+    expected = json.loads((shared / "golden" / "scores.json").read_text())[name]
     assert evaluate(shared / "data" / "hapt", out) == pytest.approx(expected, abs=0.1)
 
 
@@ -226,3 +218,90 @@ def test_features_may_be_sampled_otherwise_than_in_training(data, out, tmp_path)
 def test_too_deep_an_official_model_is_refused_for_its_depth(command, data, out, official):
     saved(SingleStageModel(25, 2, 6, 4, max_dilation=4), official)
     command("predict", official, data, "--out", out).assert_refused(official, "at most 24")
+
+
+HIDDEN = [
+    ({"causal": True}, "--causal"),
+    ({"max_dilation": 1}, "--max-dilation 1"),
+    ({"dual_form": "paper"}, "--dual-form paper"),
+]
+
+
+@pytest.mark.parametrize(("keywords", "flags"), HIDDEN)
+def test_what_a_file_does_not_record_is_an_option_and_a_notice(command, data, out, official, keywords, flags):
+    saved(model := MS_TCN2(3, 2, 2, 8, 6, 4, **keywords), official)
+    notes = " ".join(command("predict", official, data, "--out", out).notes)
+    assert "no --max-dilation, no --causal, --dual-form official" in notes
+    assert "no sample rate, so using 1" in notes
+    assumed = contents(out)
+    assert command("predict", official, data, "--out", out, *flags.split()).status == 0
+    assert contents(out) != assumed
+    assert_labels_of(model, data, out)
+
+
+def test_a_run_is_not_run_as_another_model(command, data, out, clean_run):
+    command("predict", clean_run, data, "--out", out, "--causal").assert_refused("built with no --causal")
+    command("predict", clean_run / "checkpoint.pt", data, "--out", out).assert_refused("pass its folder")
+
+
+@pytest.mark.parametrize("entry", ["state_dict", "model", "network"])
+def test_weights_are_found_in_a_training_checkpoint(data, out, model, official, entry):
+    optimizer = torch.optim.Adam(model.parameters()).state_dict()
+    torch.save(
+        {"epoch": 3, entry: model.state_dict(), "optimizer": optimizer, "args": Namespace(a=1)}, official
+    )
+    predict(official, data, out, device="cpu")
+    assert_labels_of(model, data, out)
+
+
+def test_a_folder_of_arrays_is_labelled_with_probabilities(data, clean_run, tmp_path):
+    loose = copy_folder(data / "features", tmp_path / "loose")
+    (loose / "x.npy").rename(loose / "x.NPY")
+    for _ in range(2):  # its own output is no input
+        assert predict(clean_run, loose, loose, probabilities=True, device="cpu") == [
+            loose / v for v in FRAMES
+        ]
+    assert (loose / "x").read_bytes() == (clean_run / "predictions/x").read_bytes()
+    expected = last_logits(load_run(clean_run).backbone, data).softmax(0)
+    np.testing.assert_allclose(np.load(loose / "y.take.2.probabilities.npy"), expected, atol=1e-6)
+
+
+def test_features_are_never_transposed_to_fit_in_silence(command, data, out, clean_run, tmp_path):
+    np.save(tmp_path / "other.npy", np.ones((3, 6)))
+    (note,) = command("predict", clean_run, tmp_path / "other.npy", "--out", out).notes
+    assert "3 frames of 6 features" in note
+    np.save(data / "features/x.npy", np.ones((3, 6)))
+    write_lines(data / "groundTruth/x.txt", ["cut"] * 6)
+    command("predict", clean_run, data, "--out", out).assert_refused("x.npy", "has 3 features")
+
+
+@pytest.mark.parametrize("keywords", [keywords for keywords, _ in HIDDEN])
+@pytest.mark.parametrize("wrap", [lambda model: model, torch.nn.DataParallel], ids=["bare", "wrapped"])
+def test_a_checkpoint_runs_as_the_model_that_saved_it(command, data, out, official, keywords, wrap):
+    saved(model := MS_TCN2(3, 2, 2, 8, 6, 4, **keywords), official)
+    torch.save({"state_dict": wrap(model).state_dict()}, official)
+    assert command("predict", official, data, "--out", out, "--sample-rate", 1).notes == []
+    assert_labels_of(model, data, out)
+    command("predict", official, data, "--out", out, "--max-dilation", 2).assert_refused("was built with")
+
+
+def test_a_lone_stage_keeps_its_settings_and_unlike_stages_are_refused(command, data, out, official, model):
+    saved(stage := SingleStageModel(3, 8, 6, 4, causal=True), official)
+    torch.save(stage.state_dict(), official)
+    predict(official, data, out, device="cpu")
+    assert_labels_of(stage, data, out)
+    model.Rs[1] = Refinement(2, 8, 4, 4, causal=True)
+    torch.save(model.state_dict(), official)
+    command("predict", official, data, "--out", out).assert_refused(official, "causal")
+
+
+def test_seconds_need_a_rate_and_replace_no_file_of_the_users(command, data, out, clean_run):
+    arguments = ["predict", clean_run, data, "--out", out, "--format", "csv"]
+    command(*arguments).assert_refused("--fps")
+    command(*arguments, "--format", "doc").assert_refused("csv, srt, eaf")
+    assert not out.exists()
+    for _ in range(2):
+        assert command(*arguments, "--fps", 10, "--format", "srt").status == 0
+    assert float((out / "x.csv").read_text("utf-8").splitlines()[-1].split(",")[1]) == 7
+    write_lines(out / "x.csv", ["mine"])
+    command(*arguments, "--fps", 10).assert_refused(out / "x.csv", "not a prediction")

@@ -1,9 +1,13 @@
 """The run folder: resuming, never overwriting, and opening old ones."""
 
+import errno
+import io
 import json
+import os
 import subprocess
 import sys
 import time
+import zipfile
 
 import numpy as np
 import pytest
@@ -24,6 +28,12 @@ from tests.workflow.support import (
     poison,
     write_lines,
 )
+
+
+def zero_a_tensor(content):
+    archive = zipfile.ZipFile(io.BytesIO(content))
+    values = max((archive.read(name) for name in archive.namelist() if "/data/" in name), key=len)
+    return content.replace(values[:256], bytes(256), 1)
 
 
 @pytest.mark.parametrize("write", range(1, 9))
@@ -54,7 +64,9 @@ def test_resuming_after_a_kill_ends_like_an_unbroken_run(command, data, out, tmp
     with subprocess.Popen(arguments, stderr=subprocess.DEVNULL) as process:
         while process.poll() is None and not (out / "checkpoint.pt").exists():
             time.sleep(0.01)
+        second = command("train", data, "--out", out, "--resume")
         process.kill()
+    second.assert_refused(out, "another process")
     epochs = len(checkpoint(out)["history"]) + 2
     assert command("train", data, "--out", out, "--resume", "--epochs", epochs, "--device", "cpu").status == 0
     train(data, tmp_path / "unbroken", **{**TINY, "epochs": epochs})
@@ -112,6 +124,7 @@ def test_resuming_on_other_data_is_refused(command, data, out, clean_run, name, 
         ("run.json", lambda text: json.dumps({**json.loads(text), "format": 3}).encode(), "upgrade"),
         ("run.json", lambda text: text[:50], "damaged"),
         ("checkpoint.pt", lambda content: content[:-100], "truncated"),
+        ("checkpoint.pt", zero_a_tensor, "checksums"),
     ],
 )
 def test_a_damaged_or_newer_run_is_refused(command, data, out, clean_run, tmp_path, name, change, phrase):
@@ -208,4 +221,34 @@ def test_a_file_may_be_repaired_before_the_first_checkpoint(command, data, out, 
     command("train", data, "--out", out, *TINY_FLAGS).assert_refused(path)
     path.write_bytes(sound)
     train(data, out, resume=True, device="cpu")
+    assert_same_weights(out, clean_run)
+
+
+def test_resuming_leaves_the_users_own_files_among_the_predictions(data, out, clean_run):
+    own = {"notes.txt": b"mine", "x.backup": (clean_run / "predictions/x").read_bytes()}
+    copy_folder(clean_run, out)
+    for name, content in own.items():
+        (out / "predictions" / name).write_bytes(content)
+    write_lines(data / "splits/test.split1.bundle", ["x.txt"])
+    train(data, out, resume=True, epochs=3, device="cpu")
+    assert contents(out / "predictions") == own | {"x": (out / "predictions/x").read_bytes()}
+
+
+def test_a_full_disk_is_one_message_and_keeps_the_last_checkpoint(command, monkeypatch, data, out, clean_run):
+    class Full(io.FileIO):
+        def write(self, content):
+            if self.tell() + len(content) > 5000:
+                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+            return super().write(content)
+
+    copy_folder(clean_run, out)
+    usual = type(out).open
+    monkeypatch.setattr(
+        type(out),
+        "open",
+        lambda path, mode="r", *a, **k: Full(path, "x") if mode == "xb" else usual(path, mode, *a, **k),
+    )
+    command("train", data, "--out", out, "--resume", "--epochs", 3).assert_refused(
+        "checkpoint.pt", "No space"
+    )
     assert_same_weights(out, clean_run)

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from fastdil import MS_TCN2, MultiStageModel, SegmentationLoss
+from fastdil.workflow import training
 from fastdil.workflow.data.folder import DataFolder
 from fastdil.workflow.evaluation import evaluate
 from fastdil.workflow.models import recipe_for
@@ -21,6 +22,7 @@ from tests.workflow.support import (
     TRAIN,
     assert_same_weights,
     checkpoint,
+    contents,
     edit_features,
     poison,
     predicted_names,
@@ -29,7 +31,13 @@ from tests.workflow.support import (
 
 @pytest.mark.parametrize(
     ("model", "count"),
-    [("ms-tcn", 800_396), ("ms-tcn++", 997_836), ("ms-tcn++sh", 662_566), ("ss-tcn", 297_491)],
+    [
+        ("asformer", 1_134_476),
+        ("ms-tcn", 800_396),
+        ("ms-tcn++", 997_836),
+        ("ms-tcn++sh", 662_566),
+        ("ss-tcn", 297_491),
+    ],
 )
 def test_default_models_have_the_papers_sizes(model, count):
     backbone = recipe_for(Settings.for_model(model)).build(2048, 19)
@@ -128,8 +136,9 @@ def test_a_fault_in_a_later_split_stops_the_first(command, data, out):
     assert not out.exists()
 
 
-def test_50salads_is_sampled_as_in_the_official_code(command, data, out):
-    (note,) = command("train", data.rename(data.with_name("50salads")), "--out", out, *TINY_FLAGS).notes
+@pytest.mark.parametrize("name", ["50salads", "50_Salads"])
+def test_50salads_is_sampled_as_in_the_official_code(command, data, out, name):
+    (note,) = command("train", data.rename(data.with_name(name)), "--out", out, *TINY_FLAGS).notes
     assert "--sample-rate 2" in note
     assert load_run(out).run.settings.sample_rate == 2
 
@@ -158,6 +167,17 @@ def test_a_non_finite_loss_names_its_video(command, data, out):
         "--learning-rate nan",
         "--kernel-size 4",
         "--layers 48",
+        "--stages 1000000",
+        "--sample-rate 100000000000000000000",
+        "--width 100000000000000",
+        "--stages 999 --later-layers 20",
+        "--patience 3",
+        "--causal --model asformer",
+        "--window-form paper",
+        "--validation 1.5",
+        "--validation nowhere",
+        "--init nowhere",
+        "--seed 1 --seed 1",
         "--device quantum",
     ],
 )
@@ -166,6 +186,26 @@ def test_impossible_settings_are_refused(command, data, out, flags):
     assert not out.exists()
 
 
-def test_running_out_of_memory_gets_a_message(command, data, out):
-    command("train", data, "--out", out, "--width", 10**14).assert_refused("out of memory", "--width")
-    assert not out.exists()
+def test_running_out_of_memory_gets_a_message(command, monkeypatch, data, out):
+    monkeypatch.setattr(training, "backbone_trainer", lambda *arguments: torch.empty(10**17))
+    command("train", data, "--out", out, *TINY_FLAGS).assert_refused("out of memory", "--width")
+    assert not contents(out)
+
+
+def test_features_that_are_saved_again_stop_the_run_with_a_message(
+    command, monkeypatch, data, out, clean_run
+):
+    learn, saved = training.BackboneTask._batch, {path: np.load(path) for path in data.glob("features/*")}
+
+    def while_saving(*arguments):
+        for path in saved:
+            path.write_bytes(b"")  # as `np.save` begins; reading a mapping of it would kill the process
+        return learn(*arguments)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(training.BackboneTask, "_batch", while_saving)
+        command("train", data, "--out", out, *TINY_FLAGS).assert_refused(".npy", "changed while in use")
+    for path, features in saved.items():
+        np.save(path, features)
+    train(data, out, resume=True, device="cpu")
+    assert_same_weights(out, clean_run)

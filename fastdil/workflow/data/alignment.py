@@ -1,5 +1,6 @@
 """Brings two per-frame sequences of one video to the same length."""
 
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -59,7 +60,8 @@ def find_already_sampled(
 
 def official_sample_rate(*paths: Path) -> int:
     """The official code takes every second frame of 50Salads, and every frame of anything else."""
-    return 2 if any("50salads" in p.name.lower() for path in paths for p in (path, path.resolve())) else 1
+    names = (one.name for path in paths for one in (path, path.resolve()))
+    return 2 if any(re.search(r"(?i)50[\W_]*salad", name) for name in names) else 1
 
 
 def nearly_equal(a: int, b: int) -> bool:

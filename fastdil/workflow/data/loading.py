@@ -40,14 +40,10 @@ class FeatureLoader:
                 yield self._assemble(pending.popleft())
 
     def _read(self, file: FeatureFile) -> Tensor:
-        array = file.mapped(self.step)
-        x = torch.from_numpy(array if array.dtype in _TORCH_FLOATS else array.astype(np.float32))
+        x = as_tensor(file.read(self.step))
         if self.device.type == "cuda":
             return torch.empty_like(x, dtype=torch.float32, pin_memory=True).copy_(x)
-        # The kernels take the mapping itself, so its pages only have to be in memory. Converting is
-        # left to the main thread: a second team of OpenMP threads would slow the kernels down.
-        rows = array if array.strides[0] >= array.strides[1] else array.T
-        rows[:, :: max(mmap.PAGESIZE // rows.strides[1], 1)].max()
+        # Converting is left to the main thread: a second team of OpenMP threads would slow the kernels down.
         return x
 
     def _assemble(self, group: dict[FeatureFile, Tensor | Future[Tensor]]) -> Tensor:
@@ -60,6 +56,12 @@ class FeatureLoader:
                     self.kept[file] = x
             videos.append(x)
         return pad_batch(videos)
+
+
+def as_tensor(array: np.ndarray) -> Tensor:
+    """Floats that share the array's memory, if torch can."""
+    shareable = array.dtype in _TORCH_FLOATS and array.flags.writeable and min(array.strides) >= 0
+    return torch.from_numpy(array if shareable else array.astype(np.float32))
 
 
 def pad_batch(sequences: Sequence[Tensor], value: int = 0) -> Tensor:

@@ -1,5 +1,6 @@
 """A split's features and labels, checked against each other before any training."""
 
+from pathlib import Path
 import zlib
 from collections import Counter
 from collections.abc import Sequence
@@ -14,9 +15,9 @@ from fastdil.workflow.data.alignment import (
     report_cuts,
 )
 from fastdil.workflow.data.features import FeatureFile, map_array, orient
-from fastdil.workflow.data.folder import DataFolder
-from fastdil.workflow.data.labels import Labels
-from fastdil.workflow.reporting import log
+from fastdil.workflow.data.folder import NO_SPLIT, DataFolder, identity
+from fastdil.workflow.data.labels import NO_LABEL, Labels
+from fastdil.workflow.reporting import InputError, log, with_progress
 
 
 class Video(NamedTuple):
@@ -30,6 +31,7 @@ class Video(NamedTuple):
 
 class Split(NamedTuple):
     train: list[Video]  # cut to equal lengths, with one label for each frame that the model sees
+    validation: list[Video]  # as stored
     test: list[Video]  # as stored
     feature_dim: int
     already_sampled: str | None  # see Sampling.at_rate
@@ -37,16 +39,58 @@ class Split(NamedTuple):
     @property
     def transposed(self) -> bool | None:
         """Whether the files are (T,D), or None if only some are."""
-        layouts = {video.features.transposed for video in self.train + self.test}
+        layouts = {video.features.transposed for video in self.train + self.validation + self.test}
         return layouts.pop() if len(layouts) == 1 else None
 
 
-def load_split(data: DataFolder, split: int, sample_rate: int, feature_dim: int | None = None) -> Split:
-    train, test = data.videos("train", split), data.videos("test", split)
-    if shared := sorted(set(train) & set(test)):
-        bundle = data.bundle_path("test", split)
-        log.warning(f"{bundle}: {len(shared)} test videos, such as {shared[0]}, are also training videos")
-    names = train + test
+def validation_videos(data: DataFolder, split: int, choice: str | None) -> list[str]:
+    """`choice` is a share of the training videos, a bundle's path, or the <name> of <name>.split<n>.bundle.
+
+    A share is the last videos, because neighbours in a bundle tend to have one subject.
+    """
+    if choice is None:
+        return []
+    try:
+        share = float(choice)
+    except ValueError:
+        for path in (data.bundle_path(choice, split), Path(choice), data.path / choice, data.path / "splits" / choice):
+            if path.is_file():
+                return data.read_bundle(path)
+        raise InputError(f"--validation {choice}: neither a share, such as 0.2, nor a bundle") from None
+    if not 0 < share < 1:
+        raise InputError(f"--validation must be above 0 and below 1, or name a bundle, got {choice}")
+    videos = data.videos("train", split)
+    return videos[-max(1, min(round(share * len(videos)), len(videos) - 1)) :]
+
+
+def training_videos(data: DataFolder, split: int, validation: Sequence[str]) -> list[str]:
+    held_out = set(map(identity, validation))
+    if not (videos := [name for name in data.videos("train", split) if identity(name) not in held_out]):
+        raise InputError("--validation leaves no video to train on")
+    return videos
+
+
+def _test_videos(data: DataFolder, split: int, **seen: Sequence[str]) -> list[str]:
+    bundle = data.bundle_path("test", split)
+    if not bundle.exists():
+        missing = "" if split == NO_SPLIT else f"{bundle}: no such file, so "
+        log.warning(f"{missing}there are no test videos, and the run gets no test scores")
+        return []
+    test = data.videos("test", split)
+    for role, names in seen.items():
+        if shared := sorted(set(map(identity, names)) & set(map(identity, test))):
+            raise InputError(
+                f"{bundle}: {len(shared)} test videos, such as {shared[0]}, are also {role} videos; "
+                "list each in one bundle only, or train on every video with --split none"
+            )
+    return test
+
+
+def load_split(
+    data: DataFolder, split: int, sample_rate: int, feature_dim: int | None = None, validation: Sequence[str] = ()
+) -> Split:
+    train = training_videos(data, split, validation)
+    names = [*train, *validation, *_test_videos(data, split, training=train, validation=validation)]
     labels = [data.labels(name) for name in names]
     counts = [len(one) for one in labels]
     paths = [data.features_path(name) for name in names]
@@ -70,8 +114,19 @@ def load_split(data: DataFolder, split: int, sample_rate: int, feature_dim: int 
         log.warning(f"the {already_sampled} of {data.path} already hold only one frame in {sample_rate}")
 
     videos = [Video(*fields) for fields in zip(names, files, labels, strict=True)]
-    aligned = [_aligned(video, sampling) for video in videos[: len(train)]]
-    return Split(aligned, videos[len(train) :], feature_dim, already_sampled)
+    scored = videos[len(train) :]
+    parts = {
+        "training": [aligned(video, sampling) for video in videos[: len(train)]],
+        "validation": scored[: len(validation)],
+        "test": scored[len(validation) :],
+    }
+    for role, part in parts.items():
+        if part and all((video.labels == NO_LABEL).all() for video in part):
+            raise InputError(f"{data.path}: no frame of the {role} videos has a label")
+    # The first epoch finds such a fault in a training video, but only the last would reach these.
+    for video in with_progress(scored, "checking"):
+        video.features.check_finite(sampling.feature_step)
+    return Split(parts["training"], parts["validation"], parts["test"], feature_dim, already_sampled)
 
 
 def _common_dimension(
@@ -86,7 +141,7 @@ def _common_dimension(
     return max(fits, key=lambda dim: (fits[dim], standard[dim]))
 
 
-def _aligned(video: Video, sampling: Sampling) -> Video:
+def aligned(video: Video, sampling: Sampling) -> Video:
     labels = video.labels[:: sampling.label_step]
     labels = labels[: len(range(0, video.features.frames, sampling.feature_step))]
     frames = min(video.features.frames, len(labels) * sampling.feature_step)

@@ -12,6 +12,7 @@ MODELS = {
     "ss-tcn": "mstcn:MSTCN",
     "ms-tcn++": "mstcn:MSTCN2",
     "ms-tcn++sh": "mstcn:MSTCN2",
+    "asformer": "asformer:ASFormer",
 }
 
 

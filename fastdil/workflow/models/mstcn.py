@@ -12,6 +12,8 @@ _KEYWORDS = ("dropout", "kernel_size", "causal", "dual_form", "max_dilation", "d
 
 
 class MSTCN(Recipe):
+    takes = ("stages", "layers", "later_layers", "width", *_KEYWORDS)
+
     @classmethod
     def defaults(cls, given: dict[str, Any]) -> dict[str, Any]:
         stages = 1 if given["model"] == "ss-tcn" else 4
@@ -28,6 +30,8 @@ class MSTCN(Recipe):
 
 
 class MSTCN2(Recipe):
+    takes = MSTCN.takes
+
     @classmethod
     def recognise(cls, weights: Weights) -> dict[str, Any] | None:
         return _read_keys(weights, "PG", "conv_1x1_in", "conv_fusion", "Rs")

@@ -2,11 +2,16 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
+import numpy as np
+import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 
 from fastdil import SegmentationLoss
+from fastdil.workflow.data.labels import NO_LABEL
 from fastdil.workflow.data.videos import Video
 from fastdil.workflow.runs.checkpoints import Weights
 from fastdil.workflow.runs.settings import Settings
@@ -23,6 +28,9 @@ class Recipe:
 
     settings: Settings
 
+    # The fields of the architecture that `build` reads. Any other must keep its default.
+    takes: ClassVar[tuple[str, ...]] = ()
+
     @classmethod
     def defaults(cls, given: dict[str, Any]) -> dict[str, Any]:
         """The settings whose official values differ from the defaults of `Settings`."""
@@ -37,14 +45,30 @@ class Recipe:
         raise NotImplementedError
 
     def criterion(self, videos: Sequence[Video], num_classes: int) -> nn.Module:
-        """Given the training videos: a module to call as `criterion(model(x), target, lengths=...)`."""
+        """Given the training videos: a module to call as `criterion(model(x), target, lengths=...)`.
+
+        If it has `takes_features` set, it also gets `features=x`.
+        """
         smoothing = 0.0 if self.settings.loss == "ce" else self.settings.smoothing
         term = "kl" if self.settings.loss == "kl" else "truncated_mse"
-        return SegmentationLoss(smoothing, self.settings.tau, smoothing_term=term)
+        weight = class_weights(videos, num_classes) if self.settings.class_weights else None
+        return SegmentationLoss(smoothing, self.settings.tau, weight, smoothing_term=term)
+
+    def scheduler(self, optimizer: Optimizer) -> LRScheduler | None:
+        """It steps after each epoch."""
+        return None
+
+    def projections(self, model: nn.Module) -> list[nn.Conv1d]:
+        """The 1x1 convolutions that read the features, into which their standardisation folds."""
+        return [next(module for module in model.modules() if isinstance(module, nn.Conv1d))]
 
     def last_logits(self, output: Any) -> Tensor:
         """The (B,K,T) logits in what the model returns during training."""
         return output[-1]
+
+    def streams(self) -> bool:
+        """Whether a frame's label depends on no later frame."""
+        return self.settings.causal
 
     def outputs(self, model: Any, x: Tensor, lengths: Sequence[int] | None = None) -> Outputs:
         return Outputs(*model(x, lengths=lengths, return_features=True))
@@ -53,6 +77,14 @@ class Recipe:
         """(B,T) labels and (B,K,T) probabilities."""
         probabilities = outputs.stages[-1].softmax(1)
         return probabilities.max(1).indices, probabilities
+
+
+def class_weights(videos: Sequence[Video], num_classes: int) -> Tensor:
+    """The median class's frames over each class's own. Classes with no frame do not count, and get 1."""
+    labels = np.concatenate([video.labels for video in videos])
+    counts = np.bincount(labels[labels != NO_LABEL], minlength=num_classes)
+    median = np.median(counts[counts > 0])
+    return torch.from_numpy(median / np.where(counts > 0, counts, median)).float()
 
 
 def count_modules(weights: Weights, prefix: str) -> int:

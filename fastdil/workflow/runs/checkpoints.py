@@ -1,8 +1,12 @@
 """Reads and writes files of tensors."""
 
+import io
+import zipfile
+from argparse import Namespace
+from torch.serialization import safe_globals
 import warnings
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import torch
 from torch import Tensor, nn
@@ -14,8 +18,10 @@ Weights = dict[str, Tensor]
 
 
 def write_tensors(path: Path, contents: dict[str, Any]) -> None:
+    archive = io.BytesIO()  # torch's own writer hides why a write failed
+    torch.save(contents, archive)
     with replacing(path, durable=True) as file:
-        torch.save(contents, file)
+        file.write(archive.getbuffer())
 
 
 def read_tensors(path: Path, *keys: str) -> dict[str, Any]:
@@ -23,16 +29,31 @@ def read_tensors(path: Path, *keys: str) -> dict[str, Any]:
     if not path.is_file():
         raise InputError(f"{path}: no such file")
     try:
-        with warnings.catch_warnings():
+        with path.open("rb") as file, warnings.catch_warnings(), safe_globals([Namespace]):
             warnings.filterwarnings("ignore", "Detected pickle protocol")
-            contents = torch.load(path, map_location="cpu", weights_only=True)
-    except PermissionError:
+            _check_checksums(path, file)
+            file.seek(0)
+            contents = torch.load(file, map_location="cpu", weights_only=True)
+    except (PermissionError, InputError):
         raise
     except Exception as error:  # a damaged archive raises nearly anything
-        raise InputError(f"{path}: truncated, or not a checkpoint that holds only tensors") from error
+        raise InputError(f"{path}: truncated or damaged, or not a checkpoint that holds only tensors") from error
     if not isinstance(contents, dict) or not all(key in contents for key in keys):
         raise InputError(f"{path}: not a checkpoint of the expected kind")
     return contents
+
+
+def _check_checksums(path: Path, file: BinaryIO) -> None:
+    """torch.load does not. Files of torch before 1.6 are no archives, and checksums can be switched off."""
+    if file.read(2) != b"PK" and not zipfile.is_zipfile(file):
+        return
+    with zipfile.ZipFile(file) as archive:
+        if any(member.CRC for member in archive.infolist()) and archive.testzip():
+            raise InputError(f"{path}: damaged, as its checksums show; restore it from a copy")
+
+
+def has_finished(checkpoint: dict[str, Any], epochs: int) -> bool:
+    return len(checkpoint["history"]) >= epochs or checkpoint.get("stopped", False)
 
 
 def load_weights(model: nn.Module, weights: Weights, path: Path) -> None:

@@ -1,9 +1,10 @@
 """The training loop of both the backbone and the refiner."""
 
+import copy
 import math
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,11 +12,14 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from fastdil.workflow import runs
 from fastdil.workflow.data.loading import FeatureLoader
 from fastdil.workflow.data.videos import Video
 from fastdil.workflow.files import write_text
+from fastdil.workflow.metrics import Scores
 from fastdil.workflow.reporting import InputError, log, with_progress
 from fastdil.workflow.runs.checkpoints import load_weights, read_tensors, write_tensors
 from fastdil.workflow.runs.processes import Team
@@ -23,7 +27,8 @@ from fastdil.workflow.runs.settings import Schedule
 
 CHECK_EVERY = 64  # steps between reads of the losses, each of which waits for the GPU
 CHECKPOINT_SECONDS = 2.0  # epochs shorter than this share a checkpoint, which would outweigh them
-_IF_DIVERGED = "rescale the features or lower --learning-rate, and start again in a new --out"
+_VALIDATION = "validation_"  # before the names of its scores in the history
+_IF_DIVERGED = "pass --standardize or lower --learning-rate, and start again in a new --out"
 
 
 class Step(NamedTuple):
@@ -31,15 +36,44 @@ class Step(NamedTuple):
     weight: float  # 0 in a process that has run out of samples and only keeps the others company
 
 
+Stepper = Callable[[Step, Tensor], tuple[Tensor, Tensor, int]]
+
+
+class Validation(NamedTuple):
+    score: Callable[[nn.Module], Scores]
+    patience: int | None  # None keeps the last epoch
+
+
 class Task(ABC):
     """What a model learns from: numbered samples, each with a video."""
 
     def __init__(self, videos: Sequence[Video], loader: FeatureLoader) -> None:
         self.videos, self.loader = videos, loader
+        self.state = nn.ModuleDict()  # what a checkpoint keeps of the task
 
     @abstractmethod
     def step(self, model: nn.Module, samples: Sequence[int], x: Tensor) -> tuple[Tensor, Tensor, int]:
         """Given the samples' features: the loss, how many predictions were right, and of how many."""
+
+    def stepper(self, model: nn.Module, optimizer: Optimizer, team: Team) -> Stepper:
+        """What learns from one batch, and returns the results of `step`."""
+
+        def learn(step: Step, x: Tensor) -> tuple[Tensor, Tensor, int]:
+            loss, correct, count = self.step(model, step.samples, x)
+            (loss if step.weight == 1 else loss * step.weight).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            return loss.detach(), correct, count
+
+        return learn
+
+    def usable(self, model: nn.Module) -> nn.Module:
+        """The model as others use it, on raw features: itself or a copy."""
+        return model
+
+    def scheduler(self, optimizer: Optimizer) -> LRScheduler | None:
+        """It steps after each epoch."""
+        return None
 
     def epoch_samples(self, random: np.random.Generator) -> list[int]:
         return random.permutation(len(self.videos)).tolist()
@@ -82,36 +116,80 @@ class Trainer:
     """Trains `model` in `folder`. With `resume`, it continues from the checkpoint there, if there is one."""
 
     def __init__(
-        self, model: nn.Module, task: Task, schedule: Schedule, folder: Path, team: Team, resume: bool
+        self,
+        model: nn.Module,
+        task: Task,
+        schedule: Schedule,
+        folder: Path,
+        team: Team,
+        resume: bool,
+        validation: Validation | None = None,
     ) -> None:
         self.model, self.task, self.schedule, self.team = model.to(team.device), task, schedule, team
-        self.checkpoint, self.log_file = folder / runs.CHECKPOINT, folder / runs.LOG
+        self.checkpoint, self.log_file, self.validation = (
+            folder / runs.CHECKPOINT,
+            folder / runs.LOG,
+            validation,
+        )
         self.optimizer = torch.optim.Adam(
             model.parameters(), schedule.learning_rate, weight_decay=schedule.weight_decay, fused=True
         )
+        self.scheduler = task.scheduler(self.optimizer)
         self.history: list[dict[str, float]] = []
+        self.best: nn.Module | None = None  # a usable copy from the best epoch, if that is to be kept
         self.saved_at = -math.inf
         with team.together():
             if resume and self.checkpoint.exists():
                 self._restore()
-        self.parallel = self._replicate() if team.size > 1 else model
+        self.learn = task.stepper(self._replicate() if team.size > 1 else model, self.optimizer, team)
 
     def train_until(self, epochs: int, title: str = "epoch") -> None:
-        self.model.train()
         for epoch in with_progress(range(len(self.history) + 1, epochs + 1), "training"):
+            if self._has_stopped():
+                break
             started = time.perf_counter()
+            self.model.train()
             loss, accuracy = self._run_epoch(epoch, f"{title} {epoch}")
+            if isinstance(self.scheduler, ReduceLROnPlateau):
+                self.scheduler.step(loss)
+            elif self.scheduler:
+                self.scheduler.step()
             seconds = time.perf_counter() - started
             self.history.append({"epoch": epoch, "loss": loss, "accuracy": accuracy, "seconds": seconds})
+            validated = self._validate(self.validation) if self.validation else ""
             if self.team.leads:
-                if epoch == epochs or time.monotonic() - self.saved_at >= CHECKPOINT_SECONDS:
+                is_last = epoch == epochs or self._has_stopped()
+                if is_last or time.monotonic() - self.saved_at >= CHECKPOINT_SECONDS:
                     self._save()
                 self._write_log()
             log.info(
                 f"{title} {epoch}/{self.schedule.epochs}: "
-                f"loss {loss:.4f}, training accuracy {accuracy:.1f}, {seconds:.2f} s"
+                f"loss {loss:.4f}, training accuracy {accuracy:.1f}, {seconds:.2f} s{validated}"
             )
         self.model.eval()
+        if self.best is not None:
+            log.info(f"keeping epoch {self._best_epoch()} of {len(self.history)}, which validated best")
+
+    def snapshot(self) -> nn.Module:
+        """The model that the run keeps, for raw features. It holds only until training goes on."""
+        return self.task.usable(self.model) if self.best is None else self.best
+
+    def _validate(self, validation: Validation) -> str:
+        model = self.task.usable(self.model)
+        scores = validation.score(model)
+        self.history[-1] |= {_VALIDATION + name: value for name, value in scores.items()}
+        if validation.patience and self._best_epoch() == len(self.history):
+            self.best = copy.deepcopy(model)
+        return "; validation " + ", ".join(f"{name} {scores[name]:.1f}" for name in ("F1@50", "Edit", "Acc"))
+
+    def _best_epoch(self) -> int:
+        """The first with the highest mean of the five scores."""
+        totals = [sum(row[name] for name in row if name.startswith(_VALIDATION)) for row in self.history]
+        return 1 + totals.index(max(totals))
+
+    def _has_stopped(self) -> bool:
+        patience = self.validation.patience if self.validation and self.history else None
+        return patience is not None and len(self.history) - self._best_epoch() >= patience
 
     def _plan(self, epoch: int) -> list[Step]:
         samples = self.task.epoch_samples(np.random.default_rng([self.schedule.seed, epoch]))
@@ -123,16 +201,12 @@ class Trainer:
         batches = self.task.features(steps)
         unread, rows = [], []
         for number, (step, x) in enumerate(zip(with_progress(steps, title), batches, strict=True), 1):
-            loss, correct, count = self.task.step(self.parallel, step.samples, x)
-            (loss if step.weight == 1 else loss * step.weight).backward()
-            self.optimizer.step()
-            self.optimizer.zero_grad()
-            unread.append((step, loss.detach(), correct, count))
+            unread.append((step, *self.learn(step, x)))
             if number % CHECK_EVERY == 0 or number == len(steps):
                 rows += self._read_results(unread, epoch)
                 unread.clear()
         losses, correct_counts, counts = zip(*rows, strict=True)
-        return sum(losses) / len(losses), 100 * sum(correct_counts) / sum(counts)
+        return sum(losses) / len(losses), 100 * sum(correct_counts) / max(sum(counts), 1)
 
     def _read_results(
         self, unread: list[tuple[Step, Tensor, Tensor, int]], epoch: int
@@ -165,18 +239,31 @@ class Trainer:
             epoch = len(self.history)
             videos = self.task.blame(self._plan(epoch)[-1].samples)
             raise InputError(f"non-finite weights after {videos} in epoch {epoch}; {_IF_DIVERGED}")
+        kept = self.snapshot()
         state = {
-            "model": self.model.state_dict(),
+            "model": kept.state_dict(),
             "optimizer": self.optimizer.state_dict(),
             "random": {"seed": self.schedule.seed, "epoch": len(self.history), "processes": self.team.size},
             "history": self.history,
+            "stopped": self._has_stopped(),
+            "task": self.task.state.state_dict(),
         }
+        if kept is not self.model:
+            state["training_model"] = self.model.state_dict()
+        if self.scheduler:
+            state["scheduler"] = self.scheduler.state_dict()
         write_tensors(self.checkpoint, state)
         self.saved_at = time.monotonic()
 
     def _restore(self) -> None:
         state = read_tensors(self.checkpoint, "model", "optimizer", "random", "history")
-        load_weights(self.model, state["model"], self.checkpoint)
+        load_weights(self.model, state.get("training_model", state["model"]), self.checkpoint)
+        load_weights(self.task.state, state.get("task", {}), self.checkpoint)
+        if self.validation and self.validation.patience:
+            self.best = copy.deepcopy(self.model)
+            load_weights(self.best, state["model"], self.checkpoint)
+        if self.scheduler and "scheduler" in state:
+            self.scheduler.load_state_dict(state["scheduler"])
         self.optimizer.load_state_dict(state["optimizer"])
         self.history = state["history"]
         if (processes := state["random"]["processes"]) != self.team.size:
@@ -185,5 +272,8 @@ class Trainer:
             self._write_log()
 
     def _write_log(self) -> None:
-        rows = ("{epoch},{loss:.6f},{accuracy:.4f},{seconds:.3f}\n".format(**row) for row in self.history)
-        write_text(self.log_file, "epoch,loss,accuracy,seconds\n" + "".join(rows))
+        formats = {"epoch": "d", "loss": ".6f", "seconds": ".3f"}
+        rows = [
+            [format(value, formats.get(name, ".4f")) for name, value in row.items()] for row in self.history
+        ]
+        write_text(self.log_file, "".join(",".join(row) + "\n" for row in [list(self.history[0]), *rows]))

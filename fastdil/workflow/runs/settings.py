@@ -8,6 +8,8 @@ from fastdil.workflow.models import MODELS, recipe_class
 from fastdil.workflow.reporting import InputError
 
 MOST_DOUBLINGS = 24  # the next dilation would span more than a week at 15 fps
+MOST_LAYERS = 10_000
+MOST_WEIGHTS = 2_000_000_000
 
 
 def option(name: str) -> str:
@@ -21,6 +23,7 @@ def training(default: Any, about: str, **more: Any) -> Any:
 
 
 def architecture(default: Any, about: str, **more: Any) -> Any:
+    """A field that shapes the model. It is `hidden` if the keys and shapes of a checkpoint cannot show it."""
     return training(default, about, panel="Model", **more)
 
 
@@ -28,11 +31,13 @@ def architecture(default: Any, about: str, **more: Any) -> Any:
 class Schedule:
     """How Adam runs."""
 
-    epochs: int = training(50, "Passes over the training videos.", least=1)
+    epochs: int = training(
+        50, "Passes over the training videos.", least=1, most=10**9, shown="50; asformer: 120"
+    )
     batch_size: int = training(1, "Videos in a step, in each process.", least=1)
     learning_rate: float = training(5e-4, "Adam's learning rate.")
-    weight_decay: float = training(0.0, "Adam's weight decay.")
-    seed: int = training(0, "Decides the first weights, the order of videos and dropout.", least=0)
+    weight_decay: float = training(0.0, "Adam's weight decay.", shown="0; asformer: 1e-5")
+    seed: int = training(0, "Decides all chance. Repeat it for a run with each, and their mean.", least=0)
 
     def __post_init__(self) -> None:
         for one in fields(self):
@@ -59,37 +64,86 @@ class Settings(Schedule):
     """A backbone and its training. `for_model` supplies the defaults that depend on the model."""
 
     model: str = architecture("ms-tcn++", "ms-tcn++sh shares one refinement stage.", choices=tuple(MODELS))
-    stages: int = architecture(4, "Stages, the first included.", least=1)
-    layers: int = architecture(11, "In the first stage.", least=1, shown="10; ms-tcn++: 11")
-    later_layers: int = architecture(10, "In each later stage.", least=1, shown="--layers; ms-tcn++: 10")
-    max_dilation: int | None = architecture(None, "Dilations restart from 1 after this one.", least=1)
-    width: int = architecture(64, "Channels in each layer.", least=1)
-    kernel_size: int = architecture(3, "Taps of a dilated convolution.", least=1)
-    causal: bool = architecture(False, "Look at no later frame.")
+    stages: int = architecture(4, "Stages, the first included.", least=1, most=1000)
+    layers: int = architecture(11, "In the first stage.", least=1, most=1000, shown="10; ms-tcn++: 11")
+    later_layers: int = architecture(
+        10, "In each later stage.", least=1, most=1000, shown="--layers; ms-tcn++: 10"
+    )
+    max_dilation: int | None = architecture(
+        None, "Dilations restart from 1 after this one.", least=1, hidden=True
+    )
+    width: int = architecture(64, "Channels in each layer.", least=1, most=16384)
+    kernel_size: int = architecture(3, "Taps of a dilated convolution.", least=1, most=1024)
+    causal: bool = architecture(False, "Look at no later frame.", hidden=True)
     dropout: float = architecture(0.5, "The rate in each layer.")
     dual_form: str = architecture(
-        "official", "Follow the code or the equations.", choices=("official", "paper")
+        "official", "Follow the code or the equations.", choices=("official", "paper"), hidden=True
     )
     dual_layers: bool = architecture(False, "Dual dilated layers in every stage.")
     pass_features: bool = architecture(False, "Later stages also get features.")
+    window_form: str = architecture(
+        "official",
+        "asformer: windows in blocks, or centred on each frame.",
+        choices=("official", "paper"),
+        hidden=True,
+    )
+    channel_masking: float = architecture(0.3, "asformer: the share of input features that training drops.")
+    key_ratio: int = architecture(2, "asformer: the width over that of queries and keys.", least=1)
+    value_ratio: int = architecture(2, "asformer: the width over that of values.", least=1)
     loss: str = training(
-        "tmse", "Cross-entropy alone, with KL or with truncated MSE.", choices=("ce", "kl", "tmse")
+        "tmse", "Cross-entropy alone, or with that smoothing term.", choices=("ce", "kl", "tmse")
     )
     smoothing: float = training(0.15, "Lambda, the smoothing term's weight.")
     tau: float = training(4.0, "Where the truncated MSE is cut.")
-    sample_rate: int = training(1, "Use every Nth frame.", least=1, shown="1; 50salads: 2")
+    sample_rate: int = training(1, "Use every Nth frame.", least=1, most=10**6, shown="1; 50salads: 2")
+    standardize: bool = training(
+        False, "Scale each feature by the training videos' mean and deviation.", shown="on for prepared data"
+    )
+    class_weights: bool = training(False, "Weigh rare classes up in the loss.")
+    validation: str | None = training(
+        None, "Score these after each epoch: a share of the training videos, such as 0.2, or a bundle."
+    )
+    patience: int | None = training(
+        None, "Keep the epoch that validates best, and stop after this many with no better one.", least=1
+    )
+    init: str | None = training(
+        None, "Start from this run or .model file, whose architecture is the default."
+    )
 
     @classmethod
     def for_model(cls, model: str = "ms-tcn++", **options: Any) -> "Settings":
         defaults = recipe_class(model).defaults({"model": model, **options}) if model in MODELS else {}
-        return cls(model=model, **defaults | options)
+        settings = cls(model=model, **defaults | options)
+        usual = {one.name: one.default for one in fields(cls)} | defaults
+        for name in set(architecture_fields()) - {"model", *recipe_class(model).takes}:
+            if getattr(settings, name) != usual[name]:
+                raise InputError(f"{option(name)} does not apply to --model {model}")
+        return settings
 
     def __post_init__(self) -> None:
         super().__post_init__()
         self._check("stages", self.model != "ss-tcn" or self.stages == 1, "1 for ss-tcn")
         self._check("kernel_size", self.causal or self.kernel_size % 2 == 1, "odd unless --causal")
-        self._check("dropout", self.dropout < 1, "below 1")
+        for name in ("dropout", "channel_masking"):
+            self._check(name, getattr(self, name) < 1, "below 1")
+        for name in ("key_ratio", "value_ratio") if self.model == "asformer" else ():
+            self._check(name, getattr(self, name) <= self.width, "at most --width")
+        self._check("patience", not self.patience or bool(self.validation), "given with --validation")
+        layers = self.layers + (self.stages - 1) * self.later_layers
+        if layers > MOST_LAYERS or layers * self.width**2 * (self.kernel_size + 1) > MOST_WEIGHTS:
+            raise InputError(
+                f"a model has at most {MOST_LAYERS:,} layers and {MOST_WEIGHTS:,} weights in them; "
+                "lower --stages, --layers, --width or --kernel-size"
+            )
         if self.max_dilation is None or self.max_dilation >= 2**MOST_DOUBLINGS:
             expected = f"at most {MOST_DOUBLINGS} unless dilations restart, as with --max-dilation 512"
             for name in ("layers", "later_layers"):
                 self._check(name, getattr(self, name) <= MOST_DOUBLINGS, expected)
+
+
+def architecture_fields() -> list[str]:
+    return [one.name for one in fields(Settings) if one.metadata["panel"] == "Model"]
+
+
+def hidden_fields() -> list[str]:
+    return [one.name for one in fields(Settings) if one.metadata.get("hidden")]

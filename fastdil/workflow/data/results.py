@@ -1,0 +1,76 @@
+"""The files that `predict` writes for one recording."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fastdil.intervals import runs_of
+from fastdil.workflow.data.labels import PREDICTION_HEADER, Labels, write_prediction
+from fastdil.workflow.files import replacing, starts_with, write_json
+from fastdil.workflow.recordings.formats import is_timed_output, write_timed
+from fastdil.workflow.recordings.record import Clock
+from fastdil.workflow.reporting import InputError
+
+PROBABILITIES = ".probabilities.npy"
+_SEGMENTS_HEADER = '[\n {\n  "start": 0,'  # how `write_json` begins any `describe_segments`
+
+
+class ResultWriter(NamedTuple):
+    out: Path
+    classes: Sequence[str]
+    spellings: Mapping[str, str]  # the user's own, where they differ from the class names
+    segments: bool
+    probabilities: bool
+    formats: Sequence[str]
+
+    def check(self, video: str) -> None:
+        """Only earlier results may be replaced."""
+        ours = {video: starts_with(self.out / video, PREDICTION_HEADER)}
+        if self.segments:
+            ours[f"{video}.json"] = starts_with(self.out / f"{video}.json", _SEGMENTS_HEADER)
+        for name in (f"{video}.{suffix}" for suffix in self.formats):
+            ours[name] = is_timed_output(self.out / name, self.classes, self.spellings)
+        for name, replaceable in ours.items():
+            if not replaceable and (self.out / name).exists():
+                raise InputError(f"{self.out / name}: exists and is not a prediction; choose another --out")
+
+    def write(
+        self,
+        video: str,
+        labels: Labels,
+        probabilities: np.ndarray,
+        clock: Clock | None,
+        media: Path | None = None,
+    ) -> None:
+        # These two would describe the earlier labels.
+        if starts_with(self.out / f"{video}.json", _SEGMENTS_HEADER):
+            (self.out / f"{video}.json").unlink()
+        if starts_with(self.out / video, PREDICTION_HEADER):
+            (self.out / f"{video}{PROBABILITIES}").unlink(missing_ok=True)
+        write_prediction(self.out / video, labels, self.classes)
+        if self.probabilities:
+            with replacing(self.out / f"{video}{PROBABILITIES}") as file:
+                np.save(file, probabilities)
+        segments = (
+            describe_segments(labels, probabilities, self.classes) if self.segments or self.formats else []
+        )
+        if self.segments:
+            write_json(self.out / f"{video}.json", segments)
+        for suffix in self.formats:
+            assert clock is not None
+            write_timed(self.out / f"{video}.{suffix}", segments, clock, self.spellings, media)
+
+
+def describe_segments(
+    labels: Labels, probabilities: np.ndarray, classes: Sequence[str]
+) -> list[dict[str, Any]]:
+    """Half-open runs of frames, each with the mean probability of its label."""
+    starts, ends, indices = runs_of(labels)
+    confidence = probabilities[labels, np.arange(len(labels))].astype(np.float64)
+    means = np.add.reduceat(confidence, starts) / (ends - starts)
+    return [
+        {"start": int(start), "end": int(end), "label": classes[index], "confidence": round(float(mean), 4)}
+        for start, end, index, mean in zip(starts, ends, indices, means, strict=True)
+    ]

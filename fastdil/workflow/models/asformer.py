@@ -1,0 +1,51 @@
+"""ASFormer: an encoder and decoders of windowed attention."""
+
+from typing import Any
+
+from torch import nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import ReduceLROnPlateau
+
+from fastdil.asformer import MyTransformer
+from fastdil.workflow.models.recipe import Recipe, count_modules
+from fastdil.workflow.runs.checkpoints import Weights
+
+
+class ASFormer(Recipe):
+    takes = (
+        "stages",
+        "layers",
+        "width",
+        "dropout",
+        "window_form",
+        "channel_masking",
+        "key_ratio",
+        "value_ratio",
+    )
+
+    @classmethod
+    def defaults(cls, given: dict[str, Any]) -> dict[str, Any]:
+        return {"layers": 10, "epochs": 120, "weight_decay": 1e-5}
+
+    @classmethod
+    def recognise(cls, weights: Weights) -> dict[str, Any] | None:
+        if "encoder.conv_1x1.weight" not in weights:
+            return None
+        width, feature_dim, _ = weights["encoder.conv_1x1.weight"].shape
+        return {
+            "feature_dim": feature_dim,
+            "num_classes": len(weights["encoder.conv_out.weight"]),
+            "width": width,
+            "stages": 1 + count_modules(weights, "decoders."),
+            "layers": count_modules(weights, "encoder.layers."),
+            "key_ratio": width // len(weights["encoder.layers.0.att_layer.key_conv.weight"]),
+            "value_ratio": width // len(weights["encoder.layers.0.att_layer.value_conv.weight"]),
+        }
+
+    def build(self, feature_dim: int, num_classes: int) -> nn.Module:
+        s = self.settings
+        sizes = s.stages - 1, s.layers, s.key_ratio, s.value_ratio, s.width, feature_dim, num_classes
+        return MyTransformer(*sizes, s.channel_masking, dropout=s.dropout, window_form=s.window_form)
+
+    def scheduler(self, optimizer: Optimizer) -> ReduceLROnPlateau:
+        return ReduceLROnPlateau(optimizer, factor=0.5, patience=3)

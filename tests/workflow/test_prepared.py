@@ -1,0 +1,58 @@
+"""Training on a folder that `prepare` made, and labelling new recordings."""
+
+import numpy as np
+import pytest
+
+from fastdil import load_run
+from fastdil.workflow.training import train
+from tests.workflow.recordings.support import Lab, sensor_table, write
+from tests.workflow.support import TINY, TINY_FLAGS, contents, predicted_names
+
+
+@pytest.fixture(scope="module")
+def lab(tmp_path_factory):
+    """With a run in `run/`. Read only."""
+    lab = Lab(tmp_path_factory.mktemp("lab"))
+    lab.prepare(folds=1, differences=True)
+    train(lab.out, lab.path / "run", **{**TINY, "epochs": 30}, learning_rate=0.02, sample_rate=2)
+    return lab
+
+
+def test_prepared_data_is_standardised_unless_that_is_turned_off(command, lab, out):
+    assert load_run(lab.path / "run").run.settings.standardize
+    command("train", lab.out, "--out", out, "--no-standardize", *TINY_FLAGS)
+    assert not load_run(out).run.settings.standardize
+
+
+def test_a_new_recording_is_treated_like_the_training_data_on_its_own_clock(command, lab, out, tmp_path):
+    run, table = lab.path / "run", write(out / "new.tsv", sensor_table(start=60).replace(",", "\t"))
+    command("predict", run, lab.out, "--out", tmp_path / "known", "--probabilities")
+    for _ in range(2):  # its own table of results is no recording
+        assert command("predict", run, out, "--out", out, "--format", "csv", "--probabilities").status == 0
+    assert contents(out).keys() == {"new.tsv", "new", "new.csv", "new.probabilities.npy"}
+    assert predicted_names(out / "new") == predicted_names(tmp_path / "known/a")
+    expected = np.load(tmp_path / "known/a.probabilities.npy")
+    for found in (np.load(out / "new.probabilities.npy"), load_run(run).predict(table).probabilities):
+        np.testing.assert_allclose(found, expected, atol=1e-5)
+    rows = [line.split(",") for line in (out / "new.csv").read_text().splitlines()[1:]]
+    assert (float(rows[0][0]), float(rows[-1][1])) == (60, 61)
+
+
+def test_what_does_not_fit_the_run_is_refused_before_anything_is_written(command, lab, out, tmp_path):
+    run, good = lab.path / "run", write(tmp_path / "good.csv", sensor_table())
+    other = write(tmp_path / "other.csv", sensor_table().replace("x,y", "x,z"))
+    command("predict", run, good, other, "--out", out).assert_refused(other, "y")
+    command("predict", run, good, "--out", tmp_path, "--format", "csv").assert_refused(
+        good, "not a prediction"
+    )
+    faster = Lab(tmp_path / "faster")
+    faster.prepare(folds=1, differences=True, fps=20)
+    command("predict", run, faster.out, "--out", out).assert_refused("prepared with fps 20")
+    command("train", faster.out, "--out", run, "--resume").assert_refused("prepared with fps 20")
+    assert not out.exists()
+
+
+def test_recordings_where_a_data_folder_belongs_point_to_prepare(command, lab, out, clean_run):
+    for path in (lab.recordings, lab.recordings / "a.csv"):
+        command("train", path, "--out", out).assert_refused(path, "fastdil prepare")
+        command("predict", clean_run, path, "--out", out).assert_refused("a.csv", "fastdil prepare")
