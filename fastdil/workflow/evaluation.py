@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from fastdil.workflow import runs
 from fastdil.workflow.data.alignment import length_mismatch, nearly_equal, report_cuts
 from fastdil.workflow.data.folder import ALL_SPLITS, DataFolder, split_folder, split_number
-from fastdil.workflow.data.labels import Labels, canonical, read_prediction
+from fastdil.workflow.data.labels import Labels, class_key, read_prediction
 from fastdil.workflow.files import PathLike, as_stored
 from fastdil.workflow.metrics import Scores, Tally, deviations, mean_scores, scores_of, tally
 from fastdil.workflow.reporting import InputError, quoted
@@ -117,13 +117,13 @@ def by_duration(
 
 def background_indices(data: DataFolder, names: Sequence[str] | None) -> list[int]:
     """The classes that Edit and F1 leave out: by default `background`, if there is one."""
-    known = [canonical(name) for name in data.classes]
+    known = [class_key(name) for name in data.classes]
     if names is None:
         names = ["background"] if "background" in known else []
     for name in names:
-        if name and canonical(name) not in known:
+        if name and class_key(name) not in known:
             raise InputError(f"{data.mapping}: does not list the background class {quoted(name)}")
-    return [known.index(canonical(name)) for name in names if name]
+    return [known.index(class_key(name)) for name in names if name]
 
 
 class Predictions(NamedTuple):

@@ -2,11 +2,10 @@
 
 import os
 import re
-import unicodedata
 from functools import cached_property
 from pathlib import Path
 
-from fastdil.workflow.data.labels import Labels, read_ground_truth, read_mapping
+from fastdil.workflow.data.labels import Labels, canonical, read_ground_truth, read_mapping
 from fastdil.workflow.files import PathLike, as_stored, read_lines
 from fastdil.workflow.reporting import InputError, quoted
 
@@ -58,7 +57,7 @@ class DataFolder:
                 continue
             if not is_file_name(name):
                 raise InputError(f"{path}, line {number}: {quoted(line)} does not name a video")
-            if (first := lines.setdefault(identity(name), number)) != number:
+            if (first := lines.setdefault(canonical(name), number)) != number:
                 raise InputError(f"{path}, line {number}: {name} is already listed on line {first}")
             names.append(name)
         if not names:
@@ -89,11 +88,6 @@ class DataFolder:
 def video_name(text: str) -> str:
     """Only the last component counts, so no name leads out of a folder."""
     return re.sub(r"\.(?i:txt|npy)$", "", re.split(r"[/\\]", text)[-1])
-
-
-def identity(video: str) -> str:
-    """Equal for two spellings of one video's name."""
-    return unicodedata.normalize("NFC", video)
 
 
 def is_file_name(name: str) -> bool:

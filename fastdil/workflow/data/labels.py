@@ -27,9 +27,14 @@ _COMMENT = re.compile(r"\s#(?!\d).*")  # "step #2" is a name
 _LONGEST_LINE = 1000
 
 
+def class_key(name: str) -> str:
+    """Equal for two spellings of one class."""
+    return canonical(as_word(name))
+
+
 def canonical(name: str) -> str:
-    """One spelling for spaces, and for accents, which macOS and Windows tools encode differently."""
-    return unicodedata.normalize("NFC", as_word(name))
+    """One spelling for accented letters, which macOS and Windows tools encode differently."""
+    return unicodedata.normalize("NFC", name)
 
 
 def as_word(name: str) -> str:
@@ -42,11 +47,11 @@ def read_mapping(path: Path) -> list[str]:
     names: dict[int, str] = {}
     seen: set[str] = set()
     for number, index, name in _mapping_rows(path):
-        if index in names or canonical(name) in seen:
+        if index in names or class_key(name) in seen:
             repeated = f"index {index}" if index in names else f"class name {quoted(as_word(name))}"
             raise InputError(f"{path}, line {number}: the {repeated} is listed twice")
         names[index] = name
-        seen.add(canonical(name))
+        seen.add(class_key(name))
     for expected in range(len(names)):
         if expected not in names:
             raise InputError(
@@ -78,7 +83,7 @@ def _read_row(layout: re.Pattern[str], line: str) -> tuple[int, str] | None:
 
 def check_same_classes(model: Path, expected: Sequence[str], mapping: Path, found: Sequence[str]) -> None:
     for index, pair in enumerate(zip_longest(expected, found, fillvalue="")):
-        if canonical(pair[0]) != canonical(pair[1]):
+        if class_key(pair[0]) != class_key(pair[1]):
             ours, theirs = (quoted(name) if name else "absent" for name in pair)
             raise InputError(
                 f"{mapping}: the classes differ from those of {model}: "
@@ -95,7 +100,7 @@ def read_prediction(path: Path, classes: Sequence[str]) -> Labels:
     lines, known = [line for line in read_lines(path) if line], _by_name(classes)
     if lines and lines[0].split() == PREDICTION_HEADER.split():
         del lines[0]
-    one_to_a_line = len(lines) > 1 and all(canonical(line) in known for line in set(lines))
+    one_to_a_line = len(lines) > 1 and all(class_key(line) in known for line in set(lines))
     return _indices(path, lines if one_to_a_line else " ".join(lines).split(), known, "frame")
 
 
@@ -106,13 +111,13 @@ def write_prediction(path: Path, labels: Labels, classes: Sequence[str]) -> None
 
 
 def _by_name(classes: Sequence[str]) -> dict[str, int]:
-    return {canonical(name): index for index, name in enumerate(classes)}
+    return {class_key(name): index for index, name in enumerate(classes)}
 
 
 def _indices(path: Path, names: list[str], known: dict[str, int], unit: str) -> Labels:
     if not names:
         raise InputError(f"{path}: holds no labels")
-    indices = {name: known.get(canonical(name), -1) for name in set(names)}
+    indices = {name: known.get(class_key(name), -1) for name in set(names)}
     # A file of numbers holds indices, unless a number could also be the name of another class.
     if -1 in indices.values() and all(_number(name) in (None, index) for name, index in known.items()):
         numbers = {name: _number(name) for name in indices}

@@ -1,9 +1,9 @@
 """A split's features and labels, checked against each other before any training."""
 
-from pathlib import Path
 import zlib
 from collections import Counter
 from collections.abc import Sequence
+from pathlib import Path
 from typing import NamedTuple
 
 from fastdil.workflow.data.alignment import (
@@ -15,8 +15,8 @@ from fastdil.workflow.data.alignment import (
     report_cuts,
 )
 from fastdil.workflow.data.features import FeatureFile, map_array, orient
-from fastdil.workflow.data.folder import NO_SPLIT, DataFolder, identity
-from fastdil.workflow.data.labels import NO_LABEL, Labels
+from fastdil.workflow.data.folder import NO_SPLIT, DataFolder
+from fastdil.workflow.data.labels import NO_LABEL, Labels, canonical
 from fastdil.workflow.reporting import InputError, log, with_progress
 
 
@@ -53,7 +53,12 @@ def validation_videos(data: DataFolder, split: int, choice: str | None) -> list[
     try:
         share = float(choice)
     except ValueError:
-        for path in (data.bundle_path(choice, split), Path(choice), data.path / choice, data.path / "splits" / choice):
+        for path in (
+            data.bundle_path(choice, split),
+            Path(choice),
+            data.path / choice,
+            data.path / "splits" / choice,
+        ):
             if path.is_file():
                 return data.read_bundle(path)
         raise InputError(f"--validation {choice}: neither a share, such as 0.2, nor a bundle") from None
@@ -64,8 +69,8 @@ def validation_videos(data: DataFolder, split: int, choice: str | None) -> list[
 
 
 def training_videos(data: DataFolder, split: int, validation: Sequence[str]) -> list[str]:
-    held_out = set(map(identity, validation))
-    if not (videos := [name for name in data.videos("train", split) if identity(name) not in held_out]):
+    held_out = set(map(canonical, validation))
+    if not (videos := [name for name in data.videos("train", split) if canonical(name) not in held_out]):
         raise InputError("--validation leaves no video to train on")
     return videos
 
@@ -78,7 +83,7 @@ def _test_videos(data: DataFolder, split: int, **seen: Sequence[str]) -> list[st
         return []
     test = data.videos("test", split)
     for role, names in seen.items():
-        if shared := sorted(set(map(identity, names)) & set(map(identity, test))):
+        if shared := sorted(set(map(canonical, names)) & set(map(canonical, test))):
             raise InputError(
                 f"{bundle}: {len(shared)} test videos, such as {shared[0]}, are also {role} videos; "
                 "list each in one bundle only, or train on every video with --split none"
@@ -87,7 +92,11 @@ def _test_videos(data: DataFolder, split: int, **seen: Sequence[str]) -> list[st
 
 
 def load_split(
-    data: DataFolder, split: int, sample_rate: int, feature_dim: int | None = None, validation: Sequence[str] = ()
+    data: DataFolder,
+    split: int,
+    sample_rate: int,
+    feature_dim: int | None = None,
+    validation: Sequence[str] = (),
 ) -> Split:
     train = training_videos(data, split, validation)
     names = [*train, *validation, *_test_videos(data, split, training=train, validation=validation)]

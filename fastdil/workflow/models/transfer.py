@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from fastdil.workflow import runs
-from fastdil.workflow.data.labels import canonical
+from fastdil.workflow.data.labels import class_key
 from fastdil.workflow.data.videos import Split, aligned
 from fastdil.workflow.models import recipe_for
 from fastdil.workflow.models.official import read_official
@@ -57,7 +57,7 @@ def read_source(init: str, split: int | None = None, seed: int | None = None) ->
 def transfer(source: Source, run: runs.Run, model: nn.Module) -> list[nn.Module]:
     """Copies every part that fits into `model`, and returns those parts."""
     own = model.state_dict()
-    names = [list(map(canonical, one.classes)) for one in (source.run, run)]
+    names = [list(map(class_key, one.classes)) for one in (source.run, run)]
     unfit = {
         key
         for key, value in own.items()
