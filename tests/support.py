@@ -9,7 +9,7 @@ from torch.overrides import TorchFunctionMode
 
 from fastdil import functional, reference
 from fastdil.padding import valid_frames
-from fastdil.spec import Stage, parameter_table
+from fastdil.spec import AttentionStage, Stage, Window, parameter_table, table_of
 
 FLOAT32_BOUND = 1e-5
 FULL_SIZE_GRADIENT_BOUND = 2e-3
@@ -82,13 +82,13 @@ def model_results(model, x, *args, **kwargs):
 
 
 class ReluMargin(TorchFunctionMode):
-    """Finds how near to zero any ReLU's input comes."""
+    """Finds how near to zero any ReLU's input comes. Padding is exactly zero, which does no harm."""
 
     margin = math.inf
 
     def __torch_function__(self, function, types, args=(), kwargs=None):
         if function is torch.Tensor.relu:
-            self.margin = min(self.margin, float(args[0].detach().abs().min()))
+            self.margin = min(self.margin, float(args[0].detach().abs().where(args[0] != 0, 1).min()))
         return function(*args, **(kwargs or {}))
 
 
@@ -100,6 +100,7 @@ class StageCase:
     mask: torch.Tensor | None = None
     lengths: torch.Tensor | None = None
     layout: str = "contiguous"
+    context: torch.Tensor | None = None
 
     @classmethod
     def random(cls, spec, batch, frames, width, inputs=7, classes=5, padding=None, layout="contiguous"):
@@ -117,7 +118,7 @@ class StageCase:
         """A random case that float32 can get right."""
         for _ in range(200):
             case = cls.random(spec, *args, **kwargs)
-            if replace(case, spec=spec._replace(dropout=[0.0] * spec.depth)).is_well_conditioned():
+            if replace(case, spec=spec._replace(dropout=[0.0] * len(spec.dropout))).is_well_conditioned():
                 return case
         raise AssertionError("this case is too large to keep every ReLU away from zero")
 
@@ -136,7 +137,7 @@ class StageCase:
     def is_well_conditioned(self):
         """A ReLU at all but zero, or a sum that cancels, would defeat any float32 code."""
         with ReluMargin() as probe:
-            reference.stage(self.spec, self.x, self.parameters, self.mask, self.lengths)
+            reference.stage(self.spec, self.x, self.parameters, self.mask, self.lengths, self.context)
         if probe.margin < 1e-5:
             return False
         eager, exact = self.plain(dtype=torch.float32), self.plain()
@@ -144,11 +145,12 @@ class StageCase:
 
     def rounded_to(self, dtype):
         parameters = [parameter.to(dtype).float() for parameter in self.parameters]
-        return replace(self, x=self.x.to(dtype).float(), parameters=parameters)
+        context = None if self.context is None else self.context.to(dtype).float()
+        return replace(self, x=self.x.to(dtype).float(), parameters=parameters, context=context)
 
     def fused(self, device, dtype=torch.float32, **options):
-        def run(x, parameters, mask, lengths):
-            return functional.stage(x, self.spec, parameters, mask, lengths=lengths)
+        def run(x, parameters, mask, lengths, context):
+            return functional.stage(x, self.spec, parameters, mask, lengths=lengths, context=context)
 
         return self._results(run, device, dtype, **options)
 
@@ -160,8 +162,11 @@ class StageCase:
         x = with_layout(self.x.to(device, dtype), self.layout)
         parameters = [parameter.to(device, dtype, copy=True) for parameter in self.parameters]
         inputs = {"x": x} | {f"parameter {i}": parameter for i, parameter in enumerate(parameters)}
+        context = self.context
+        if context is not None:
+            context = inputs["context"] = with_layout(context.to(device, dtype), self.layout)
         inputs = {name: tensor.requires_grad_() for name, tensor in inputs.items() if wanted(name)}
-        outputs = run(x, parameters, *to(device, self.mask, self.lengths))._asdict()
+        outputs = run(x, parameters, *to(device, self.mask, self.lengths), context)._asdict()
         outputs = {name: output for name, output in outputs.items() if output is not None and name in used}
         if not inputs:
             return outputs
@@ -176,17 +181,86 @@ class StageCase:
         return outputs | dict(zip(inputs, grads, strict=True))
 
 
+class AttentionCase(StageCase):
+    @classmethod
+    def random(cls, spec, batch, frames, width, *args, decoder=False, **kwargs):
+        case = super().random(spec, batch, frames, width, *args, **kwargs)
+        case.context = fill_padding(torch.randn(batch, width, frames), case.lengths) if decoder else None
+        return case
+
+    @classmethod
+    def steady(cls, spec, *args, **kwargs):
+        case = cls.random(spec, *args, **kwargs)
+        for conv in table_of(spec, case.parameters).convs:
+            if conv.role in ("dilated", "value"):
+                case.parameters[conv.bias].sign_()
+                case.parameters[conv.weight].div_(12 if conv.role == "dilated" else 6)
+        return case
+
+    def _results(self, *args, **options):
+        """A bias's gradient may all but cancel, as a key's does, so it forms one vector with its weight's.
+
+        With one frame the scores' gradients cancel too, and the whole layer forms one vector.
+        """
+        results, is_lone = super()._results(*args, **options), self.x.shape[2] == 1
+        for index, layer in enumerate(table_of(self.spec, self.parameters).layers):
+            for convs in [layer] if is_lone else [[conv] for conv in layer]:
+                names = [f"parameter {place}" for conv in convs for place in (conv.weight, conv.bias)]
+                if grads := [results.pop(name).flatten() for name in names if name in results]:
+                    results[f"layer {index}" if is_lone else f"{convs[0].role} {index}"] = torch.cat(grads)
+        return results
+
+
+@dataclass
+class WindowCase:
+    window: Window
+    inputs: dict  # the query, the key and the value
+    mask: torch.Tensor | None = None
+    lengths: torch.Tensor | None = None
+    layout: str = "contiguous"
+
+    @classmethod
+    def random(cls, window, batch, frames, key_width, value_width, padding=None, layout="contiguous"):
+        """Its values are exact in bfloat16."""
+        mask, lengths = draw_padding(padding, batch, frames)
+        inputs = {
+            name: fill_padding(torch.randn(batch, width, frames).bfloat16().float(), lengths)
+            for name, width in [("query", key_width), ("key", key_width), ("value", value_width)]
+        }
+        return cls(window, inputs, mask, lengths, layout)
+
+    def fused(self, device, dtype=torch.float32):
+        def run(window, query, key, value, mask, lengths):
+            return functional.window_attention(
+                query, key, value, window.size, mask, lengths=lengths, window_form=window.form
+            )
+
+        return self._results(run, device, dtype)
+
+    def plain(self, device="cpu", dtype=torch.float64):
+        return self._results(reference.window_attention, device, dtype)
+
+    def _results(self, run, device, dtype):
+        inputs = [
+            with_layout(x.to(device, dtype), self.layout).requires_grad_() for x in self.inputs.values()
+        ]
+        result = run(self.window, *inputs, *to(device, self.mask, self.lengths))
+        direction = torch.randn(result.shape, generator=torch.Generator().manual_seed(1)).bfloat16()
+        grads = torch.autograd.grad(result, inputs, with_layout(direction.to(result), self.layout))
+        return {"result": result, **dict(zip(self.inputs, grads, strict=True))}
+
+
 def drawn_masks(case, device, seed):
     """(L,B,C,T): with no weights, layer l adds 2^l wherever it keeps a unit."""
     parameters = [torch.zeros_like(parameter) for parameter in case.parameters]
-    per_layer = len(parameters) // case.spec.depth
+    per_layer = len(parameters) // len(case.spec.dropout)
     for layer, rate in enumerate(case.spec.dropout):
         parameters[(layer + 1) * per_layer - 1] += 2**layer * (1 - rate)
     probe = replace(case, x=torch.zeros_like(case.x), parameters=parameters, mask=None)
     torch.manual_seed(seed)
     sums = probe.fused(device, wanted=lambda name: False)["features"].cpu()
     assert (sums - sums.round()).abs().max() < 1e-4, "kept units are scaled by 1/(1-p)"
-    return torch.stack([(sums.round().long() >> layer) & 1 for layer in range(case.spec.depth)])
+    return torch.stack([(sums.round().long() >> layer) & 1 for layer in range(len(case.spec.dropout))])
 
 
 def assert_agree_under_dropout(case, device):
@@ -205,6 +279,14 @@ def stack(form, dilations, dropout=0.0, **options):
 
 def whole_stage(form, dilations, dropout=0.0, **options):
     return stack(form, dilations, dropout, project_in=True, project_out=True, **options)
+
+
+def attention_stack(form, dilations, key_width=8, value_width=8, dropout=0.0, **options):
+    return AttentionStage(form, dilations, [dropout] * len(dilations), key_width, value_width, **options)
+
+
+def whole_attention_stage(*args, **options):
+    return attention_stack(*args, project_in=True, project_out=True, return_features=True, **options)
 
 
 FORMS = ["residual", "official", "paper"]
