@@ -46,8 +46,15 @@ def check_tensor(name: str, value: object, device: torch.device | None = None) -
         raise ValueError(f"{name} must be on the input's device {device}, got {value.device}")
 
 
+def is_traced(x: object) -> bool:
+    """Under `torch.jit.trace` and torch.fx, sizes are nodes of a graph, which no check may branch on."""
+    return isinstance(x, torch.fx.Proxy) or (torch.jit.is_tracing() and isinstance(x, Tensor))
+
+
 def check_sequences(name: str, x: Tensor, *layouts: str) -> None:
     """`layouts` are the accepted ones, such as "B,D,T"."""
+    if is_traced(x):
+        return
     check_tensor(name, x)
     if not x.is_floating_point():
         raise TypeError(f"{name} must have a floating-point dtype, got {x.dtype}")
@@ -86,6 +93,8 @@ def check_stage(stage: AnyStage) -> None:
 
 
 def check_parameters(stage: AnyStage, x: Tensor, parameters: Sequence[Tensor], autocast: bool) -> None:
+    if is_traced(x):
+        return
     if not parameters or parameters[0].dim() != 3:
         raise ValueError("parameters must start with a Conv1d weight of shape (out,in,kernel_size)")
     table = table_of(stage, parameters)
@@ -109,6 +118,8 @@ def check_parameters(stage: AnyStage, x: Tensor, parameters: Sequence[Tensor], a
 
 def check_beside(name: str, value: Tensor, x: Tensor, channels: int | None, autocast: bool) -> None:
     """For another input with the sequences and frames of `x`."""
+    if is_traced(x):
+        return
     check_sequences(name, value, "B,C,T")
     check_tensor(name, value, x.device)
     shape = (x.shape[0], value.shape[1] if channels is None else channels, x.shape[2])
@@ -124,6 +135,11 @@ def checked_padding(
     x: Tensor, mask: Tensor | None, lengths: Lengths | None
 ) -> tuple[Tensor | None, Tensor | None]:
     """For x of shape (...,B,C,T): the mask as (B,T), and the lengths as int64 on x's device."""
+    if mask is None and lengths is None:
+        return None, None
+    if isinstance(x, torch.fx.Proxy):
+        pair = x.tracer.create_proxy("call_function", checked_padding, (x, mask, lengths), {})
+        return pair[0], pair[1]
     if mask is not None and lengths is not None:
         raise ValueError("pass either mask or lengths, not both")
     return (
@@ -134,15 +150,19 @@ def checked_padding(
 
 def _checked_mask(x: Tensor, mask: Tensor) -> Tensor:
     check_tensor("mask", mask, x.device)
-    if not mask.is_floating_point() and mask.dtype != torch.bool:
-        raise TypeError(f"mask must have a floating-point or bool dtype, got {mask.dtype}")
+    if mask.is_complex():
+        raise TypeError(f"mask must hold real numbers, got {mask.dtype}")
     batch, frames = x.shape[-3], x.shape[-1]
+    if is_traced(x):
+        return mask[:, 0] if mask.dim() == 3 else mask
     per_frame = mask[:, 0] if mask.dim() == 3 and mask.shape[1] > 0 else mask
-    if per_frame.shape != (batch, frames):
+    if per_frame.shape == (batch, frames):
+        return per_frame
+    if per_frame.shape != (1, frames):
         raise ValueError(
             f"mask must have shape ({batch},any,{frames}) or ({batch},{frames}), got {tuple(mask.shape)}"
         )
-    return per_frame
+    return per_frame.expand(batch, frames)
 
 
 def _checked_lengths(x: Tensor, lengths: Lengths) -> Tensor:
@@ -153,7 +173,7 @@ def _checked_lengths(x: Tensor, lengths: Lengths) -> Tensor:
             raise TypeError(f"lengths must be a tensor or a sequence of integers: {error}") from None
     if lengths.dtype not in _INTEGER_DTYPES:
         raise TypeError(f"lengths must hold integers, got {lengths.dtype}")
-    if lengths.shape != (x.shape[-3],):
+    if not is_traced(x) and lengths.shape != (x.shape[-3],):
         raise ValueError(f"lengths must have shape ({x.shape[-3]},), got {tuple(lengths.shape)}")
     if is_readable(lengths):
         check_length_values(lengths, x.shape[-1])
@@ -167,7 +187,7 @@ def checked_target(logits: Tensor, target: Tensor) -> Tensor:
     if target.dtype not in _INTEGER_DTYPES:
         raise TypeError(f"target must hold integer class indices, got {target.dtype}")
     batch, frames = logits.shape[-3], logits.shape[-1]
-    if target.shape != (batch, frames):
+    if not is_traced(logits) and target.shape != (batch, frames):
         raise ValueError(f"target must have shape ({batch},{frames}), got {tuple(target.shape)}")
     return target.long().contiguous()
 
@@ -176,7 +196,7 @@ def check_class_weight(logits: Tensor, weight: Tensor) -> None:
     check_tensor("weight", weight, logits.device)
     if not weight.is_floating_point():
         raise TypeError(f"weight must have a floating-point dtype, got {weight.dtype}")
-    if weight.shape != (logits.shape[-2],):
+    if not is_traced(logits) and weight.shape != (logits.shape[-2],):
         raise ValueError(f"weight must have shape ({logits.shape[-2]},), got {tuple(weight.shape)}")
 
 
@@ -185,6 +205,7 @@ def is_readable(values: Tensor | None) -> bool:
     return (
         not torch.compiler.is_compiling()
         and values is not None
+        and not is_traced(values)
         and values.is_cpu
         and values.numel() > 0
         and not isinstance(values, torch_private.FakeTensor)

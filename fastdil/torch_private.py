@@ -95,6 +95,17 @@ def plain_attributes(module: torch.nn.Module) -> list[Any]:
     return [value for name, value in vars(module).items() if name not in _BOOKKEEPING]
 
 
+class ModuleWithTracedCall(torch.nn.Module):
+    """Lets a module rearrange its positional arguments, only while `torch.jit` traces it."""
+
+    def traced_arguments(self, args: tuple[Any, ...]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        return args, {}
+
+    def _slow_forward(self, *args: Any, **kwargs: Any) -> Any:
+        args, keywords = self.traced_arguments(args)
+        return super()._slow_forward(*args, **keywords, **kwargs)
+
+
 def call_methods(kind: type) -> tuple[str, ...]:
     """The methods that a call of such a module passes through."""
     return ("__call__", "_call_impl", "forward") + ("_conv_forward",) * issubclass(kind, torch.nn.Conv1d)

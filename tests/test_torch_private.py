@@ -65,6 +65,19 @@ def test_make_fx_is_recognised():
     assert seen_by(torch_private.is_under_make_fx, lambda f: make_fx(f)(torch.ones(2)))
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_only_a_traced_call_has_its_arguments_rearranged():
+    class Shift(torch_private.ModuleWithTracedCall):
+        def traced_arguments(self, args):
+            return args, {"by": 2}
+
+        def forward(self, x, by=1):
+            return x + by
+
+    x = torch.zeros(1)
+    assert (Shift()(x), torch.jit.trace(torch.nn.Sequential(Shift()), x, check_trace=False)(x)) == (1, 2)
+
+
 def test_forward_mode_is_recognised():
     assert not torch_private.is_in_forward_mode()
     with forward_ad.dual_level():

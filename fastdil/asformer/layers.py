@@ -16,6 +16,10 @@ from fastdil.modules.reading import Reading, StageParts, are_untouched, dropout_
 from fastdil.padding import apply_padding, clear_padding
 from fastdil.spec import NORM_EPSILON, AttentionStage, StageOutputs
 
+torch.fx.wrap("apply_padding")
+torch.fx.wrap("clear_padding")
+torch.fx.wrap("window_attention")
+
 WINDOW_FORMS = ("official", "paper")
 _FORM_OF_TYPE = {"sliding_att": None, "block_att": "block", "normal_att": "whole"}
 
@@ -112,20 +116,10 @@ class AttModule(FusedModule):
         x = clear_padding(x, lengths)
         hidden = clear_padding(self.feed_forward(x), lengths)
         attended = call_with_padding(
-            self.att_layer, self._normalised(hidden, lengths), mask, lengths, context
+            self.att_layer, _normalised(self.instance_norm, hidden, lengths), mask, lengths, context
         )
         update = self.conv_1x1(hidden + self.alpha * attended)
         return StageOutputs(None, apply_padding(x + self.dropout(update), frame_mask, lengths))
-
-    def _normalised(self, x: Tensor, lengths: Tensor | None) -> Tensor:
-        if _is_plain_norm(self.instance_norm):
-            return reference.instance_norm(x, lengths)  # which, unlike torch's, takes a single frame
-        if lengths is None:
-            return self.instance_norm(x)
-        alone = [
-            self.instance_norm(x[None, index, :, :length]) for index, length in enumerate(lengths.tolist())
-        ]
-        return torch.cat([F.pad(one, (0, x.shape[2] - one.shape[2])) for one in alone])
 
     def settings(self) -> dict[str, Any]:
         attention = self.att_layer
@@ -139,6 +133,16 @@ class AttModule(FusedModule):
         if not isinstance(self.alpha, Tensor):
             settings["alpha"] = float(f"{self.alpha:.12g}")  # the last digits of exp vary with the platform
         return settings
+
+
+@torch.fx.wrap
+def _normalised(norm: nn.Module, x: Tensor, lengths: Tensor | None) -> Tensor:
+    if _is_plain_norm(norm):
+        return reference.instance_norm(x, lengths)  # which, unlike torch's, takes a single frame
+    if lengths is None:
+        return norm(x)
+    alone = [norm(x[None, index, :, :length]) for index, length in enumerate(lengths.tolist())]
+    return torch.cat([F.pad(one, (0, x.shape[2] - one.shape[2])) for one in alone])
 
 
 def checked_context(name: str, features: Any) -> Any:

@@ -3,6 +3,7 @@
 import math
 from typing import Any, TypedDict
 
+import torch
 from torch import Tensor, nn
 from typing_extensions import Unpack
 
@@ -15,6 +16,8 @@ from fastdil.modules.reading import Reading, StageParts, are_untouched
 from fastdil.modules.settings import merged, settings_of
 from fastdil.modules.stages import doubling_dilations
 from fastdil.padding import apply_padding
+
+torch.fx.wrap("apply_padding")
 
 
 class LayerOptions(TypedDict, total=False):
@@ -94,7 +97,7 @@ class Encoder(_AttentionStage):
         runner, dropout = self.runner(return_features=True), self.dropout
         is_plain = are_untouched([dropout], nn.Dropout2d)
         if self.channel_masking_rate > 0 and (not is_plain or dropout.training):
-            if is_plain and isinstance(runner, FusedRunner) and x.shape[0] == 1:
+            if is_plain and isinstance(runner, FusedRunner) and not checks.is_traced(x) and x.shape[0] == 1:
                 # Scaling the projection's weight instead spares a copy of the largest tensor of a step.
                 weight, *rest = runner.parameters
                 scales = dropout(weight.new_ones(1, weight.shape[1], 1, 1))

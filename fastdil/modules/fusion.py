@@ -17,6 +17,10 @@ from fastdil.padding import apply_padding, clear_padding
 from fastdil.prepared import PreparedStage
 from fastdil.spec import AnyStage, StageOutputs
 
+# torch.fx cannot know whether `mask` and `lengths` will be None, so these stay calls in its graph.
+torch.fx.wrap("apply_padding")
+torch.fx.wrap("clear_padding")
+
 Runner = Callable[..., StageOutputs]  # takes (x, mask=, lengths=), and for ASFormer's decoders context=
 
 
@@ -70,7 +74,7 @@ class FusedModule(ModuleWithSettings):
 
         Reading takes longer than launching the kernels, so a fused runner is kept until the module changes.
         """
-        compiling, key = torch.compiler.is_compiling(), (softmax, return_features)
+        compiling, key = torch.compiler.is_compiling() or torch.jit.is_tracing(), (softmax, return_features)
         memo = None if compiling else getattr(self, "_memo", None)
         if memo is not None and not memo.holds():
             memo = self._memo = None
@@ -132,7 +136,7 @@ class LayerModule(FusedModule):
 
 def in_layout_of(x: Tensor, y: Any) -> Tensor:
     """A layer's result `y`. Replaced parts may have given it another shape than its input's."""
-    return functional.in_layout_of(x, y) if y.shape == x.shape else y
+    return y if checks.is_traced(x) or y.shape != x.shape else functional.in_layout_of(x, y)
 
 
 def _fuse_or_fall_back(

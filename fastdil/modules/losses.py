@@ -2,14 +2,20 @@
 
 from collections.abc import Sequence
 
-from torch import Tensor, nn
+import torch
+from torch import Tensor
 
-from fastdil import checks, functional
+from fastdil import checks
 from fastdil.checks import Lengths
+from fastdil.functional import segmentation_loss, truncated_mse_loss
+from fastdil.modules.tracing import TraceableModule
 from fastdil.spec import SMOOTHING_TERMS
 
+torch.fx.wrap("segmentation_loss")
+torch.fx.wrap("truncated_mse_loss")
 
-class TruncatedMSELoss(nn.Module):
+
+class TruncatedMSELoss(TraceableModule):
     """The mean squared step of the log-softmax from frame to frame, clamped at `tau` squared."""
 
     def __init__(self, tau: float = 4.0, detach_previous: bool = True) -> None:
@@ -19,12 +25,12 @@ class TruncatedMSELoss(nn.Module):
     def forward(
         self, logits: Tensor | Sequence[Tensor], mask: Tensor | None = None, *, lengths: Lengths | None = None
     ) -> Tensor:
-        return functional.truncated_mse_loss(
+        return truncated_mse_loss(
             logits, mask, lengths=lengths, tau=self.tau, detach_previous=self.detach_previous
         )
 
 
-class SegmentationLoss(nn.Module):
+class SegmentationLoss(TraceableModule):
     """Cross-entropy plus `smoothing` times the truncated MSE, or the KL term if that is selected."""
 
     weight: Tensor | None
@@ -52,7 +58,7 @@ class SegmentationLoss(nn.Module):
         *,
         lengths: Lengths | None = None,
     ) -> Tensor:
-        return functional.segmentation_loss(
+        return segmentation_loss(
             logits,
             target,
             mask,

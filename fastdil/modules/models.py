@@ -14,6 +14,7 @@ from fastdil.modules.fusion import Runner, call_with_padding, probabilities
 from fastdil.modules.reading import are_untouched
 from fastdil.modules.settings import ModuleWithSettings, merged, settings_of
 from fastdil.modules.stages import Prediction_Generation, Refinement, SingleStageModel, StageModule
+from fastdil.modules.tracing import wants_features
 
 
 class StageOptions(TypedDict, total=False):
@@ -44,7 +45,7 @@ class MultiStageModule(ModuleWithSettings):
         lengths: Lengths | None = None,
         return_features: bool | None = None,
     ) -> Any:
-        wanted = self.return_features if return_features is None else return_features
+        wanted = wants_features(return_features, self.return_features)
         checks.check_sequences("x", x, "B,D,T")
         _, lengths = checks.checked_padding(x, mask, lengths)  # uploads the lengths once
         outputs, features = self.run_stages(x, mask, lengths, wanted)

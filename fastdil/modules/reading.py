@@ -1,12 +1,24 @@
 """Reads submodules, to decide whether one op may stand in for them."""
 
 from collections.abc import Iterable, Sequence
+from functools import lru_cache
+from types import FunctionType
 from typing import Any, NamedTuple
 
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fastdil import torch_private
 from fastdil.spec import AnyStage, Stage, anchor, parameter_table
+
+# The function of torch.nn.functional that does each module's work.
+FUNCTIONS: dict[type, str] = {
+    nn.Conv1d: "conv1d",
+    nn.Dropout: "dropout",
+    nn.Dropout2d: "dropout2d",
+    nn.InstanceNorm1d: "instance_norm",
+    nn.ReLU: "relu",
+}
 
 
 class LayerParts(NamedTuple):
@@ -50,20 +62,40 @@ def linked(reading: Reading, softmax: bool, return_features: bool) -> Reading:
 
 def are_untouched(modules: Iterable[Any], kind: type) -> bool:
     """Whether calling each module would run the `forward` of `kind`, and nothing else."""
-    checked = None
+    checked, methods = None, ()
     for module in modules:
-        if type(module) is not checked and not _runs_code_of(type(module), kind):
-            return False
-        checked = type(module)
-        if any(torch_private.hook_tables(module)) or "forward" in module.__dict__:
+        if type(module) is not checked:
+            checked = type(module)
+            if not (methods := _original_methods(checked, kind)):
+                return False
+        if any(torch_private.hook_tables(module)) or any(name in module.__dict__ for name in methods):
             return False
     return not torch_private.has_global_hooks()
 
 
 @torch_private.constant_when_compiled
-def _runs_code_of(actual: type, kind: type) -> bool:
-    """A subclass that a user wrote may do anything."""
-    return actual is kind or (issubclass(actual, kind) and actual.__module__.startswith("fastdil."))
+def _original_methods(actual: type, kind: type) -> Any:
+    """The names of the methods that a call passes through, or none if anyone has replaced or patched one."""
+    if not (actual is kind or (issubclass(actual, kind) and actual.__module__.startswith("fastdil."))):
+        return ()
+    if kind in FUNCTIONS:
+        function = getattr(F, FUNCTIONS[kind])
+        if not torch_private.is_tensor_function(function) or function.__name__ != FUNCTIONS[kind]:
+            return ()
+    names = torch_private.call_methods(actual)
+    for name in names:
+        method = getattr(actual, name)
+        is_exporters = name == "__call__" and torch_private.is_exporting()  # it patches every module's
+        if not (is_exporters or (type(method) is FunctionType and _is_written_in(actual, method))):
+            return ()
+    return names
+
+
+@lru_cache(256)
+def _is_written_in(kind: type, method: Any) -> bool:
+    """By its name, not its identity, because a patch may be older than this module's import."""
+    home = method.__module__, method.__qualname__.partition(".")[0]
+    return not hasattr(method, "__wrapped__") and home in [(c.__module__, c.__name__) for c in kind.__mro__]
 
 
 def read_stage(layers: Sequence[LayerParts], conv_in: Any = None, conv_out: Any = None) -> Reading | None:

@@ -3,15 +3,14 @@
 from collections.abc import Iterable
 from typing import Any
 
-from torch import nn
-
 from fastdil import torch_private
+from fastdil.modules.tracing import TraceableModule
 
 _ENTRY = "fastdil"
 _BUILT_WITH = "but this model was built with"
 
 
-class ModuleWithSettings(nn.Module):
+class ModuleWithSettings(TraceableModule):
     """Records `settings()` in its `state_dict`, and refuses a strict load of one that has others."""
 
     def settings(self) -> dict[str, Any]:

@@ -14,6 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fastdil import torch_private
+from fastdil.modules.reading import FUNCTIONS
 
 _requires_grad = attrgetter("requires_grad")
 
@@ -29,9 +30,9 @@ class Snapshot:
         self._root, self._root_kind = ref(root), type(root)
         _, *self._below = modules = list(root.modules())
         self._kinds = list(map(type, self._below))
-        methods = [(F, "conv1d"), (F, "dropout")] + [
-            (kind, name) for kind in {*map(type, modules)} for name in torch_private.call_methods(kind)
-        ]
+        kinds = {*map(type, modules)}
+        methods: list[tuple[Any, str]] = [(F, FUNCTIONS[kind]) for kind in kinds if kind in FUNCTIONS]
+        methods += [(kind, name) for kind in kinds for name in torch_private.call_methods(kind)]
         self._owners, self._names = zip(*methods, strict=True)
         self._methods = list(map(getattr, self._owners, self._names))
 

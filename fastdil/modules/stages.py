@@ -10,6 +10,7 @@ from fastdil.modules.fusion import FusedModule
 from fastdil.modules.layers import DilatedResidualLayer, DualDilatedLayer, dilated_conv
 from fastdil.modules.reading import LayerParts, StageParts
 from fastdil.modules.settings import merged, settings_of
+from fastdil.modules.tracing import wants_features
 from fastdil.spec import DUAL_FORMS
 
 
@@ -35,7 +36,7 @@ class StageModule(FusedModule):
         lengths: Lengths | None = None,
         return_features: bool | None = None,
     ) -> Any:
-        wanted = self.return_features if return_features is None else return_features
+        wanted = wants_features(return_features, self.return_features)
         logits, features = self.runner(return_features=wanted)(x, mask=mask, lengths=lengths)
         return (logits, features) if wanted else logits
 

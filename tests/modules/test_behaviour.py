@@ -1,6 +1,7 @@
 """Fused modules behave as any torch module does."""
 
 import copy
+import functools
 import pickle
 from concurrent.futures import ThreadPoolExecutor
 
@@ -79,6 +80,7 @@ EDITS = {
     "new classes": lambda m: replace(m.Rs[1], "conv_out", 16, 5, 1),
     "no dropout": lambda m: setattr(m.Rs[0].layers[0], "dropout", nn.Tanh()),
     "dropout of everything": lambda m: setattr(m.PG.dropout.train(), "p", 1.0),
+    "patched inner forward": lambda m: setattr(m.Rs[0].layers[0].conv_1x1, "_conv_forward", lambda x, *_: x),
     "patched forward": lambda m: setattr(m.Rs[0].layers[0].conv_1x1, "forward", torch.sin),
 }
 
@@ -92,6 +94,54 @@ def test_an_edit_takes_effect_as_in_plain_pytorch(model, x, edit):
         torch.manual_seed(1)
         EDITS[edit](each)
     assert_agree(model_results(model, x), model_results(twin, x))
+
+
+def doubling(function):
+    return functools.wraps(function)(lambda *args, **kwargs: 2 * function(*args, **kwargs))
+
+
+PATCHES = {
+    "forward": (nn.Conv1d, "forward", doubling),
+    "inner forward": (nn.Conv1d, "_conv_forward", doubling),
+    "call": (nn.Conv1d, "__call__", doubling),
+    "function": (nn.functional, "conv1d", doubling),
+    "dropout function": (nn.functional, "dropout", doubling),
+    "another class's forward": (nn.Dropout, "forward", lambda _: nn.Tanh.forward),
+}
+
+
+@pytest.mark.parametrize("patch", PATCHES)
+def test_a_patched_class_takes_effect_as_in_plain_pytorch_until_it_is_restored(model, x, patch, monkeypatch):
+    twin, (owner, name, change) = plain.MS_TCN2(*SIZES).to(x).eval(), PATCHES[patch]
+    twin.load_state_dict(model.state_dict())
+    before = model(x)
+    with monkeypatch.context() as patching:
+        patching.setattr(owner, name, change(getattr(owner, name)))
+        assert_agree(model_results(model, x), model_results(twin, x))
+        assert relative_error(model(x), before) > 0.01
+    assert torch.equal(model(x), before)
+
+
+@pytest.mark.parametrize("kind", [fastdil.DilatedResidualLayer, fastdil.Refinement])
+def test_a_patch_of_one_of_our_classes_takes_effect(model, x, kind, monkeypatch):
+    before, twin = model(x), copy.deepcopy(model)
+    for module in twin.modules():
+        if type(module) is kind:
+            module.register_forward_hook(double_the_output)
+    expected = twin(x)
+    monkeypatch.setattr(kind, "forward", doubling(kind.forward))
+    assert relative_error(model(x), expected) < 1e-5 < relative_error(before, expected)
+
+
+def test_a_compiled_model_follows_a_patch(model, x, monkeypatch):
+    torch.compiler.reset()
+    layer, x = model.Rs[0].layers[0], x.repeat(1, 3, 1)[:, :16]
+    compiled = torch.compile(layer, backend="eager", fullgraph=True)
+    before = layer(x)
+    monkeypatch.setattr(
+        nn.Conv1d, "forward", lambda conv, x: 2 * conv._conv_forward(x, conv.weight, conv.bias)
+    )
+    assert relative_error(compiled(x), layer(x)) < 1e-5 < relative_error(before, layer(x))
 
 
 def test_global_hooks_see_every_convolution(model, x):

@@ -27,7 +27,7 @@ MISTAKES = {
     r"x must have the parameters' dtype torch.float32, got torch.float64": lambda: MODEL(X.double()),
     r"x must be on the parameters' device cpu, got meta": lambda: MODEL(X.to("meta")),
     r"mask must have shape \(2,any,9\) or \(2,9\), got \(2, 8\)": lambda: MODEL(X, torch.ones(2, 8)),
-    r"mask must have a floating-point or bool dtype": lambda: MODEL(X, LABELS),
+    r"mask must hold real numbers": lambda: MODEL(X, LABELS * 1j),
     r"mask must be on the input's device cpu": lambda: MODEL(X, X.to("meta")),
     r"either mask or lengths": lambda: MODEL(X, X, lengths=[9, 9]),
     r"lengths must be between 1 and T=9, got 10": lambda: MODEL(X, lengths=[9, 10]),

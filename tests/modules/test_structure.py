@@ -110,8 +110,16 @@ def test_every_form_of_a_mask_means_the_same(native):
     )
     mask = torch.rand(2, 5, 20, device=native.device) < 0.7
     expected = model(x, mask[:, 0])
-    for form in (mask, mask.float(), mask[:, :1].double()):
+    for form in (mask, mask.float(), mask[:, :1].double(), mask.long(), mask[:, 0].to(torch.uint8)):
         assert torch.equal(model(x, form), expected)
+
+
+def test_one_mask_serves_the_whole_batch(native):
+    model, x = fastdil.MultiStageModel(2, 2, 16, 6, 5).to(native.device).eval(), torch.randn(3, 6, 20)
+    x, loss = x.to(native.device), fastdil.TruncatedMSELoss()
+    one, each = (x[:1] > 0).long(), (x[:1] > 0).float().repeat(3, 1, 1)
+    assert_identical(model_results(model, x, one), model_results(model, x, each))
+    assert loss(x, one) == loss(x, each)
 
 
 def test_the_functions_compute_what_the_layers_do(native):
