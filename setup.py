@@ -1,6 +1,7 @@
 """Builds the C++ kernels in csrc/. The metadata is in pyproject.toml.
 
-CXX, CXXFLAGS and LDFLAGS have their usual meanings. FASTDIL_NO_EXTENSION=1 leaves the kernels out.
+CXX, CXXFLAGS and LDFLAGS have their usual meanings. FASTDIL_NO_EXTENSION=1 leaves the kernels out,
+as do Windows and free-threaded Python.
 """
 
 import os
@@ -35,6 +36,16 @@ HELP = """
 fastdil could not build its CPU kernels: {error}
 They need a C++17 compiler (GCC 11 or Clang 14, or later; set CXX to choose one) and Python's headers.
 To install without them, set FASTDIL_NO_EXTENSION=1. CPU tensors then run in plain PyTorch, at its speed."""
+
+
+def reason_for_no_extension() -> str | None:
+    if os.environ.get("FASTDIL_NO_EXTENSION") == "1":
+        return "FASTDIL_NO_EXTENSION is 1"
+    if platform.system() == "Windows":
+        return "they are written for GCC and Clang on Linux and macOS; under WSL they build"
+    if sysconfig.get_config_var("Py_GIL_DISABLED"):
+        return "free-threaded Python lacks the stable ABI that they use; with the usual Python they build"
+    return None
 
 
 def instruction_sets(machine: str) -> dict[str, list[str]]:
@@ -87,6 +98,8 @@ class BuildWithNinja(build_ext):
 
 if __name__ == "__main__":
     extension = Extension("fastdil.backends._cpu", ["csrc/python/module.cpp"], py_limited_api=True)
+    if reason := reason_for_no_extension():
+        print(f"fastdil leaves out its CPU kernels, so CPU tensors will run in plain PyTorch: {reason}")
     setup(
         # A top-level package named `kernels` would shadow Hugging Face's.
         packages=[
@@ -95,7 +108,7 @@ if __name__ == "__main__":
         ],
         package_dir={"fastdil.kernels": "kernels"},
         package_data={"fastdil": ["py.typed"]},
-        ext_modules=[] if os.environ.get("FASTDIL_NO_EXTENSION") == "1" else [extension],
+        ext_modules=[] if reason else [extension],
         cmdclass={"build_ext": BuildWithNinja},
-        options={"bdist_wheel": {"py_limited_api": "cp310"}},
+        options={} if reason else {"bdist_wheel": {"py_limited_api": "cp310"}},
     )

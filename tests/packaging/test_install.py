@@ -31,6 +31,24 @@ def test_the_wheel_trains_outside_the_checkout(wheel, tmp_path):
     succeed(train_from(tmp_path / "site", "cpu"))
 
 
+@pytest.mark.parametrize(
+    ("pretence", "reason"),
+    [
+        ("platform.system = lambda: 'Windows'", "WSL"),
+        ("sysconfig.get_config_vars()['Py_GIL_DISABLED'] = 1", "free-threaded"),
+    ],
+    ids=["windows", "free-threaded"],
+)
+def test_where_the_kernels_cannot_be_built_the_wheel_is_pure_python(pretence, reason, tmp_path):
+    project = copy_project(tmp_path)
+    script = f"import platform, runpy, sysconfig, setuptools; {pretence}; "
+    script += "runpy.run_path('setup.py', run_name='__main__')"
+    built = python("-I", "-c", script, "-q", "bdist_wheel", cwd=project, CXX="no-such-compiler")
+    succeed(built)
+    assert reason in built.stdout
+    assert len(list(project.glob("dist/*-py3-none-any.whl"))) == 1
+
+
 def test_without_a_compiler_the_install_names_a_switch_that_works(tmp_path):
     project, site = copy_project(tmp_path), tmp_path / "site"
     failed = install(project, site, *OFFLINE, CXX="no-such-compiler")
