@@ -15,6 +15,8 @@ from bench.results import Entry, Report, Result
 # Okabe and Ito's palette, which stays distinct for colour-blind readers.
 MARKS = {
     "fastdil": ("#D55E00", "o"),
+    "TrainStep": ("#A02000", "*"),
+    "freeze": ("#A02000", "*"),
     "swapped": ("#E69F00", "D"),
     "swapped-plain-loss": ("#E69F00", "d"),
     "eager": ("#555555", "s"),
@@ -23,7 +25,7 @@ MARKS = {
     "onnxruntime": ("#009E73", "v"),
     "openvino": ("#CC79A7", "X"),
 }
-OTHER_MARK = ("#56B4E9", "*")
+OTHER_MARK = ("#56B4E9", "h")
 MOST_SHARE = 2.0  # a few frames need next to no memory in eager, and would squash every other row
 
 Row = tuple[Result, bool]  # a case, and whether these are its graphed contestants
@@ -66,7 +68,7 @@ def draw_chart(report: Report, path: Path) -> None:
     speed.set_ylim(max(len(rows), 1) - 0.5, -0.5)
     marks, names = speed.get_legend_handles_labels()
     legend = dict(zip(names, marks, strict=True))
-    figure.legend(legend.values(), legend, loc="outside upper center", ncols=8, frameon=False)
+    figure.legend(legend.values(), legend, loc="outside upper center", ncols=9, frameon=False)
     figure.supxlabel(fill(in_one_line(report.machine), 170), fontsize=8, color="#555555", parse_math=False)
     figure.savefig(path, dpi=120)
 
@@ -102,7 +104,8 @@ def _finish_speed_panel(axes: Axes, rows: list[Row]) -> None:
     for y, (result, graphed) in enumerate(rows):
         speedups = [x for e in result.entries if e.graphed == graphed and (x := _speedup(result, e))]
         everything += speedups
-        own = _speedup(result, next(e for e in result.entries if e.graphed == graphed))
+        shown = [entry for entry in result.entries if entry.graphed == graphed]
+        own = _speedup(result, next((entry for entry in shown if entry.contestant == "freeze"), shown[0]))
         text = f"{own:.1f}x" if own else "failed"
         axes.annotate(
             text,

@@ -7,10 +7,12 @@ from bench.case import PEERS, Case, Settings
 from bench.runners import Runner
 from bench.runners.compiled import CompiledRunner
 from bench.runners.eager import TorchRunner
+from bench.runners.prepared import FrozenRunner, TrainStepRunner
 from bench.runners.runtimes import OnnxRuntimeRunner, OpenVinoRunner
 from bench.trial import Trial
 
 RUNTIMES = {"onnxruntime": OnnxRuntimeRunner, "openvino": OpenVinoRunner}
+PREPARED = {"TrainStep": TrainStepRunner, "freeze": FrozenRunner}  # on a GPU, these make their own graphs
 
 
 class Contestant(NamedTuple):
@@ -19,7 +21,7 @@ class Contestant(NamedTuple):
 
     @property
     def name(self) -> str:
-        return f"{self.kind}+graph" if self.graphed else self.kind
+        return f"{self.kind}+graph" if self.graphed and self.kind not in PREPARED else self.kind
 
     @property
     def peer(self) -> bool:
@@ -30,16 +32,24 @@ class Contestant(NamedTuple):
             return RUNTIMES[self.kind](trial)
         if self.kind == "compile":
             return CompiledRunner(trial, trial.plain(), graphed=self.graphed)
-        module = trial.plain() if self.peer else trial.case.fused[self.kind](trial.plain())
+        module = trial.plain().to(trial.device)  # before a swap, which reports on the device that it finds
+        module = module if self.peer else trial.case.fused[self.kind](module)
+        if self.kind in PREPARED:
+            return PREPARED[self.kind](trial, module)
         return TorchRunner(trial, module, deterministic=self.kind == "deterministic", graphed=self.graphed)
 
 
 def contestants(case: Case, settings: Settings) -> list[Contestant]:
     kinds = [*case.fused, *(p for p in case.peers if p in settings.peers and _applies(p, case, settings))]
-    field = [Contestant(kind) for kind in kinds]
-    if settings.device == "cuda" and len(case.frames) == 1:
-        field += [Contestant(kind, graphed=True) for kind in kinds if kind != "deterministic"]
-    return field
+    if settings.device != "cuda":
+        return [Contestant(kind) for kind in kinds]
+    ungraphed = [Contestant(kind) for kind in kinds if kind not in PREPARED]
+    return ungraphed + [Contestant(kind, graphed=True) for kind in kinds if _can_be_graphed(kind, case)]
+
+
+def _can_be_graphed(kind: str, case: Case) -> bool:
+    has_buckets = kind in PEERS and case.pad is not None
+    return kind in PREPARED or (kind != "deterministic" and (len(case.frames) == 1 or has_buckets))
 
 
 def _applies(peer: str, case: Case, settings: Settings) -> bool:

@@ -91,7 +91,7 @@ def measure(case: Case | Probe, settings: Settings, excluded: Mapping[str, str] 
 
 
 def compile_ahead(case: Case, settings: Settings, contestant: Contestant) -> None:
-    """Leaves the contestant's compiled code in inductor's and Triton's caches on disk."""
+    """Leaves the contestant's compiled code or exported model in the caches on disk."""
     forget_earlier_cases()
     trial = Trial(case, settings)
     runner = contestant.runner(trial)

@@ -7,6 +7,9 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 
 import torch
+from torch.utils.benchmark import Timer
+
+from bench.case import Settings
 
 MAX_ROUNDS = 15
 TURN_SECONDS = 0.04  # a turn of short steps repeats them for this long
@@ -59,6 +62,12 @@ def interleave(turns: Sequence[Callable[[], None]], budget: float, min_rounds: i
         for place in range(len(turns)):
             turns[(done + place) % len(turns)]()
     gc.unfreeze()
+
+
+def median_milliseconds(call: Callable[[], object], settings: Settings) -> float:
+    """For a probe, which makes several such measurements within the budget of one case."""
+    timer = Timer("call()", globals={"call": call}, num_threads=settings.threads)
+    return timer.blocked_autorange(min_run_time=settings.budget / 4).median * 1e3
 
 
 def synchronize(device: torch.device) -> None:

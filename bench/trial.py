@@ -31,9 +31,10 @@ class Trial:
         """A new copy, on the CPU."""
         return copy.deepcopy(self._plain)
 
-    def changing_axes(self) -> list[list[int]]:
-        """For each input, the axes whose size differs from step to step."""
-        return [
-            [axis for axis in range(same[0].dim()) if len({x.shape[axis] for x in same}) > 1]
-            for same in zip(self.checked, *self.batches, strict=True)
-        ]
+
+def changing_axes(*batches: Batch) -> list[list[int]]:
+    """For each input, the axes whose size differs from step to step."""
+    return [
+        [axis for axis in range(same[0].dim()) if len({x.shape[axis] for x in same}) > 1]
+        for same in zip(*batches, strict=True)
+    ]

@@ -15,7 +15,7 @@ from unittest.mock import patch
 
 from bench.case import Case, Probe, Settings
 from bench.cases import select
-from bench.contestants import Contestant, contestants
+from bench.contestants import PREPARED, RUNTIMES, Contestant, contestants
 from bench.measure import DeviceLost, compile_ahead, measure
 from bench.results import Result, describe_failure
 
@@ -67,6 +67,15 @@ def measure_all(cases: Sequence[Case | Probe], settings: Settings) -> Iterator[R
             pool.shutdown()
 
 
+def _is_compiled(contestant: Contestant, case: Case, settings: Settings) -> bool:
+    """Whether its first run leaves something in a cache that no other contestant's would."""
+    if contestant.kind == "compile":
+        return not contestant.graphed or len(case.frames) > 1  # buckets add a mask to the graph
+    if contestant.peer:
+        return contestant.kind in RUNTIMES
+    return settings.backend == "triton" and (not contestant.graphed or contestant.kind in PREPARED)
+
+
 def compile_all(cases: Sequence[Case | Probe], settings: Settings, jobs: int) -> Iterator[str]:
     """Fills the caches on disk, `jobs` compilations at a time, and yields a line as each one ends."""
     work = [
@@ -74,7 +83,7 @@ def compile_all(cases: Sequence[Case | Probe], settings: Settings, jobs: int) ->
         for case in cases
         if isinstance(case, Case)
         for contestant in contestants(case, settings)
-        if contestant.name == "compile" or (contestant.name in case.fused and settings.backend == "triton")
+        if _is_compiled(contestant, case, settings)
     ]
     work.sort(key=lambda job: (sorted(job[0].environment.items()), not job[1].peer))  # long jobs first
     for environment, group in groupby(work, lambda job: job[0].environment):

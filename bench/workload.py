@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from importlib import import_module
 from typing import Any
 
 import torch
@@ -13,6 +12,7 @@ import fastdil
 from bench import plain
 from bench.case import Batch, Case
 from bench.conversions import swapped, with_weights_of
+from fastdil import asformer, asrf
 
 SEGMENT_FRAMES = 300
 
@@ -75,7 +75,17 @@ class Workload:
 
     loss_takes_features = False
 
-    def case(self, name: str, mode: str, frames: tuple[int, ...], swap: bool = False, **fields: Any) -> Case:
+    def case(
+        self,
+        name: str,
+        mode: str,
+        frames: tuple[int, ...],
+        swap: bool = False,
+        train_step: bool = False,
+        freeze: bool = True,
+        **fields: Any,
+    ) -> Case:
+        """The three switches add contestants, in the modes that they apply to."""
         training = mode == "training"
 
         def as_written() -> nn.Module:
@@ -91,6 +101,8 @@ class Workload:
         fused: dict[str, Any] = {
             "fastdil": lambda peer: around(with_weights_of(peer.model, self.build_fused()))
         }
+        if train_step if training else freeze:
+            fused["TrainStep" if training else "freeze"] = fused["fastdil"]
         if swap:
             fused["swapped"] = lambda peer: around(swapped(peer.model, self._layers()))
         if swap and training:
@@ -143,7 +155,7 @@ class ASFormerWorkload(Workload):
         return self.build(plain, channel_masking_rate=0.3)
 
     def build_fused(self) -> nn.Module:
-        return self.build(import_module("fastdil.asformer"), channel_masking_rate=0.3)
+        return self.build(asformer, channel_masking_rate=0.3)
 
 
 class ASRFWorkload(Workload):
@@ -153,13 +165,13 @@ class ASRFWorkload(Workload):
         return getattr(library, self.model)(self.dim, self.width, self.classes, *self.depths)
 
     def build_fused(self) -> nn.Module:
-        return self.build(import_module("fastdil.asrf"))
+        return self.build(asrf)
 
     def plain_loss(self) -> nn.Module:
         return plain.ASRFLoss(torch.linspace(0.5, 2, self.classes), float(SEGMENT_FRAMES))
 
     def fused_loss(self) -> nn.Module:
-        return import_module("fastdil.asrf").ASRFLoss(torch.linspace(0.5, 2, self.classes), SEGMENT_FRAMES)
+        return asrf.ASRFLoss(torch.linspace(0.5, 2, self.classes), SEGMENT_FRAMES)
 
 
 def pad_batch(batch: Batch, frames: int) -> Batch:

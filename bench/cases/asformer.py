@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from bench.case import HOUR, LENGTHS, MODES, Case, Settings
+from bench.case import CHANGING, EAGER, HOUR, LENGTHS, MODES, TYPICAL, Case, Settings
 from bench.workload import ASFORMER
 
 VARIANTS: dict[str, tuple[int, dict[str, Any]]] = {
@@ -23,7 +23,14 @@ def variants(mode: str, **fields: Any) -> Iterator[Case]:
 
 def cases(suite: str, settings: Settings) -> Iterator[Case]:
     for mode in reversed(MODES):
-        if suite == "grid":
+        if suite == "default":
+            yield ASFORMER.case("asformer", mode, TYPICAL, headline=True)
+        elif suite == "gpu":  # compiling this peer would take minutes
+            for frames in (TYPICAL, CHANGING):
+                yield ASFORMER.case("asformer", mode, frames, train_step=True, peers=EAGER, headline=True)
+            if mode == "training":
+                yield from variants(mode, train_step=True, peers=EAGER)
+        elif suite == "grid":
             for frames in LENGTHS:
                 yield ASFORMER.case("asformer", mode, frames, float64=frames != HOUR, headline=True)
             yield from variants(mode)

@@ -41,6 +41,8 @@ def cases(suite: str, settings: Settings) -> Iterator[Case | Probe]:
         return
     for mode in MODES:
         for frames in (HOUR, TEN_HOURS):
-            yield MS_TCN2.case("long", mode, frames, peers=(), checked_frames=10_000, per_frame=True)
+            yield MS_TCN2.case(
+                "long", mode, frames, freeze=False, peers=(), checked_frames=10_000, per_frame=True
+            )
     # An environment of its own gives it a fresh process, with no memory left over from other cases.
     yield Probe("resident-memory", "training", resident_memory, environment={"PYTHONHASHSEED": "0"})

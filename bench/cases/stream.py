@@ -1,15 +1,16 @@
 """Live frames through causal MS-TCN++."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 
 import torch
-from torch.utils.benchmark import Timer
 
 import fastdil
 from bench import plain
 from bench.case import Probe, Settings
 from bench.conversions import with_weights_of
+from bench.timing import median_milliseconds
 from bench.workload import MS_TCN2
 
 CAUSAL = replace(MS_TCN2, options={"causal": True})
@@ -24,10 +25,7 @@ def one_frame(settings: Settings) -> dict[str, float]:
     peer, minute = peer.to(settings.device), CAUSAL.inputs(MINUTE)[0].to(settings.device)
     frame = minute[..., :1].contiguous()
 
-    def milliseconds(call: Callable[[], object]) -> float:
-        timer = Timer("call()", globals={"call": call}, num_threads=settings.threads)
-        return timer.blocked_autorange(min_run_time=settings.budget / 4).median * 1e3
-
+    milliseconds = partial(median_milliseconds, settings=settings)
     with torch.inference_mode(), fastdil.use_backend(settings.backend):
         torch.testing.assert_close(stream(frame), peer(frame)[-1], rtol=1e-2, atol=1e-3)
         eager, early = milliseconds(lambda: peer(frame)), milliseconds(lambda: stream(frame))
@@ -44,5 +42,5 @@ def one_frame(settings: Settings) -> dict[str, float]:
 
 
 def cases(suite: str, settings: Settings) -> Iterator[Probe]:
-    if suite == "grid":
+    if suite in ("grid", "gpu"):
         yield Probe("stream", "inference", one_frame)

@@ -28,7 +28,6 @@ VARIANTS: dict[str, tuple[int, dict[str, Any]]] = {
 UNTUNED: dict[str, tuple[int, dict[str, Any]]] = {
     "untuned-width-20": (4_097, {"width": 20, "dim": 400, "classes": 7}),
     "untuned-width-96": (2_311, {"width": 96, "dim": 768, "classes": 48}),
-    "ms-tcn++": (337, {}),
     "batch-8-masked": (1_000, {"batch": 8, "padding": "mask"}),
 }
 ON_GPU = ("width-32", "width-128", "width-256", "batch-8-ragged")
@@ -47,8 +46,9 @@ def variant_case(name: str, mode: str, **fields: Any) -> Case:
 
 def cases(suite: str, settings: Settings) -> Iterator[Case]:
     if suite == "gpu":
-        yield from (MS_TCN2.case("bfloat16", mode, TYPICAL, peers=EAGER, dtype="bfloat16") for mode in MODES)
-        yield from (variant_case(name, "training", peers=EAGER) for name in ON_GPU)
+        for mode in MODES:
+            yield MS_TCN2.case("bfloat16", mode, TYPICAL, train_step=True, peers=EAGER, dtype="bfloat16")
+        yield from (variant_case(name, "training", train_step=True, peers=EAGER) for name in ON_GPU)
     if suite != "grid":
         return
     for mode in reversed(MODES):

@@ -2,10 +2,11 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from typing import Any
 
 from bench.accuracy import Values
 
-Step = Callable[[], object]
+Step = Callable[[], Any]
 
 
 class Runner:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from bench.runners.eager import TorchRunner
-from bench.trial import Trial
+from bench.trial import Trial, changing_axes
 
 
 class CompiledRunner(TorchRunner):
@@ -18,7 +18,7 @@ class CompiledRunner(TorchRunner):
             keep_backward_dynamic()
         super().__init__(trial, module, graphed=graphed)
         for batch in (self.checked, *self.batches):
-            for x, axes in zip(batch, trial.changing_axes(), strict=True):
+            for x, axes in zip(batch, changing_axes(self.checked, *self.batches), strict=True):
                 torch._dynamo.maybe_mark_dynamic(x, axes)
         options = dict(torch._inductor.list_mode_options(trial.settings.compile_mode))
         options["cpp.threads"] = trial.threads  # keeps code for another count out of the cache's way

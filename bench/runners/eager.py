@@ -2,7 +2,7 @@
 
 import gc
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -17,6 +17,10 @@ from bench.runners import Runner, Step
 from bench.trial import Trial
 
 
+def bucket(frames: int) -> int:
+    return -(-frames // 1024) * 1024
+
+
 class TorchRunner(Runner):
     def __init__(
         self, trial: Trial, module: nn.Module, *, deterministic: bool = False, graphed: bool = False
@@ -26,9 +30,11 @@ class TorchRunner(Runner):
         self.call: Callable[..., Any] = self.module
         self.autocast = trial.dtype != torch.float32
         # At a changing length cuDNN keeps its heuristic choice of plan, as in real training.
-        self.tune_cudnn = trial.fixed_length
-        self.batches = [own_leaves(batch) for batch in trial.batches]
-        self.checked = own_leaves(trial.checked)
+        self.tune_cudnn = trial.fixed_length or graphed
+        self.checked, *self.batches = map(own_leaves, (trial.checked, *trial.batches))
+        self.bucketed = graphed and not trial.fixed_length
+        if self.bucketed:
+            self.checked, *self.batches = map(self._in_its_bucket, (self.checked, *self.batches))
         self.parameters = [p for _, p in sorted(module.named_parameters()) if p.requires_grad]
         self.input_leaves = [x for batch in (self.checked, *self.batches) for x in batch if x.requires_grad]
         self.optimizer = None
@@ -36,6 +42,10 @@ class TorchRunner(Runner):
             # A rate of 0 costs the same, and everyone keeps the weights that were checked.
             self.optimizer = torch.optim.Adam(self.parameters, lr=0.0, fused=True, capturable=graphed)
         self._incoming: dict[torch.Size, Tensor] = {}
+
+    def _in_its_bucket(self, batch: Batch) -> Batch:
+        assert self.trial.case.pad is not None
+        return self.trial.case.pad(batch, bucket(batch[0].shape[2]))
 
     @contextmanager
     def configured(self) -> Iterator[None]:
@@ -56,6 +66,8 @@ class TorchRunner(Runner):
         self.module.eval()
         outputs = self._bind(self.checked)()
         self.module.train(self.trial.training)
+        if self.bucketed:
+            outputs = tuple(x[..., : self.trial.checked[0].shape[2]] if x.dim() else x for x in outputs)
         gradients = []
         if self.trial.training:
             gradients = [_flat_gradient([x]) for x in self.checked if x.requires_grad]
@@ -78,13 +90,22 @@ class TorchRunner(Runner):
 
     def _bind(self, batch: Batch) -> Callable[[], Batch]:
         step = partial(self._step, batch)
-        return _captured(step, self._clear_gradients) if self.graphed else step
+        if not self.bucketed:
+            return _captured(step, self._clear_gradients) if self.graphed else step
+        replay, video = _captured(step, self._clear_gradients), tuple(x.clone() for x in batch)
+
+        def copy_and_replay() -> Batch:  # as a loop must whose videos share their bucket's graph
+            for buffer, x in zip(batch, video, strict=True):
+                buffer.copy_(x)
+            return replay()
+
+        return copy_and_replay
+
+    def _autocast(self) -> AbstractContextManager[object]:
+        return torch.autocast(self.trial.device.type, self.trial.dtype) if self.autocast else nullcontext()
 
     def _forward(self, batch: Batch) -> Batch:
-        if self.autocast:
-            with torch.autocast(self.trial.device.type, self.trial.dtype):
-                result = self.call(*batch)
-        else:
+        with self._autocast():
             result = self.call(*batch)
         return result if isinstance(result, tuple) else (result,)
 
@@ -129,7 +150,7 @@ def _flat_gradient(leaves: Any) -> Tensor:
 
 
 def _captured(step: Callable[[], Batch], clear_gradients: Callable[[], None]) -> Callable[[], Batch]:
-    """The whole step as one CUDA graph. Its inputs are the trial's tensors, which never move."""
+    """The whole step as one CUDA graph. Its inputs must never move."""
     stream = torch.cuda.Stream()
     stream.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(stream):

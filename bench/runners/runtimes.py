@@ -1,33 +1,55 @@
 """Runs a module's ONNX export in ONNX Runtime or OpenVINO, on the CPU."""
 
-import io
+import hashlib
 import os
 import sys
 import warnings
 from collections.abc import Sequence
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
+from torch import nn
 
+from bench import plain
 from bench.accuracy import Values
 from bench.case import Batch
 from bench.runners import Runner, Step
-from bench.trial import Trial
+from bench.trial import Trial, changing_axes
+
+EXPORTS = Path(torch.hub.get_dir()).with_name("fastdil-bench")  # in torch's own folder of caches
 
 
 def export(trial: Trial) -> bytes:
     """Shapes are static unless the length changes, which lets a runtime plan for them."""
     names = [f"input{index}" for index in range(len(trial.checked))]
-    axes = {name: changing for name, changing in zip(names, trial.changing_axes(), strict=True) if changing}
-    buffer: Any = io.BytesIO()
-    with warnings.catch_warnings(), torch.no_grad():
-        warnings.simplefilter("ignore")
-        # The tracing exporter gives the same operators as the default one, in a tenth of the time.
-        torch.onnx.export(
-            trial.plain(), trial.checked, buffer, input_names=names, dynamic_axes=axes, dynamo=False
-        )
-    return buffer.getvalue()
+    changing = zip(names, changing_axes(trial.checked, *trial.batches), strict=True)
+    module, axes = trial.plain(), {name: axes for name, axes in changing if axes}
+    path = EXPORTS / f"{_fingerprint(module, [x.shape for x in trial.checked], axes)}.onnx"
+    if not path.exists():
+        EXPORTS.mkdir(parents=True, exist_ok=True)
+        unfinished = path.with_suffix(f".{os.getpid()}")
+        with warnings.catch_warnings(), torch.no_grad():
+            warnings.simplefilter("ignore")
+            # The tracing exporter gives the same operators as the default one, in a tenth of the time.
+            torch.onnx.export(
+                module, trial.checked, unfinished, input_names=names, dynamic_axes=axes, dynamo=False
+            )
+        unfinished.replace(path)
+    return path.read_bytes()
+
+
+def _fingerprint(module: nn.Module, *facts: object) -> str:
+    """Of what an export depends on. One that went stale all the same would fail the check of its values."""
+    plain_types = (bool, int, float, str, tuple)
+    settings = [[v for v in vars(part).values() if isinstance(v, plain_types)] for part in module.modules()]
+    digest = hashlib.sha256(repr((torch.__version__, module, settings, facts)).encode())
+    for source in sorted(Path(plain.__file__).parent.glob("*.py")):
+        digest.update(source.read_bytes())
+    for tensor in module.state_dict().values():
+        digest.update(tensor.numpy().tobytes())
+    return digest.hexdigest()
 
 
 class RuntimeRunner(Runner):

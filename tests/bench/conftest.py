@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from bench import measure, timing
+from bench.runners import runtimes
 
 
 @pytest.fixture(autouse=True)
@@ -10,6 +11,11 @@ def _leave_torch_as_found():
     with torch.random.fork_rng(devices=[]):
         yield
     torch.set_num_threads(threads)
+
+
+@pytest.fixture(autouse=True)
+def _no_lasting_exports(monkeypatch, tmp_path):
+    monkeypatch.setattr(runtimes, "EXPORTS", tmp_path / "exports")
 
 
 @pytest.fixture(autouse=True)

@@ -4,16 +4,17 @@ import pytest
 import torch
 
 from bench import plain
-from bench.case import EAGER, SUITES
+from bench.case import EAGER, SUITES, Case
 from bench.cases import select
 from bench.cases.layers import layer_case
 from bench.cases.long import resident_memory
+from bench.cases.runs import epoch, loaded_run
 from bench.cases.trained import trained_workload
 from bench.cases.variants import UNTUNED, VARIANTS
 from bench.contestants import contestants
 from bench.conversions import swapped
 from bench.measure import measure
-from tests.bench.support import SETTINGS, SMALL
+from tests.bench.support import SETTINGS, SMALL, SMALL_ASRF
 
 SMALL_MS_TCN = replace(SMALL, model="MultiStageModel", depths=(3, 2))
 RESHAPED = {name: changes for name, (_, changes) in (VARIANTS | UNTUNED).items() if "width" not in changes}
@@ -85,13 +86,37 @@ def test_the_quick_suite_has_eager_as_its_only_peer():
     settings = replace(SETTINGS, suites=("quick",))
     assert {one.name for case in select(settings).values() for one in contestants(case, settings)} == {
         "fastdil",
+        "freeze",
         "eager",
     }
 
 
-def test_the_gpu_suite_compiles_only_its_first_four_cases_and_graphs_only_fixed_lengths():
+def test_on_a_gpu_peers_get_graphs_at_a_changing_length_too_and_only_ms_tcn2_is_compiled():
     settings = replace(SETTINGS, suites=("gpu",), device="cuda")
-    fields = [[one.name for one in contestants(case, settings)] for case in select(settings).values()]
-    ungraphed = ["fastdil", "eager", "deterministic", "compile"]
-    assert fields[:4] == [[*ungraphed, "fastdil+graph", "eager+graph", "compile+graph"], ungraphed] * 2
-    assert not any("compile" in field for field in fields[4:])
+    races = {label: case for label, case in select(settings).items() if isinstance(case, Case)}
+    fields = {label: [one.name for one in contestants(case, settings)] for label, case in races.items()}
+    ungraphed, graphed = ["fastdil", "eager", "deterministic", "compile"], ["eager+graph", "compile+graph"]
+    assert fields["ms-tcn++/training/changing"] == [*ungraphed, "TrainStep", *graphed]
+    assert fields["ms-tcn++/inference/6000"] == [*ungraphed, "fastdil+graph", "freeze", *graphed]
+    assert fields["asformer/training/changing"] == ["fastdil", "eager", "TrainStep", "eager+graph"]
+    assert sum("compile" in field for field in fields.values()) == 4
+
+
+@pytest.mark.parametrize("workload", [SMALL, SMALL_ASRF], ids=lambda workload: workload.model)
+@pytest.mark.parametrize("padding", [{}, {"batch": 3, "padding": "lengths"}], ids=["alone", "ragged"])
+@pytest.mark.parametrize(("mode", "prepared"), [("training", "TrainStep"), ("inference", "freeze")])
+def test_each_backbone_agrees_with_its_peer_called_in_both_ways(workload, padding, mode, prepared):
+    case = replace(workload, **padding).case("small", mode, (17, 9), train_step=True, peers=EAGER)
+    assert_all_ranked(case, ["fastdil", prepared, "eager"])
+
+
+def test_an_epoch_is_compared_with_bare_steps():
+    figures = epoch(SETTINGS, lengths=(40, 30))
+    assert (
+        figures["ratio"] == figures["fastdil train, ms a video"] / figures["TrainStep alone, ms a video"] > 0
+    )
+
+
+def test_a_loaded_run_is_checked_and_timed_beside_eager():
+    figures = loaded_run(SETTINGS, lengths=(20,))
+    assert list(figures) == ["load_run ms", "predict ms for 20 frames", "eager ms for 20 frames"]

@@ -1,16 +1,20 @@
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
 import torch
 
+import fastdil
+from bench.accuracy import FLOAT32_BOUNDS, disagreement, errors
 from bench.cases.layers import layer_case
 from bench.contestants import Contestant, contestants
 from bench.measure import measure
+from bench.runners import eager, runtimes
 from bench.runners.compiled import SwitchableDropout
 from bench.trial import Trial
-from tests.bench.support import SETTINGS, SMALL, by_name
+from tests.bench.support import SETTINGS, SMALL, SMALL_ASFORMER, SMALL_ASRF, by_name
 
 
 def test_switchable_dropout_has_the_rate_and_scale_of_dropout_and_turns_off():
@@ -19,6 +23,11 @@ def test_switchable_dropout_has_the_rate_and_scale_of_dropout_and_turns_off():
     assert dropout(x).unique().tolist() == pytest.approx([0, 4 / 3])
     assert (dropout(x) == 0).float().mean() == pytest.approx(0.25, abs=0.01)
     assert torch.equal(dropout.eval()(x), x)
+
+
+def test_switchable_channel_dropout_drops_whole_channels():
+    kept = SwitchableDropout(0.5, whole_channels=True)(torch.ones(1, 64, 9))
+    assert kept.sum(2).unique().tolist() == [0, 18]
 
 
 def test_one_compiled_graph_serves_the_check_and_every_length(monkeypatch):
@@ -41,12 +50,37 @@ def test_one_compiled_graph_serves_the_check_and_every_length(monkeypatch):
 
 
 @pytest.mark.parametrize("peer", ["onnxruntime", "openvino"])
-def test_runtimes_agree_in_float32_at_a_changing_length(peer):
-    case = replace(SMALL, batch=2, padding="lengths").case("small", "inference", (30, 21), peers=(peer,))
+@pytest.mark.parametrize("workload", [SMALL, SMALL_ASFORMER], ids=lambda workload: workload.model)
+def test_runtimes_agree_in_float32_at_a_changing_length(peer, workload):
+    case = replace(workload, batch=2, padding="lengths").case("small", "inference", (30, 21), peers=(peer,))
     if Contestant(peer) not in contestants(case, SETTINGS):
         pytest.skip(f"{peer} is not installed")
     entry = by_name(measure(case, SETTINGS))[peer]
     assert entry.ranked, entry.failure
+
+
+def test_an_export_is_reused_only_for_the_same_model_and_shapes():
+    pytest.importorskip("onnx")
+    paper = replace(SMALL, options={"dual_form": "paper"})
+    for workload, frames in [(SMALL, 9), (SMALL, 9), (SMALL, 8), (paper, 9)]:
+        runtimes.export(Trial(workload.case("small", "inference", (frames,)), SETTINGS))
+    assert len(list(runtimes.EXPORTS.iterdir())) == 3
+
+
+@pytest.mark.parametrize("workload", [SMALL, SMALL_ASFORMER, SMALL_ASRF], ids=lambda workload: workload.model)
+@pytest.mark.parametrize("mode", ["training", "inference"])
+def test_a_peer_that_is_padded_to_a_bucket_keeps_its_values(workload, mode, monkeypatch):
+    monkeypatch.setattr(eager, "_captured", lambda step, clear_gradients: step)
+    trial = Trial(workload.case("small", mode, (17, 30)), SETTINGS)
+    runner = Contestant("eager", graphed=True).runner(trial)
+    assert runner.checked[0].shape[2] > 17
+    assert disagreement(errors(runner.values(), eager.true_values(trial)), FLOAT32_BOUNDS) is None
+
+
+def test_the_check_of_train_step_sees_the_gradient_that_the_optimiser_got(monkeypatch):
+    monkeypatch.setattr(fastdil, "TrainStep", partial(fastdil.TrainStep, max_grad_norm=1e-3))
+    result = measure(SMALL.case("small", "training", (17,), train_step=True, peers=()), SETTINGS)
+    assert "gradients are off" in by_name(result)["TrainStep"].failure
 
 
 def test_a_graph_is_captured_after_a_warm_up_on_its_stream_with_no_gradients(monkeypatch):
