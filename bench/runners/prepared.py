@@ -1,5 +1,8 @@
 """Runs fastdil's model through `fastdil.TrainStep` or `fastdil.freeze`, which replay graphs on a GPU."""
 
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -21,6 +24,12 @@ class PreparedRunner(TorchRunner):
     """`module` is a `Segmenter`."""
 
     prepared: Any
+
+    @contextmanager
+    def configured(self) -> Iterator[None]:
+        with super().configured(), warnings.catch_warnings():
+            warnings.filterwarnings("error", "fastdil.* runs without CUDA graphs")
+            yield
 
     def _bind(self, batch: Batch) -> Step:
         step = super()._bind(batch)

@@ -1,10 +1,12 @@
 """Offline builds. slow_installs.py has the ones that fetch their build tools."""
 
+import runpy
 import zipfile
+from unittest import mock
 
 import pytest
 
-from tests.packaging.support import copy_project, install, python, succeed, train_from
+from tests.packaging.support import ROOT, copy_project, install, python, succeed, train_from
 
 OFFLINE = ("--no-build-isolation", "--no-index")
 
@@ -31,21 +33,21 @@ def test_the_wheel_trains_outside_the_checkout(wheel, tmp_path):
     succeed(train_from(tmp_path / "site", "cpu"))
 
 
-@pytest.mark.parametrize(
-    ("pretence", "reason"),
-    [
-        ("platform.system = lambda: 'Windows'", "WSL"),
-        ("sysconfig.get_config_vars()['Py_GIL_DISABLED'] = 1", "free-threaded"),
-    ],
-    ids=["windows", "free-threaded"],
-)
-def test_where_the_kernels_cannot_be_built_the_wheel_is_pure_python(pretence, reason, tmp_path):
+def test_on_windows_the_kernels_are_left_out(monkeypatch, capsys):
+    monkeypatch.delenv("FASTDIL_NO_EXTENSION", raising=False)
+    with mock.patch("setuptools.setup") as setup, mock.patch("platform.system", return_value="Windows"):
+        runpy.run_path(ROOT / "setup.py", run_name="__main__")
+    assert setup.call_args.kwargs["ext_modules"] == []
+    assert "WSL" in capsys.readouterr().out
+
+
+def test_on_free_threaded_python_the_wheel_is_pure(tmp_path):
     project = copy_project(tmp_path)
-    script = f"import platform, runpy, sysconfig, setuptools; {pretence}; "
+    script = "import runpy, sysconfig; sysconfig.get_config_vars()['Py_GIL_DISABLED'] = 1; "
     script += "runpy.run_path('setup.py', run_name='__main__')"
     built = python("-I", "-c", script, "-q", "bdist_wheel", cwd=project, CXX="no-such-compiler")
     succeed(built)
-    assert reason in built.stdout
+    assert "free-threaded" in built.stdout
     assert len(list(project.glob("dist/*-py3-none-any.whl"))) == 1
 
 
