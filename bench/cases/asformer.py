@@ -31,6 +31,6 @@ def cases(suite: str, settings: Settings) -> Iterator[Case]:
             if mode == "training":
                 yield from variants(mode, train_step=True, peers=EAGER)
         elif suite == "grid":
-            for frames in LENGTHS:
-                yield ASFORMER.case("asformer", mode, frames, float64=frames != HOUR, headline=True)
+            for lengths in LENGTHS:
+                yield ASFORMER.case("asformer", mode, lengths, float64=lengths != HOUR, headline=True)
             yield from variants(mode)

@@ -64,7 +64,8 @@ class _Step(NamedTuple):
 
 def _steps(code: CodeType) -> list[_Step]:
     """Its instructions, each with one job."""
-    steps, is_target = [], False
+    steps: list[_Step] = []
+    is_target = False
     for step in dis.get_instructions(code):
         is_target |= step.is_jump_target
         if step.opname == "EXTENDED_ARG":  # a jump to a long instruction lands on this prefix
