@@ -65,18 +65,18 @@ def edge_sums_kernel(
 
 
 @triton.jit
-def _convolution_grad(
+def convolution_grad(
     memory: Memory,
     edges_ptr: tl.tensor,
     layer: LayerArgs,
     batch: Batch,
     rows: Rows,
+    columns: tl.tensor,
     FORM: tl.constexpr,
     TILES: tl.constexpr,
 ) -> tl.tensor:
     PADDED: tl.constexpr = TILES.width.padded
     STEPS: tl.constexpr = PADDED // TILES.step
-    columns = block_range(tl.program_id(1), TILES.columns)
     total = tl.zeros((TILES.rows, TILES.columns), tl.float32)
     for step in range(tl.where(layer.index >= 0, FORM.taps * STEPS, 0)):
         tap, outputs = step // STEPS, block_range(step % STEPS, TILES.step)
@@ -117,7 +117,7 @@ def _backward_tile(
     if FORM.chained:
         mix = load_weights(matrix(memory.weights, below, FORM.taps, TILES), columns, columns, PADDED)
 
-    grad = _convolution_grad(memory, edges_ptr, above, batch, rows, FORM, TILES) + residual
+    grad = convolution_grad(memory, edges_ptr, above, batch, rows, columns, FORM, TILES) + residual
     if below.index >= 0:
         grad = masked(grad, batch, rows)
         update = dropout(grad, seed, below.index, below.rate, rows, columns)
@@ -179,7 +179,7 @@ def hidden_bwd_kernel(
     if has_work(batch, rows):
         source_ptr = slot(scratch_ptr, layer.grads + FORM.sides, batch, PADDED)
         mix_ptr = matrix(weights_ptr, layer, FORM.taps + side, TILES)
-        grad = mix_tile(source_ptr, mix_ptr, batch, rows, 1, TILES)
+        grad = mix_tile(source_ptr, mix_ptr, batch, rows, columns, 1, TILES)
         # A stored zero is 0, or just above it under TF32, and that setting may have changed since forward.
         hidden = load_rows(slot(hidden_ptr, layer.hidden + side, batch, PADDED), rows, columns, PADDED)
         off = hidden.to(tl.float32) < 2e-38

@@ -75,6 +75,31 @@ def _load_bias(
 
 
 @triton.jit
+def convolution(
+    memory: Memory,
+    layer: LayerArgs,
+    side: tl.tensor,
+    batch: Batch,
+    rows: Rows,
+    columns: tl.tensor,
+    FORM: tl.constexpr,
+    TILES: tl.constexpr,
+) -> tl.tensor:
+    """The dilated convolution of one side, without its bias."""
+    PADDED: tl.constexpr = TILES.width.padded
+    STEPS: tl.constexpr = PADDED // TILES.step
+    x_ptr = activation_slot(memory.activations, memory.scratch, layer.source, batch, PADDED)
+    total = tl.zeros((TILES.rows, TILES.columns), tl.float32)
+    for step in range(FORM.taps // FORM.sides * STEPS):
+        tap, inputs = side * FORM.size + step // STEPS, block_range(step % STEPS, TILES.step)
+        shift = tap_shift(tap, layer.dilation_1, layer.dilation_2, batch, FORM)
+        x = load_operand(x_ptr, shifted(rows, shift, FORM.replicate), inputs, TILES)
+        weights = load_weights(matrix(memory.weights, layer, tap, TILES), inputs, columns, PADDED)
+        total = product(x, weights, total, TILES)
+    return total
+
+
+@triton.jit
 def _hidden_tile(
     memory: Memory,
     layer: LayerArgs,
@@ -84,20 +109,9 @@ def _hidden_tile(
     FORM: tl.constexpr,
     TILES: tl.constexpr,
 ) -> tl.tensor:
-    """relu(dilated convolution) of one side."""
-    PADDED: tl.constexpr = TILES.width.padded
-    STEPS: tl.constexpr = PADDED // TILES.step
     columns = block_range(tl.program_id(1), TILES.columns)
-    x_ptr = activation_slot(memory.activations, memory.scratch, layer.source, batch, PADDED)
     bias = _load_bias(memory, layer, side, columns, TILES)
-    total = tl.zeros((TILES.rows, TILES.columns), tl.float32)
-    for step in range(FORM.taps // FORM.sides * STEPS):
-        tap, inputs = side * FORM.size + step // STEPS, block_range(step % STEPS, TILES.step)
-        shift = tap_shift(tap, layer.dilation_1, layer.dilation_2, batch, FORM)
-        x = load_operand(x_ptr, shifted(rows, shift, FORM.replicate), inputs, TILES)
-        weights = load_weights(matrix(memory.weights, layer, tap, TILES), inputs, columns, PADDED)
-        total = product(x, weights, total, TILES)
-    return relu(total + bias)
+    return relu(convolution(memory, layer, side, batch, rows, columns, FORM, TILES) + bias)
 
 
 @triton.jit
@@ -106,14 +120,14 @@ def mix_tile(
     matrix_ptr: tl.tensor,
     batch: Batch,
     rows: Rows,
+    columns: tl.tensor,
     SLOTS: tl.constexpr,
     TILES: tl.constexpr,
 ) -> tl.tensor:
     """The sum over consecutive slots, each times the next matrix."""
     PADDED: tl.constexpr = TILES.width.padded
     STEPS: tl.constexpr = PADDED // TILES.step
-    columns = block_range(tl.program_id(1), TILES.columns)
-    total = tl.zeros((TILES.rows, TILES.columns), tl.float32)
+    total = tl.zeros((TILES.rows, columns.shape[0]), tl.float32)
     for step in range(SLOTS * STEPS):
         side, inputs = step // STEPS, block_range(step % STEPS, TILES.step)
         x = load_operand(slot(source_ptr, side, batch, PADDED), rows, inputs, TILES)
@@ -173,7 +187,7 @@ def layer_tile(
 
     if FORM.saves_hidden:
         source_ptr = slot(memory.hidden, layer.hidden, batch, PADDED)
-        update = mix_tile(source_ptr, mix_ptr, batch, rows, FORM.sides, TILES) + mix_bias
+        update = mix_tile(source_ptr, mix_ptr, batch, rows, columns, FORM.sides, TILES) + mix_bias
     else:
         update = _hidden_tile(memory, layer, 0, batch, rows, FORM, TILES)
         if KEEP == "gates":

@@ -37,9 +37,9 @@ def _store_packed(
 
 
 @triton.jit
-def _pack_projection(
+def pack_matrix(
     packed: Packed,
-    weight_ptr: tl.tensor,
+    source: Matrix,
     job: tl.tensor,
     OUTPUTS: tl.constexpr,
     INPUTS: tl.constexpr,
@@ -48,8 +48,35 @@ def _pack_projection(
     if (job >= 0) & (job < OUTPUTS.blocks * INPUTS.blocks):
         rows = block_range(job // INPUTS.blocks, OUTPUTS.block)
         columns = block_range(job % INPUTS.blocks, INPUTS.block)
-        block = load_block(Matrix(weight_ptr, INPUTS.size, 1), rows, columns, OUTPUTS.size, INPUTS.size)
+        block = load_block(source, rows, columns, OUTPUTS.size, INPUTS.size)
         _store_packed(packed, block, rows, columns, OUTPUTS.padded, INPUTS.padded, TILES)
+
+
+@triton.jit
+def pack_projections(
+    weights_ptr: tl.tensor,
+    transposes_start: tl.tensor,
+    parameters: tl.tuple,
+    INPUT: tl.constexpr,
+    OUTPUT: tl.constexpr,
+    WIDTH: tl.constexpr,
+) -> tl.tuple:
+    """INPUT and OUTPUT are each a `shapes.Projection` or None, and their blocks are the first programs.
+
+    Returns this program's number among the rest, and where the layers' matrices begin.
+    """
+    job, to_transpose = tl.program_id(0), transposes_start.to(tl.int64) * WIDTH.padded
+    if INPUT is not None:
+        source = Matrix(parameters[INPUT.place.weight], INPUT.outside.size, 1)
+        pack_matrix(Packed(weights_ptr, to_transpose), source, job, WIDTH, INPUT.outside, INPUT.tiles)
+        job -= WIDTH.blocks * INPUT.outside.blocks
+        weights_ptr += WIDTH.padded * INPUT.outside.padded
+    if OUTPUT is not None:
+        source = Matrix(parameters[OUTPUT.place.weight], WIDTH.size, 1)
+        pack_matrix(Packed(weights_ptr, to_transpose), source, job, OUTPUT.outside, WIDTH, OUTPUT.tiles)
+        job -= WIDTH.blocks * OUTPUT.outside.blocks
+        weights_ptr += WIDTH.padded * OUTPUT.outside.padded
+    return job, Packed(weights_ptr, to_transpose)
 
 
 @triton.jit
@@ -109,19 +136,8 @@ def pack_kernel(
     FORM: tl.constexpr,
     TILES: tl.constexpr,
 ) -> None:
-    """INPUT and OUTPUT are each a `shapes.Projection` or None. Grid: the blocks of each packed matrix."""
-    WIDTH: tl.constexpr = TILES.width
-    job, to_transpose = tl.program_id(0), transposes_start.to(tl.int64) * WIDTH.padded
-    if INPUT is not None:
-        packed = Packed(weights_ptr, to_transpose)
-        _pack_projection(packed, parameters[INPUT.place.weight], job, WIDTH, INPUT.outside, INPUT.tiles)
-        job -= WIDTH.blocks * INPUT.outside.blocks
-        weights_ptr += WIDTH.padded * INPUT.outside.padded
-    if OUTPUT is not None:
-        packed = Packed(weights_ptr, to_transpose)
-        _pack_projection(packed, parameters[OUTPUT.place.weight], job, OUTPUT.outside, WIDTH, OUTPUT.tiles)
-        job -= WIDTH.blocks * OUTPUT.outside.blocks
-        weights_ptr += WIDTH.padded * OUTPUT.outside.padded
+    """Grid: the blocks of each packed matrix."""
+    job, packed = pack_projections(weights_ptr, transposes_start, parameters, INPUT, OUTPUT, TILES.width)
     if job >= 0:
         FIRST: tl.constexpr = 0 if INPUT is None else INPUT.place.following
-        _pack_layer(Packed(weights_ptr, to_transpose), biases_ptr, parameters, FIRST, job, FORM, TILES)
+        _pack_layer(packed, biases_ptr, parameters, FIRST, job, FORM, TILES)

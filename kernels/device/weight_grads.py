@@ -41,16 +41,38 @@ class Group(NamedTuple):
 
 
 @triton.jit
-def _own_copy(partials_ptr: tl.tensor, region: Region) -> tl.tensor:
+def own_copy(partials_ptr: tl.tensor, region: Region) -> tl.tensor:
     return partials_ptr + region.copies + tl.program_id(2).to(tl.int64) * region.size
 
 
 @triton.jit
-def _column_sums(ptr: tl.tensor, batch: Batch, columns: tl.tensor, TILES: tl.constexpr) -> tl.tensor:
+def column_sums(ptr: tl.tensor, batch: Batch, columns: tl.tensor, TILES: tl.constexpr) -> tl.tensor:
     total = tl.zeros((TILES.rows, columns.shape[0]), tl.float32)
     for tile in range(tl.program_id(2), tl.cdiv(batch.rows, TILES.rows), tl.num_programs(2)):
         total += load_slot(ptr, tile_rows(batch, tile, TILES.rows), columns, TILES)
     return tl.sum(total, 0)
+
+
+@triton.jit
+def frame_sums(
+    grad_ptr: tl.tensor,
+    outputs: tl.tensor,
+    x_ptr: tl.tensor,
+    inputs: tl.tensor,
+    shift: tl.tensor,
+    batch: Batch,
+    REPLICATE: tl.constexpr,
+    GRAD_TILES: tl.constexpr,
+    TILES: tl.constexpr,
+) -> tl.tensor:
+    """(outputs, inputs) of one tap's gradient over this split's frames. TILES is that of the slot of x."""
+    total = tl.zeros((outputs.shape[0], inputs.shape[0]), tl.float32)
+    for tile in range(tl.program_id(2), tl.cdiv(batch.rows, TILES.rows), tl.num_programs(2)):
+        rows = tile_rows(batch, tile, TILES.rows)
+        grad = load_operand(grad_ptr, rows, outputs, GRAD_TILES)
+        x = load_operand(x_ptr, shifted(rows, shift, REPLICATE), inputs, TILES)
+        total = product(tl.trans(grad), x, total, TILES)
+    return total
 
 
 @triton.jit
@@ -72,7 +94,7 @@ def layer_weight_grad_kernel(
     ACROSS: tl.constexpr = PADDED // TILES.columns
     job, member = tl.program_id(0), tl.program_id(1)
     index, outputs = job // (DOWN * ACROSS), block_range(job % DOWN, TILES.step)
-    layer_ptr = _own_copy(partials_ptr, region) + (group.first + member).to(tl.int64) * FORM.mix.end
+    layer_ptr = own_copy(partials_ptr, region) + (group.first + member).to(tl.int64) * FORM.mix.end
     grads = pick(group.grads, member)
 
     if index < FORM.matrices:
@@ -87,12 +109,7 @@ def layer_weight_grad_kernel(
             holder_ptr = hidden_ptr if FORM.saves_hidden else scratch_ptr
             hidden = slot(holder_ptr, pick(group.hidden, member) + side, batch, PADDED)
             x_ptr = tl.where(is_tap, x_ptr, hidden)
-        total = tl.zeros((TILES.step, TILES.columns), tl.float32)
-        for tile in range(tl.program_id(2), tl.cdiv(batch.rows, TILES.rows), tl.num_programs(2)):
-            rows = tile_rows(batch, tile, TILES.rows)
-            grad = load_operand(grad_ptr, rows, outputs, TILES)
-            x = load_operand(x_ptr, shifted(rows, shift, FORM.replicate), inputs, TILES)
-            total = product(tl.trans(grad), x, total, TILES)
+        total = frame_sums(grad_ptr, outputs, x_ptr, inputs, shift, batch, FORM.replicate, TILES, TILES)
 
         tap_start, mix_start = conv * FORM.dilated.end + tap * (WIDTH * WIDTH), FORM.mix.offset + side * WIDTH
         start, pitch = tl.where(is_tap, tap_start, mix_start), tl.where(is_tap, WIDTH, FORM.convs * WIDTH)
@@ -103,7 +120,7 @@ def layer_weight_grad_kernel(
             tl.store(pointers + FORM.dilated.end, total, inside & (tap == FORM.anchor))
     else:
         which = job // DOWN - FORM.matrices * ACROSS
-        sums = _column_sums(slot(scratch_ptr, grads + which, batch, PADDED), batch, outputs, TILES)
+        sums = column_sums(slot(scratch_ptr, grads + which, batch, PADDED), batch, outputs, TILES)
         end = tl.where((which == FORM.sides) | FORM.folded, FORM.mix.end, (which + 1) * FORM.dilated.end)
         tl.store(layer_ptr + (end - WIDTH) + outputs, sums, outputs < WIDTH)
 
@@ -140,7 +157,7 @@ def projection_weight_grad_kernel(
     CHANNELS: tl.constexpr = outside.channels
     channels, columns = block_range(tl.program_id(0), PIECE), block_range(tl.program_id(1), WIDTH.block)
     source_ptr = slot(slots_ptr, source, batch, WIDTH.padded)
-    weight_ptr = _own_copy(partials_ptr, region)
+    weight_ptr = own_copy(partials_ptr, region)
     bias_ptr = weight_ptr + CHANNELS.size * WIDTH.size
 
     if (tl.program_id(0) * PIECE < CHANNELS.size) & (tl.program_id(1) < WIDTH.blocks):
@@ -158,7 +175,7 @@ def projection_weight_grad_kernel(
             weight_ptr + offsets, total, (channels < CHANNELS.size)[:, None] & (columns < WIDTH.size)[None, :]
         )
     elif INPUT:
-        tl.store(bias_ptr + columns, _column_sums(source_ptr, batch, columns, TILES), columns < WIDTH.size)
+        tl.store(bias_ptr + columns, column_sums(source_ptr, batch, columns, TILES), columns < WIDTH.size)
     else:
         sums = tl.zeros((TILES.rows, PIECE), tl.float32)
         for tile in range(tl.program_id(2), tl.cdiv(batch.rows, TILES.rows), tl.num_programs(2)):
@@ -190,7 +207,7 @@ def _add_region(
                 tl.store(first_ptr, total, inside & (region.splits > 0))  # for unfold_kernel
             within_layer = (index % FORM.mix.end).to(tl.int32)
             within = within_layer % FORM.dilated.end
-            is_tap = (within_layer < FORM.mix.offset) & (within < FORM.dilated.bias_offset)
+            is_tap = (within_layer < FORM.convs * FORM.dilated.end) & (within < FORM.dilated.bias_offset)
             tap_last = within % (WIDTH * WIDTH) * FORM.size + within // (WIDTH * WIDTH)
             index += tl.where(is_tap, tap_last - within, 0)
         tl.store(flat_ptr + region.start + index, total, inside)

@@ -42,13 +42,13 @@ class RegionLimits(NamedTuple):
 
 
 class Backward(Schedule):
+    context_wanted = False  # only an attention stage has a context
+
     def __init__(
         self, shape: StageShape, tiles: Tiles, chip: Chip, x_wanted: bool, wanted: Sequence[bool]
     ) -> None:
         super().__init__(shape, tiles, chip)
         form, table, softmax, self.wanted = shape.form, shape.table, shape.stage.softmax, wanted
-        # A larger group saves launches, but its scratch slots are live at the peak of a step's memory.
-        self.group_size = 8 if form.folded else 4
         self.grad_slots = form.sides + (not form.folded)
         self.layers = self.placed_layers()
         group_programs = self.weight_grad_jobs() * min(len(self.layers), self.group_size)
@@ -61,7 +61,7 @@ class Backward(Schedule):
 
         if shape.classes and classes_wanted:
             self.projection_weight_grad(shape.classes, is_input=False)
-        if x_wanted or input_wanted or layers_wanted:
+        if x_wanted or input_wanted or layers_wanted or self.context_wanted:
             self.enter(
                 shape.classes,
                 projected=AT.logits,
@@ -100,6 +100,11 @@ class Backward(Schedule):
                 WIDTH=shape.width,
             )
 
+    @property
+    def group_size(self) -> int:
+        """A larger group saves launches, but its scratch slots are live at the peak of a step's memory."""
+        return 8 if self.shape.form.folded else 4
+
     def wants(self, convs: Sequence[Conv]) -> bool:
         return any(self.wanted[conv.weight] or self.wanted[conv.bias] for conv in convs)
 
@@ -112,7 +117,7 @@ class Backward(Schedule):
 
     def placed_layers(self) -> list[LayerArgs]:
         """Gives each layer the scratch slots of the table above."""
-        form, depth = self.shape.form, self.shape.stage.depth
+        form, depth = self.shape.form, self.shape.depth
         own = self.grad_slots + form.chained
         placed, self.scratch_slots = [], 1
         for i in range(depth):

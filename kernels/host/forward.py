@@ -7,7 +7,10 @@ The slot of each layer's input, for four layers. Slot i is saved for backward, a
     inference        ~0   ~1   ~0   ~1   ~0
 """
 
+from typing import Any
+
 from fastdil.kernels.device import layers, packing
+from fastdil.kernels.device.layers import LayerArgs
 from fastdil.kernels.host.arguments import ABSENT
 from fastdil.kernels.host.chip import Chip
 from fastdil.kernels.host.schedule import AT, Schedule
@@ -17,7 +20,7 @@ from fastdil.kernels.host.shapes import StageShape, Tiles, projection
 class Forward(Schedule):
     def __init__(self, shape: StageShape, tiles: Tiles, chip: Chip, save: bool) -> None:
         super().__init__(shape, tiles, chip)
-        stage, form = shape.stage, shape.form
+        stage = shape.stage
         self.pack(save)
         self.enter(
             shape.inputs,
@@ -29,13 +32,10 @@ class Forward(Schedule):
             batch=AT.input_batch,
             SOFTMAX=stage.softmax,
         )
-        slots = [i // 2 if save and i % 2 == 0 else ~(i % 2) for i in range(stage.depth)]
-        slots.append(shape.saved_slots - 1 if save and stage.project_out else ~(stage.depth % 2))
-        for i in range(stage.depth):
-            layer = self.layer(i, slots[i], slots[i + 1], hidden=i * form.sides if save else 0)
-            if form.saves_hidden:
-                self.add_layer_kernel(layers.hidden_fwd_kernel, form.sides, layer=layer)
-            self.add_layer_kernel(layers.layer_fwd_kernel, 1, layer=layer, SAVE=save)
+        slots = [i // 2 if save and i % 2 == 0 else ~(i % 2) for i in range(shape.depth)]
+        slots.append(shape.saved_slots - 1 if save and stage.project_out else ~(shape.depth % 2))
+        for i in range(shape.depth):
+            self.run_layer(self.layer(i, slots[i], slots[i + 1], i * shape.form.sides if save else 0), save)
         self.leave(
             shape.classes,
             projected=AT.logits,
@@ -47,14 +47,24 @@ class Forward(Schedule):
             bias=AT.class_bias,
         )
 
+    def run_layer(self, layer: LayerArgs, save: bool) -> None:
+        if self.shape.form.saves_hidden:
+            self.add_layer_kernel(layers.hidden_fwd_kernel, self.shape.form.sides, layer=layer)
+        self.add_layer_kernel(layers.layer_fwd_kernel, 1, layer=layer, SAVE=save)
+
+    def packer(self) -> tuple[Any, int, dict[str, Any]]:
+        """The kernel that packs, its programs for each layer, and its own arguments."""
+        return packing.pack_kernel, self.shape.form.matrices * self.shape.width.blocks**2, {}
+
     def pack(self, save: bool) -> None:
-        shape, blocks = self.shape, self.shape.width.blocks
+        shape, (kernel, layer_jobs, own) = self.shape, self.packer()
         projected = sum(outside.blocks for outside in (shape.inputs, shape.classes) if outside)
         self.add_packing_kernel(
-            packing.pack_kernel,
-            (blocks * (projected + shape.stage.depth * shape.form.matrices * blocks), 1, 1),
+            kernel,
+            (shape.width.blocks * projected + shape.depth * layer_jobs, 1, 1),
             transposes_start=shape.transposes_start if save else 0,
             INPUT=projection(shape.table.input, shape.inputs, self.tiles),
             OUTPUT=projection(shape.table.output, shape.classes, self.tiles),
             TILES=self.tiles,
+            **own,
         )

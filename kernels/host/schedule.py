@@ -16,6 +16,7 @@ class Inputs(NamedTuple):
     """All that changes from call to call. Backward, `logits` and `features` are their gradients."""
 
     row_tiles: Any
+    sequences: Any
     batch: Any
     input_batch: Any  # the mask reaches the input projection only through the softmax before it
     seed: Any
@@ -33,7 +34,6 @@ class Inputs(NamedTuple):
     class_bias: Any = None
     # Backward
     grad_x: Any = None
-    sequences: Any = None
     edges: Any = None
     flat: Any = None
     partials: Any = None
@@ -43,6 +43,18 @@ class Inputs(NamedTuple):
     layer_splits: Any = None
     input_splits: Any = None
     class_splits: Any = None
+    # An attention stage: see attention_stage.py
+    sequence_tiles: Any = None
+    work: Any = None
+    normalisers: Any = None
+    statistics: Any = None
+    tile_sums: Any = None
+    context_view: Any = None
+    context: Any = None
+    grad_context_view: Any = None
+    grad_context: Any = None
+    means: Any = None
+    deltas: Any = None
 
 
 AT = placeholders(Inputs)

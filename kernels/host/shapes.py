@@ -5,12 +5,12 @@ These objects are cached, so they compare and hash by identity, which is quick.
 
 from dataclasses import dataclass, replace
 from functools import cache, lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from fastdil.spec import Conv, Stage, StageCall, parameter_table
+from fastdil.spec import AnyStage, Conv, Stage, StageCall, parameter_table
 
 
 def ceil_div(count: int, block: int) -> int:
@@ -171,21 +171,26 @@ class StageShape:
     counts rows of the padded width.
     """
 
-    def __init__(self, stage: Stage, dtype: torch.dtype, inputs: int, width: int, classes: int) -> None:
+    def __init__(self, stage: AnyStage, dtype: torch.dtype, inputs: int, width: int, classes: int) -> None:
         self.stage, self.dtype, self.table = stage, dtype, parameter_table(stage, inputs, width, classes)
-        self.width = axis(width)
+        self.width, self.depth = axis(width), len(stage.dropout)
         self.inputs = axis(inputs) if stage.project_in else None
         self.classes = axis(classes) if stage.project_out else None
-        lone = Stage(stage.form, (), (0.0,), stage.kernel_size, stage.causal, stage.replicate)
-        self.form = layer_form(lone, width)
+        self.form, self.layer_rows = self.describe_layer(stage)
         self.classes_start = self.inputs.padded if self.inputs else 0
-        self.transposes_start = self.layer_start(stage.depth)
+        self.transposes_start = self.layer_start(self.depth)
         # Every second layer's input, and the output projection's. Backward recomputes the rest.
-        self.saved_slots = ceil_div(stage.depth, 2) + stage.project_out
+        self.saved_slots = ceil_div(self.depth, 2) + stage.project_out
+
+    def describe_layer(self, stage: Any) -> tuple[LayerForm, int]:
+        """Its form, and its rows in the packed weights."""
+        lone = Stage(stage.form, (), (0.0,), stage.kernel_size, stage.causal, stage.replicate)
+        form = layer_form(lone, self.width.size)
+        return form, form.matrices * self.width.padded
 
     def layer_start(self, index: int) -> int:
         projections = self.classes_start + (self.classes.padded if self.classes else 0)
-        return projections + index * self.form.matrices * self.width.padded
+        return projections + index * self.layer_rows
 
 
 _stage_shape = lru_cache(256)(StageShape)
@@ -209,7 +214,7 @@ class Buffers(NamedTuple):
 
 def allocate(shape: StageShape, x: Tensor, save: bool) -> Buffers:
     """Without a backward pass, all layers share two slots of activations and one set of hidden ones."""
-    depth, dtype, padded, rows = shape.stage.depth, shape.dtype, shape.width.padded, x.shape[0] * x.shape[2]
+    depth, dtype, padded, rows = shape.depth, shape.dtype, shape.width.padded, x.shape[0] * x.shape[2]
     if shape.form.saves_hidden:
         hidden = x.new_empty(((depth if save else 1) * shape.form.sides, rows, padded), dtype=dtype)
     else:
