@@ -168,7 +168,9 @@ def _read_causal(model: Any) -> list[Reading]:
         raise TypeError(
             f"model must be one of fastdil's models, stages or layers, got {type(model).__name__}"
         )
-    stages = model.all_stages() if are_untouched([model], MultiStageModule) else [model]
+    stages: list[Any] = [model]
+    if isinstance(model, MultiStageModule) and are_untouched([model], MultiStageModule):
+        stages = model.all_stages()
     flags, readings = links(len(stages), getattr(model, "pass_features", False), False), []
     for stage, (softmax, features) in zip(stages, flags, strict=True):
         reading = stage.read() if are_untouched([stage], FusedModule) else None

@@ -62,19 +62,22 @@ def linked(reading: Reading, softmax: bool, return_features: bool) -> Reading:
 
 def are_untouched(modules: Iterable[Any], kind: type) -> bool:
     """Whether calling each module would run the `forward` of `kind`, and nothing else."""
-    checked, methods = None, ()
+    checked: Any = None
     for module in modules:
         if type(module) is not checked:
             checked = type(module)
             if not (methods := _original_methods(checked, kind)):
                 return False
-        if any(torch_private.hook_tables(module)) or any(name in module.__dict__ for name in methods):
+        if any(torch_private.hook_tables(module)):
             return False
+        for name in methods:
+            if name in module.__dict__:
+                return False
     return not torch_private.has_global_hooks()
 
 
 @torch_private.constant_when_compiled
-def _original_methods(actual: type, kind: type) -> Any:
+def _original_methods(actual: type, kind: type) -> tuple[str, ...]:
     """The names of the methods that a call passes through, or none if anyone has replaced or patched one."""
     if not (actual is kind or (issubclass(actual, kind) and actual.__module__.startswith("fastdil."))):
         return ()

@@ -22,7 +22,7 @@ class ModuleWithSettings(TraceableModule):
         if settings := settings_of(self):
             torch_private.metadata_of(destination, prefix)[_ENTRY] = settings
 
-    def _load_from_state_dict(  # type: ignore[override]
+    def _load_from_state_dict(
         self,
         state_dict: Any,
         prefix: str,

@@ -41,8 +41,8 @@ class Snapshot:
         members = [table for module in modules for table in torch_private.member_tables(module)]
         self._no_hooks = [table for table in hooks if not table]
         self._no_members = [table for table in members if not table]
-        self._parts = [table for table in hooks + members if table]
-        self._known_parts = list(map(dict, self._parts))
+        self._parts: list[Any] = [table for table in hooks + members if table]
+        self._known_parts = [dict(table) for table in self._parts]
 
         self._own: list[Any] = list(map(vars, modules))
         self._sizes = list(map(len, self._own))
@@ -57,7 +57,7 @@ class Snapshot:
             for key, value in (holder.items() if isinstance(holder, dict) else enumerate(holder))
             if isinstance(value, Tensor) and not isinstance(holder, set)
         ]
-        self._holders, self._keys, self._tensors = zip(*places, strict=True) if places else ((), (), ())
+        self._holders, self._keys, self._tensors = ([place[i] for place in places] for i in range(3))
         self._dense = [tensor for tensor in self._tensors if _has_address(tensor)]
         self._addresses = list(map(Tensor.data_ptr, self._dense))
         self._trainable = list(map(_requires_grad, self._tensors))

@@ -44,7 +44,7 @@ class StageModule(FusedModule):
         layers = [
             one.settings() if isinstance(one, LayerParts) else settings_of(one) for one in self.parts().layers
         ]
-        rising = [layer.get("dilation") or layer.get("dilation_2") for layer in layers]
+        rising: list[Any] = [layer.get("dilation") or layer.get("dilation_2") for layer in layers]
         if None in rising:
             return {}
         # A `max_dilation` that the stage is too shallow to reach changes nothing.

@@ -34,6 +34,6 @@ def wants_features(asked: Any, default: bool) -> bool:
 
 
 @torch.fx.wrap
-def _check_same_choice(asked: bool | None, traced: bool) -> None:
+def _check_same_choice(asked: Any, traced: bool) -> None:
     if asked not in (None, traced):
         raise ValueError(f"this graph was traced with return_features={traced}: trace with concrete_args")
