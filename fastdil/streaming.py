@@ -59,7 +59,7 @@ class Stream:
         checks.check_sequences("chunk", chunk, "B,D,t")
         if not self._stages:
             self._start(chunk)
-        elif not (self._snapshot.has_same_parts() and self._snapshot.has_same_addresses()):
+        elif not (self._snapshot.has_same_objects() and self._snapshot.has_same_addresses()):
             self._follow_model()
         if _layout(chunk) != self._layout:
             raise ValueError(

@@ -1,7 +1,8 @@
 """Every private name of torch that fastdil uses. tests/test_torch_private.py pins what each one does."""
 
 import ctypes
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import cache
 from types import BuiltinFunctionType, FunctionType
 from typing import Any
 
@@ -11,6 +12,8 @@ from torch._subclasses import FakeTensor as FakeTensor
 from torch.autograd import forward_ad
 from torch.nn.modules import module as torch_module
 from torch.utils import _pytree as pytree  # noqa: F401
+
+_guards: Any = torch._C._dynamo.guards
 
 assert_without_waiting = torch._assert_async
 count_dispatch_modes = torch._C._len_torch_dispatch_stack
@@ -88,6 +91,27 @@ def hook_tables(module: torch.nn.Module) -> tuple[dict[int, Any], ...]:
 def member_tables(module: torch.nn.Module) -> tuple[dict[str, Any], ...]:
     """Its own children, parameters and buffers."""
     return module._modules, module._parameters, module._buffers
+
+
+def dict_versions(dicts: Sequence[dict[Any, Any]]) -> list[int] | None:
+    """Numbers that change whenever a dict that is not empty does, or None where Python has no such thing."""
+    return list(map(_guards.dict_version, dicts)) if _versions_follow_attributes() else None
+
+
+@cache
+def _versions_follow_attributes() -> bool:
+    """Some releases of Python set an object's attribute without telling those who watch its dict."""
+    module, versions = torch.nn.Module(), set()
+    for change in ((setattr, 0), (setattr, 1), (delattr,)) if hasattr(_guards, "dict_version") else ():
+        versions.add(_guards.dict_version(vars(module)))
+        change[0](module, "rate", *change[1:])
+        versions.add(_guards.dict_version(vars(module)))
+    return len(versions) == 4
+
+
+def likeness_check(tensors: Sequence[Tensor]) -> Callable[..., bool]:
+    """A quick test of as many others: have they these types, sizes, strides, dtypes and devices?"""
+    return _guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
 
 
 def plain_attributes(module: torch.nn.Module) -> list[Any]:

@@ -54,7 +54,7 @@ def test_it_returns_what_the_model_does_in_eval_mode(native, x, name):
 def test_a_call_reads_no_module_and_takes_the_prepared_path(x, name):
     frozen = fastdil.freeze(MODELS[name]().to(x))
     with (
-        mock.patch.object(fusion.Snapshot, "has_same_parts", side_effect=AssertionError),
+        mock.patch.object(fusion.Snapshot, "has_same_objects", side_effect=AssertionError),
         mock.patch.object(fusion.FusedModule, "read", side_effect=AssertionError),
         mock.patch.object(functional, "stage", side_effect=AssertionError),
     ):

@@ -1,6 +1,8 @@
 """One test for each private name of torch. If one fails, torch has changed: mend fastdil/torch_private.py."""
 
 import ctypes
+import sys
+from collections import OrderedDict
 
 import pytest
 import torch
@@ -130,6 +132,31 @@ def test_each_kind_of_hook_is_found(kind):
     with getattr(torch.nn.modules.module, f"register_module_{kind}_hook")(print):
         assert torch_private.has_global_hooks()
         assert any(torch_private.GLOBAL_HOOK_TABLES)
+
+
+def test_a_dicts_version_changes_with_it():
+    tables = [{"a": 1}, OrderedDict(a=1)]
+    seen = [torch_private.dict_versions(tables)]
+    if seen == [None]:
+        assert sys.version_info >= (3, 13)
+        pytest.skip("this Python does not tell of changed attributes")
+    assert torch_private.dict_versions(tables) == seen[0]
+    for change in (
+        lambda d: d.update(a=2),
+        lambda d: d.setdefault("b"),
+        lambda d: d.pop("a"),
+        lambda d: d.clear(),
+    ):
+        list(map(change, tables))
+        seen.append(torch_private.dict_versions(tables))
+    assert [len(set(versions)) for versions in zip(*seen, strict=True)] == [5, 5]
+
+
+def test_only_like_tensors_pass_a_likeness_check():
+    x = torch.ones(2, 3)
+    is_like = torch_private.likeness_check([x])
+    assert is_like(x * 2)
+    assert not any(map(is_like, (x[:1], x[0], x.half(), x.to("meta"), x.to_sparse(), x.mT.contiguous().mT)))
 
 
 def test_a_modules_members_are_told_from_its_plain_attributes():

@@ -47,9 +47,7 @@ class _Memo(NamedTuple):
     runners: dict[tuple[bool, bool], Runner]  # by `softmax` and `return_features`
 
     def holds(self) -> bool:
-        return self.snapshot is None or (
-            self.snapshot.has_same_parts() and self.snapshot.has_same_attributes()
-        )
+        return self.snapshot is None or self.snapshot.has_same_objects()
 
 
 class FusedModule(ModuleWithSettings):

@@ -2,9 +2,9 @@
 
 from argparse import Namespace
 from collections.abc import Iterable
-from copy import copy
 from dataclasses import is_dataclass
-from operator import attrgetter, getitem, is_
+from itertools import chain
+from operator import attrgetter, is_
 from types import SimpleNamespace
 from typing import Any
 from weakref import ref
@@ -22,8 +22,7 @@ _requires_grad = attrgetter("requires_grad")
 class Snapshot:
     """Any tree of modules, as it is now. The values that its tensors hold are no part of it.
 
-    The checks compare whole lists and dicts, which Python does in C. A snapshot keeps alive all
-    but the root, so that the root may own it.
+    A snapshot keeps alive all but the root, so that the root may own it.
     """
 
     def __init__(self, root: nn.Module) -> None:
@@ -36,28 +35,19 @@ class Snapshot:
         self._owners, self._names = zip(*methods, strict=True)
         self._methods = list(map(getattr, self._owners, self._names))
 
-        hooks = [table for module in modules for table in torch_private.hook_tables(module)]
-        hooks += torch_private.GLOBAL_HOOK_TABLES
-        members = [table for module in modules for table in torch_private.member_tables(module)]
-        self._no_hooks = [table for table in hooks if not table]
-        self._no_members = [table for table in members if not table]
-        self._parts: list[Any] = [table for table in hooks + members if table]
-        self._known_parts = [dict(table) for table in self._parts]
+        tables = [*torch_private.GLOBAL_HOOK_TABLES]
+        for module in modules:
+            tables += *torch_private.hook_tables(module), *torch_private.member_tables(module)
+        self._empty = [table for table in tables if not table]
+        self._dicts = [*map(vars, modules), *filter(None, tables)]
+        self._versions = torch_private.dict_versions(self._dicts)
+        self._entries = _Contents([table.values() for table in self._dicts])
+        plain = [value for module in modules for value in torch_private.plain_attributes(module)]
+        self._nested = _Contents(_containers(plain, set()))
 
-        self._own: list[Any] = list(map(vars, modules))
-        self._sizes = list(map(len, self._own))
-        values = [value for module in modules for value in torch_private.plain_attributes(module)]
-        self._attributes = self._own + _containers(values, set())
-        self._known_attributes = list(map(copy, self._attributes))
-
-        # Tensors are compared by identity, since their == compares values.
-        places = [
-            (holder, key, value)
-            for holder in members + self._attributes
-            for key, value in (holder.items() if isinstance(holder, dict) else enumerate(holder))
-            if isinstance(value, Tensor) and not isinstance(holder, set)
+        self._tensors = [
+            one for one in (*self._entries.items, *self._nested.items) if isinstance(one, Tensor)
         ]
-        self._holders, self._keys, self._tensors = ([place[i] for place in places] for i in range(3))
         self._dense = [tensor for tensor in self._tensors if _has_address(tensor)]
         self._addresses = list(map(Tensor.data_ptr, self._dense))
         self._trainable = list(map(_requires_grad, self._tensors))
@@ -67,51 +57,66 @@ class Snapshot:
         return Snapshot, (nn.Module(),)
 
     def is_current(self) -> bool:
-        """All three checks below, and that the same tensors require a gradient."""
+        """Both checks below, and that the same tensors require a gradient."""
         return (
-            self.has_same_parts()
-            and self.has_same_attributes()
+            self.has_same_objects()
             and self.has_same_addresses()
             and list(map(_requires_grad, self._tensors)) == self._trainable
         )
 
-    def has_same_parts(self) -> bool:
-        """The same submodules, classes, methods, hooks and tensor objects, and no new attribute."""
-        try:
-            return (
-                not any(self._no_hooks)
-                and type(self._root()) is self._root_kind
-                and list(map(type, self._below)) == self._kinds
-                and list(map(getattr, self._owners, self._names)) == self._methods
-                and list(map(len, self._own)) == self._sizes
-                and all(map(is_, map(getitem, self._holders, self._keys), self._tensors))
-                and self._parts == self._known_parts
-            )
-        except (LookupError, RuntimeError):  # a tensor is gone, or has come
-            return False
-
-    def has_same_attributes(self) -> bool:
-        """Training flags, dropout rates and all other plain values, also inside containers and configs."""
-        try:
-            return not any(self._no_members) and self._attributes == self._known_attributes
-        except (RuntimeError, ValueError):  # a new tensor or array, whose == gives no single answer
-            return False
+    def has_same_objects(self) -> bool:
+        """Submodules, classes, methods, hooks, tensors, and plain attributes such as `training` and `p`."""
+        versions = torch_private.dict_versions(self._dicts)
+        if versions is None or versions != self._versions:
+            if not self._entries.are_same():
+                return False
+            self._versions = versions
+        return (
+            not any(self._empty)
+            and type(self._root()) is self._root_kind
+            and list(map(type, self._below)) == self._kinds
+            and list(map(getattr, self._owners, self._names)) == self._methods
+            and self._nested.are_same()
+        )
 
     def has_same_addresses(self) -> bool:
         return list(map(Tensor.data_ptr, self._dense)) == self._addresses
 
 
+class _Contents:
+    """What some collections hold. Only numbers and strings count by value: a tensor's == is no answer."""
+
+    def __init__(self, collections: list[Any]) -> None:
+        self._collections, self._sizes = collections, list(map(len, collections))
+        self.items = list(chain.from_iterable(collections))
+
+    def are_same(self) -> bool:
+        now = list(chain.from_iterable(self._collections))
+        return list(map(len, self._collections)) == self._sizes and (
+            all(map(is_, now, self.items)) or all(map(_is_same, now, self.items))
+        )
+
+
+def _is_same(a: Any, b: Any) -> bool:
+    return a is b or (type(a) is type(b) and isinstance(a, int | float | str) and a == b)
+
+
 def _containers(values: Iterable[Any], seen: set[int]) -> list[Any]:
-    """The dicts, lists and sets among `values`, to any depth. A config object counts as its dict."""
+    """The collections among `values`, to any depth. A config object counts as its dict."""
     found = []
     for value in values:
         if isinstance(value, Namespace | SimpleNamespace) or is_dataclass(type(value)):
             value = getattr(value, "__dict__", None)
-        if isinstance(value, dict | list | set | tuple) and id(value) not in seen:
+        if isinstance(value, dict | list | set | tuple) and not _is_constant(value) and id(value) not in seen:
             seen.add(id(value))
-            found += [] if isinstance(value, tuple) else [value]
-            found += _containers(value.values() if isinstance(value, dict) else value, seen)
+            own = [value.keys(), value.values()] if isinstance(value, dict) else [value]
+            found += own + _containers(own[-1], seen)
     return found
+
+
+def _is_constant(value: Any) -> bool:
+    """Such as the six tuples of each convolution, which would take longer to check than all else."""
+    return type(value) is tuple and all(type(item) is int for item in value)
 
 
 def _has_address(tensor: Tensor) -> bool:

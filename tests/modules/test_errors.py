@@ -107,3 +107,12 @@ assert "Fused" in fastdil.DilatedResidualLayer(1, 4, 4)(torch.ones(1, 4, 3)).gra
 assert not {"triton", "torch._dynamo", "typer", "rich", "matplotlib", "scipy"} & set(sys.modules)
 """
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+@pytest.mark.parametrize("edit", [lambda w: w[:4], torch.Tensor.half, lambda w: w.flatten(1)])
+def test_a_weight_that_is_spoilt_after_a_good_call_is_still_refused(edit):
+    layer = fastdil.DilatedResidualLayer(1, 6, 6)
+    layer(X), layer(X)
+    layer.conv_1x1.weight.data = edit(layer.conv_1x1.weight.data)
+    with pytest.raises((TypeError, ValueError), match="parameters"):
+        layer(X)

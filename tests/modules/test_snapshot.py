@@ -13,6 +13,7 @@ import torch
 from torch import nn
 
 import fastdil
+from fastdil import torch_private
 from fastdil.modules import fusion
 from fastdil.modules.snapshot import Snapshot
 
@@ -33,6 +34,7 @@ CHANGES = {
     "hook": lambda m, _: m[0].register_forward_pre_hook(print),
     "backward hook": lambda m, _: m.register_full_backward_hook(print),
     "global hook": lambda _, patch: patch.setitem(nn.modules.module._global_forward_hooks, -1, print),
+    "table of hooks": lambda m, _: setattr(m[0], "_forward_hooks", {}),
     "forward": lambda m, _: setattr(m[0], "forward", torch.sin),
     "forward of a class": lambda _, patch: patch.setattr(nn.BatchNorm1d, "forward", torch.sin),
     "equal parameter": lambda m, _: setattr(m[0], "bias", nn.Parameter(m[0].bias.data)),
@@ -49,6 +51,12 @@ CHANGES = {
 }
 
 
+@pytest.fixture(autouse=True, params=["by versions", "by contents"])
+def _method(request, monkeypatch):
+    if request.param == "by contents":
+        monkeypatch.setattr(torch_private, "dict_versions", lambda _: None)
+
+
 @pytest.mark.parametrize("change", CHANGES)
 def test_a_change_is_seen(model, change, monkeypatch):
     snapshot = Snapshot(model)
@@ -62,6 +70,8 @@ def test_a_training_step_is_no_change(model):
     model(torch.randn(2, 2, 5)).sum().backward()
     torch.optim.SGD(model.parameters()).step()
     model.load_state_dict(model.state_dict())
+    model.eval().train()
+    model[2].p = float("0.5")
     assert snapshot.is_current()
 
 
