@@ -24,6 +24,12 @@ _NUMBER = re.compile(r"[-+\u2212]?(\d+([.,]\d*)?|[.,]\d+)([eE][-+]?\d+)?")
 _TIME = re.compile(r"(\d{4}-\d\d-\d\d[T ])?\d+:\d\d[\d:.,]*(Z|[-+][\d:]+)?")
 _DECIMAL_COMMA = re.compile(r"[-+\u2212]?\d*,\d+([eE][-+]?\d+)?")
 _THOUSANDS = re.compile(r"[-+\u2212]?[1-9]\d{0,2},\d{3}")
+_GAP = "[ '\xa0\u202f]"
+# By decimal mark: digits in groups of three, where that can mean nothing else.
+_GROUPED = {
+    mark: rf"[-+]?\d{{1,3}}(?:(?:[{other}]\d{{3}})+[{mark}]\d+|(?:{_GAP}\d{{3}})+(?:[{mark}]\d+)?)"
+    for mark, other in (".,", ",.")
+}
 
 Row = list[str]
 
@@ -76,6 +82,8 @@ class Table:
             return cells.to_numpy(np.float64, copy=True), np.zeros(len(cells), bool)
         text = self.text(column).str.lower().str.replace("\u2212", "-").replace({"true": "1", "false": "0"})
         missing = text.isin(MISSING).to_numpy(bool)
+        is_grouped = text.str.fullmatch(_GROUPED[self.decimal])
+        text = text.mask(is_grouped, text[is_grouped].str.replace(rf"[^-+\d{self.decimal}]", "", regex=True))
         if self.decimal == ",":
             text = text.str.replace(",", ".")
         values = pd.to_numeric(text, errors="coerce").to_numpy(np.float64, copy=True, na_value=np.nan)
@@ -173,7 +181,7 @@ def _check_not_one_column(path: Path, rows: Sequence[Row], first_row: int) -> No
 
 def _find_decimal(path: Path, rows: Sequence[Row], separator: str | None) -> str:
     cells = [cell for row in rows for cell in row]
-    with_comma = list(filter(_DECIMAL_COMMA.fullmatch, cells))
+    with_comma = [cell for cell in cells if _DECIMAL_COMMA.fullmatch(cell)]
     if not with_comma:
         return "," if separator == ";" and not any("." in cell for cell in cells) else "."
     if separator != ";" and all(map(_THOUSANDS.fullmatch, with_comma)):

@@ -11,8 +11,7 @@ from typing import Any, Literal, NamedTuple
 
 from fastdil.workflow.files import write_text
 from fastdil.workflow.recordings.record import Clock
-from fastdil.workflow.recordings.sources import kind_of
-from fastdil.workflow.reporting import printable
+from fastdil.workflow.recordings.sources import as_text, kind_of
 
 Format = Literal["csv", "srt", "eaf"]
 
@@ -71,7 +70,7 @@ def from_spreadsheet(cell: str) -> str:
 
 
 def _spelling(label: str, names: Mapping[str, str]) -> str:
-    return printable(names.get(label, label))
+    return as_text(names.get(label, label))
 
 
 def _csv(segments: Sequence[_Segment]) -> str:

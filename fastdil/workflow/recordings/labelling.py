@@ -13,10 +13,10 @@ from fastdil.intervals import runs_of
 from fastdil.workflow.data.labels import UNLABELLED, canonical
 from fastdil.workflow.recordings.annotations import Annotation
 from fastdil.workflow.recordings.rules import LabelRules
-from fastdil.workflow.recordings.sources import listed, name_key
+from fastdil.workflow.recordings.sources import as_text, listed, name_key
 from fastdil.workflow.recordings.tables import clock_unit
 from fastdil.workflow.recordings.timing import FRAMES, Timeline, pace_of, rises_evenly, row_times
-from fastdil.workflow.reporting import InputError, log, printable
+from fastdil.workflow.reporting import InputError, log
 
 BACKGROUND = "background"
 
@@ -119,7 +119,7 @@ class Labeller:
 
     def _class_name(self, label: str) -> str:
         """The standard files part names by spaces, so underscores stand in for those."""
-        spelling = printable(" ".join(canonical(label).split()))
+        spelling = as_text(" ".join(canonical(label).split()))
         name = spelling.replace(" ", "_")
         if (other := self.spellings.setdefault(name, spelling)) != spelling:
             log.warning(f"{listed(sorted([other, spelling]))} count as one class, {name}")

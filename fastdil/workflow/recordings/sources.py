@@ -1,11 +1,12 @@
 """Finds recordings, and tells their kinds apart."""
 
+import re
 import unicodedata
 from collections.abc import Sequence
 from pathlib import Path
 
 from fastdil.workflow.recordings.record import Kind
-from fastdil.workflow.reporting import InputError, log
+from fastdil.workflow.reporting import InputError, log, printable
 
 _SUFFIXES: dict[Kind, str] = {
     "video": ".mp4 .mov .m4v .avi .mkv .webm .mpg .mpeg .mts .m2ts .ts .wmv .asf .flv .ogv .3gp .mxf .gif",
@@ -38,6 +39,11 @@ def name_key(name: str) -> str:
     return " ".join(unicodedata.normalize("NFKC", name).casefold().split())
 
 
+def as_text(name: str) -> str:
+    """Spells out what a text file or XML cannot hold. Joiners stay, as some scripts need them."""
+    return re.sub(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]", lambda found: printable(found[0]), name)
+
+
 def listed(names: Sequence[str], most: int = 8) -> str:
     return ", ".join(map(repr, names[:most])) + (
         f" and {len(names) - most} more" if len(names) > most else ""
@@ -57,15 +63,11 @@ def find_recordings(paths: Sequence[Path], labels: Path | None = None) -> dict[s
             )
         # A bundle lists names one to a line, and strips what looks like a comment or a folder.
         name = file.stem
-        if name != name.strip(" ") or name.startswith("#") or "\\" in name or _has_control_characters(name):
+        if name != name.strip(" ") or name.startswith("#") or "\\" in name or as_text(name) != name:
             raise InputError(f"{file}: a split cannot list this name; rename the file")
         if (other := found.setdefault(name_key(name), file)).resolve() != file.resolve():
             raise InputError(f"{other} and {file} would share the id {name}; rename one")
     return {file.stem: file for _, file in sorted(found.items())}
-
-
-def _has_control_characters(name: str) -> bool:
-    return any(unicodedata.category(character) in ("Cc", "Cs") for character in name)
 
 
 def _files_in(path: Path, labels: Path | None) -> list[Path]:

@@ -44,6 +44,7 @@ _FILLERS = {
     "ss",
 }
 _SURE_WORDS = {"time", "timestamp", "datetime", "frame", "seconds"}  # 't' could be a temperature
+_NEARLY_A_NUMBER = r"[-+($]?\d[\d.,' ]*[^\d\s]{0,4}"  # such as '12 kg', which is no remark
 _SAME_RATE = 0.02  # two devices' clocks differ by less than this share
 _MOST_FRAMES_PER_ROW = 100
 
@@ -147,11 +148,14 @@ class TableReader:
             count = np.count_nonzero(~np.isnan(values))
             if not count and not is_text.any() and not (name and table.has_header) and name not in wanted:
                 continue  # after the last separator
+            is_words = (
+                is_text.sum() > count and table.text(column).str.fullmatch(_NEARLY_A_NUMBER).mean() < 0.5
+            )
             is_surplus = bool(wanted) and table.has_header and not self.strict
-            if name_key(name) not in wanted and (is_surplus or is_text.sum() > count or is_label_name(name)):
+            if name_key(name) not in wanted and (is_surplus or is_words or is_label_name(name)):
                 self._left_out[name or f"column {column + 1}"] = None
             elif is_text.any():
-                raise table.refusal(column, is_text, "is not a number")
+                raise table.refusal(column, is_text, "is not a number; mend it, or pass --ignore-column")
             elif not count:
                 remedy = "; leave it out of every table with --ignore-column" * self.strict
                 raise InputError(f"{table.path}: column {name!r} holds no value at all{remedy}")
@@ -251,11 +255,19 @@ def _find_header(rows: Sequence[Row], width: int) -> Header:
     later = [row for row in rows[len(rows) // 2 :] if len(row) == width]
     numeric = [c for c in range(width) if 2 * sum(is_value(row[c]) for row in later) >= len(later)]
 
-    def is_data(row: Row) -> bool:
+    def share_of_values(row: Row) -> float:
         cells = [row[c] for c in numeric if c < len(row) and row[c].lower() not in MISSING]
-        return bool(cells) and all(map(is_value, cells)) and 2 * len(row) > width
+        return sum(map(is_value, cells)) / len(cells) if cells and 2 * len(row) > width else 0
 
-    first = next((index for index, row in enumerate(rows) if is_data(row)), len(rows))
+    first = next((index for index, row in enumerate(rows) if share_of_values(row) == 1), len(rows))
+    # A row with a bad cell is still data, but a header may name columns by numbers.
+    while (
+        first
+        and len(row := rows[first - 1]) == width
+        and share_of_values(row) >= 0.5
+        and not clock_unit(row[0])
+    ):
+        first -= 1
     if first + 1 < len(rows) and _numbers_its_columns(rows[first], rows[first + 1]):
         return Header(rows[first], first + 1)
     names: Row = []

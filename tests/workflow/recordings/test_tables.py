@@ -50,6 +50,7 @@ SAVED_AS = {
     "row names from R": "time,x,y\n" + "".join(f'"{i + 1}",{row}\n' for i, row in enumerate(BODY.split())),
     "notes and labels": "time,x,y,note,Label\n" + BODY.replace("\n", ",fine,3\n"),
     "no header": BODY,
+    "numbers for names": "time,400,500\n" + BODY,
     "title and no header": "Session 3\n" + BODY,
     "typographic minus": CLEAN.replace("-", "\u2212"),
     "milliseconds": timed("Time [ms]", 0, 500, 1000, 1500),
@@ -76,6 +77,9 @@ def test_a_table_reads_the_same_however_it_is_saved(read, text):
             "Title\n\n" + CLEAN.replace("1.0,0.5", "\n1.0,oops"),
             "line 7: 'oops' in column 'x' is not a number",
         ),
+        (CLEAN.replace("0.0,", "#DIV/0!,"), "line 2: '#DIV/0!' in column 'time'"),
+        (CLEAN.replace("1.5,-2", "error,-2"), "line 2: 'error' in column 'x'"),
+        ("x,y\n1,5 kg\n2,6 kg\n", "line 2: '5 kg' in column 'y' is not a number"),
         (CLEAN + "2,1,1,1\n", "line 6: has more than 3 columns"),
         (CLEAN + "2,1,1,1,1\n", "line 6: has more than 3 columns"),
         (CLEAN + "Total,1,1\n", "line 6: 'Total' in column 'time' is not a time"),
@@ -92,6 +96,11 @@ def test_a_table_reads_the_same_however_it_is_saved(read, text):
 def test_a_doubtful_table_is_refused_with_the_cause(read, text, message):
     with pytest.raises(InputError, match=message):
         read(text)
+
+
+@pytest.mark.parametrize("row", ['1.5;"1,013.25"', "1,5;1.013,25", "1,5;1\u202f013,25"])
+def test_thousands_are_read_where_a_decimal_mark_tells_them_apart(read, row):
+    assert read(f"x;y\n{row}\n{row}\n")[0][:, 0].tolist() == [1.5, 1013.25]
 
 
 def test_gaps_are_interpolated_and_counted(read, caplog):
