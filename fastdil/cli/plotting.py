@@ -3,28 +3,40 @@
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument, Option
+from typer import Argument, Context, Option
 
 from fastdil.cli.options import Background, Data
 from fastdil.workflow.reporting import log
 
 
 def plot(
+    context: Context,
     data: Data,
     predictions: Annotated[list[Path], Argument(help="Folders of predictions, or run folders.")],
     out: Annotated[Path, Option(help="The picture to write: .png, .pdf, .svg and so on.")],
     split: Annotated[
         int | None, Option(help="The split whose test videos are drawn.", show_default="the run's, or 1")
     ] = None,
-    video: Annotated[
-        list[str] | None, Option(help="A video to draw; repeat it.", show_default="the first 6")
+    videos: Annotated[
+        list[str] | None, Option("--video", help="A video to draw; repeat it.", show_default="the first 6")
     ] = None,
-    name: Annotated[list[str] | None, Option(help="A caption for each folder, in their order.")] = None,
-    fps: Annotated[float | None, Option(help="Labels per second, for an axis in seconds.")] = None,
+    names: Annotated[
+        list[str] | None, Option("--name", help="A caption for each folder, in their order.")
+    ] = None,
+    fps: Annotated[
+        float | None,
+        Option(help="Labels per second, for an axis in seconds.", show_default="that of prepared data"),
+    ] = None,
     background: Background = None,
+    start: Annotated[
+        float | None, Option(help="Draw from this second, or frame if the rate is unknown.")
+    ] = None,
+    end: Annotated[float | None, Option(help="Draw up to this one.")] = None,
+    confidence: Annotated[bool, Option("--confidence", help="Show how sure each prediction is.")] = False,
+    confusion: Annotated[bool, Option("--confusion", help="Draw which classes are taken for which.")] = False,
 ) -> None:
-    """Draw the true and the predicted segments as colour bars."""
+    """Draw the true and the predicted segments as colour bars, or a confusion matrix."""
     from fastdil.workflow.plotting import plot
 
-    plot(data, predictions, out, split=split, videos=video, names=name, fps=fps, background=background)
+    plot(**context.params)
     log.info(f"wrote {out}")

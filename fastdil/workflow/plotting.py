@@ -1,36 +1,33 @@
-"""Colour-bar timelines: the truth against one or more predictions."""
+"""Draws predictions: as timelines beside the truth, or as the classes that they confuse."""
 
+import csv
+import json
 import math
-import warnings
-from collections.abc import Collection, Sequence
-from itertools import product
+from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 
-import matplotlib
 import numpy as np
-from matplotlib import font_manager
-from matplotlib.axes import Axes
-from matplotlib.backend_bases import FigureCanvasBase
 from matplotlib.figure import Figure
-from matplotlib.patches import Patch
-from matplotlib.textpath import text_to_path
 
 from fastdil.intervals import runs_of
+from fastdil.workflow import metrics
+from fastdil.workflow.data.features import map_array
 from fastdil.workflow.data.folder import DataFolder, video_name
-from fastdil.workflow.data.labels import Labels
+from fastdil.workflow.data.labels import PREDICTION_HEADER, Labels, read_prediction
+from fastdil.workflow.data.results import PROBABILITIES
 from fastdil.workflow.evaluation import background_indices, find_predictions, matching_prediction
-from fastdil.workflow.files import PathLike, replacing
-from fastdil.workflow.reporting import InputError, log, printable
+from fastdil.workflow.figures.confusion import MOST_CLASSES, draw_confusion
+from fastdil.workflow.figures.style import picture_format, save
+from fastdil.workflow.figures.timeline import Bar, Curve, Panel, draw_timelines
+from fastdil.workflow.files import PathLike, read_lines, starts_with
+from fastdil.workflow.recordings.formats import CSV_HEADER
+from fastdil.workflow.recordings.record import Clock, read_record
+from fastdil.workflow.recordings.sources import kind_of, visible_files
+from fastdil.workflow.reporting import InputError, log
 
 DEFAULT_VIDEOS = 6
 MOST_BARS = 400
-
-Colour = tuple[float, float, float]
-
-# Sizes in inches, but for the font's.
-_BAR_WIDTH, _BAR_HEIGHT, _ABOVE_BARS, _BELOW_BARS, _FONT_POINTS = 11.0, 0.3, 0.3, 0.5, 8
-_BACKGROUND: Colour = (0.93, 0.93, 0.93)
-_SENSITIVITY = np.array([0.3, 0.59, 0.11])  # of the eye, to red, green and blue
 
 
 def plot(
@@ -43,151 +40,150 @@ def plot(
     names: Sequence[str] | None = None,
     fps: float | None = None,
     background: Sequence[str] | None = None,
+    start: float | None = None,
+    end: float | None = None,
+    confidence: bool = False,
+    confusion: bool = False,
 ) -> Figure:
     """Draws `videos`, by default a split's first test videos, in the format that `out`'s suffix names.
 
-    The first run among `predictions` supplies the default split and background.
+    The first run among `predictions` supplies the default split and background. `start` and `end` are
+    seconds, or frames if the rate is unknown.
     """
     folder, out = DataFolder(data), Path(out)
-    file_format, formats = out.suffix[1:].lower(), FigureCanvasBase.get_supported_filetypes()
-    if file_format not in formats:
-        raise InputError(f"{out}: the name must end in a picture format, such as .png, .pdf or .svg")
+    picture_format(out)
     if fps is not None and not 0 < fps < math.inf:
         raise InputError(f"--fps must be above 0, got {fps}")
     if names and len(names) != len(predictions):
         raise InputError(f"got {len(names)} of --name for {len(predictions)} folders of predictions")
+    if confusion and (confidence or start is not None or end is not None):
+        raise InputError("--start, --end and --confidence are for timelines, not for --confusion")
     if split is None:
         found = (find_predictions(Path(path), None) for path in predictions if not _has_splits(Path(path)))
         split = next((source.split for source in found if source.of_run), 1)
     sources = [find_predictions(Path(path), split) for path in predictions]
     if background is None:
         background = next((source.background for source in sources if source.of_run), None)
-    if videos:
-        videos = [name if folder.labels_path(name).exists() else video_name(name) for name in videos]
-    else:
-        available = folder.videos("test", split)
-        videos = available[:DEFAULT_VIDEOS]
-        if len(available) > len(videos):
-            log.warning(f"showing {len(videos)} of {len(available)} test videos; choose others with --video")
-    if (bars := len(videos) * (1 + len(predictions))) > MOST_BARS:
-        raise InputError(f"a plot holds at most {MOST_BARS} bars, got {bars}; choose fewer videos")
+    folders = [source.folder for source in sources]
+    captions = names or _distinct_names([Path(path).absolute() for path in predictions])
+    shown = [_video_named(name, folder, folders[0]) for name in videos or ()]
+    shown = shown or _default_videos(folder, split, folders[0])
 
-    timelines = {}
-    for video in videos:
-        truth = folder.labels(video)
-        timelines[video] = [
-            truth,
-            *(matching_prediction(folder, one.folder, video, truth) for one in sources),
-        ]
-    rows = ["ground truth", *(names or _distinct_names([Path(path).absolute() for path in predictions]))]
-    families = _font_families("".join([*folder.classes, *rows, *videos]))
-    # Names are text, whatever dollar signs they hold.
-    style = {
-        "text.parse_math": False,
-        "text.usetex": False,
-        "font.size": _FONT_POINTS,
-        "font.family": families,
-    }
-    with matplotlib.rc_context(style), warnings.catch_warnings():  # type: ignore[arg-type]
-        warnings.filterwarnings("ignore", "Glyph .* missing")  # reported once, above
-        figure = _draw(timelines, rows, folder.classes, background_indices(folder, background), fps)
-        try:
-            with replacing(out) as file:
-                figure.savefig(file, format=file_format, dpi=150, bbox_inches="tight")
-        except (OSError, MemoryError):
-            raise
-        except Exception as error:  # each format's writer has errors of its own, as for a missing LaTeX
-            raise InputError(f"{out}: cannot be written as {file_format}: {str(error)[:200]}") from error
-    return figure
+    if confusion:
+        draw = partial(draw_confusion, _confusions(folder, folders, shown), captions, folder.classes)
+        return save(draw, out, "".join([*folder.classes, *captions]))
+    if not videos and len(shown) > DEFAULT_VIDEOS:
+        log.warning(f"showing {DEFAULT_VIDEOS} of {len(shown)} videos; choose others with --video")
+        shown = shown[:DEFAULT_VIDEOS]
+    if (bars := len(shown) * (1 + len(predictions) * (1 + confidence))) > MOST_BARS:
+        raise InputError(f"a plot holds at most {MOST_BARS} bars, got {bars}; choose fewer videos")
+    record, panels = read_record(folder.path), []
+    rate = record.preparation.fps if record else None
+    for video in shown:
+        rows = _rows(folder, video, folders, captions, confidence)
+        frames = len(rows[0][1])
+        clock = record.clocks.get(video) if record and folder.labels_path(video).exists() else None
+        clock = clock or _clock_in_csv(folders[0], video, frames) or (Clock(0, rate) if rate else None)
+        clock = Clock(clock.start if clock else 0, fps) if fps else clock
+        panels.append(Panel(video, rows, clock, _in_view(frames, clock or Clock(0, 1), start, end)))
+    if not (visible := [panel for panel in panels if panel.frames]):
+        title, rows, clock, _ = panels[0]
+        limits = (clock or Clock(0, 1)).seconds(np.array([0, len(rows[0][1])]))
+        extent = "from {:.10g} to {:.10g} {}".format(*limits, "seconds" if clock else "frames")
+        raise InputError(f"nothing lies between --start and --end; {title} runs {extent}")
+    if len(visible) < len(panels):
+        log.warning(f"left out {len(panels) - len(visible)} videos with nothing between --start and --end")
+    draw = partial(draw_timelines, visible, folder.classes, background_indices(folder, background))
+    return save(draw, out, "".join([*folder.classes, *captions, *shown]))
 
 
 def _has_splits(path: Path) -> bool:
     return any(path.glob("split_*/"))
 
 
-def class_colours(count: int, background: Collection[int]) -> list[Colour]:
-    """Matplotlib's usual colours but for grey, then each the farthest from all before."""
-    palette = [matplotlib.colormaps["tab10"](index)[:3] for index in range(10) if index != 7]
-    candidates = np.array(list(product(np.linspace(0.15, 0.92, 8), repeat=3)))
-    distance = np.full(len(candidates), np.inf)
-    for index in range(count):
-        for taken in [palette[-1]] if index else [*palette, _BACKGROUND]:
-            distance = np.minimum(distance, np.square(candidates - taken) @ _SENSITIVITY)
-        palette.append(tuple(candidates[distance.argmax()]))
-    unused = iter(palette)
-    return [_BACKGROUND if index in background else next(unused) for index in range(count)]
+def _video_named(name: str, data: DataFolder, source: Path) -> str:
+    """By its id, or by its file."""
+    if data.labels_path(name).exists() or starts_with(source / name, PREDICTION_HEADER):
+        return name
+    return Path(name).stem if kind_of(Path(name)) else video_name(name)
 
 
-def _draw(
-    timelines: dict[str, list[Labels]],
-    rows: Sequence[str],
-    classes: Sequence[str],
-    background: Collection[int],
-    fps: float | None,
-) -> Figure:
-    colours, names = class_colours(len(classes), background), [_shortened(name) for name in classes]
-    # Colours alone cannot tell dozens of classes apart, so a segment shows its name or its number.
-    captions = [[] if k in background else [names[k], str(k)] for k in range(len(classes))]
-    bars = _BAR_HEIGHT * len(rows)
-    panel = _ABOVE_BARS + bars + _BELOW_BARS
-    height = panel * len(timelines)
-    figure = Figure(figsize=(_BAR_WIDTH, height))
-    for index, (video, sequences) in enumerate(timelines.items()):
-        axes = figure.add_axes((0, 1 - (index * panel + _ABOVE_BARS + bars) / height, 1, bars / height))
-        unit = 1 / (fps or 1)
-        axes.set(xlim=(0, len(sequences[0]) * unit), ylim=(len(rows) - 0.5, -0.5))
-        axes.set_xlabel("seconds" if fps else "frames", loc="right", labelpad=1)
-        axes.set_title(
-            _shortened(video, 120), loc="left", fontweight="bold", fontsize=_FONT_POINTS + 1, pad=3
-        )
-        axes.set_yticks(range(len(rows)), [_shortened(row) for row in rows])
-        axes.tick_params("y", length=0)
-        axes.spines[["left", "top", "right"]].set_visible(False)
-        for row, labels in enumerate(sequences):
-            _draw_bar(axes, row, labels, unit, colours, captions)
-
-    shown = sorted({int(k) for sequences in timelines.values() for one in sequences for k in np.unique(one)})
-    entries = [f"{k} {names[k]}" for k in shown]
-    columns = int(_BAR_WIDTH / (max(map(_text_width, entries)) + 0.6))
-    figure.legend(
-        [Patch(facecolor=colours[k], edgecolor="0.5", linewidth=0.3) for k in shown],
-        entries,
-        loc="upper left",
-        bbox_to_anchor=(0, 0),
-        ncols=max(columns, 1),
-        frameon=False,
-        borderaxespad=0,
-    )
-    return figure
+def _default_videos(data: DataFolder, split: int, source: Path) -> list[str]:
+    """The test videos or, if `source` predicts only other recordings, those."""
+    predicted = [file.name for file in visible_files(source) if starts_with(file, PREDICTION_HEADER)]
+    if predicted and not data.bundle_path("test", split).exists():
+        return predicted
+    tested = data.videos("test", split)
+    return predicted if predicted and set(tested).isdisjoint(map(video_name, predicted)) else tested
 
 
-def _draw_bar(
-    axes: Axes,
-    row: int,
-    labels: Labels,
-    unit: float,
-    colours: Sequence[Colour],
-    captions: Sequence[list[str]],
-) -> None:
-    starts, ends, classes = runs_of(labels)
-    spans = np.stack([starts, ends - starts], 1) * unit
-    axes.broken_barh(spans.tolist(), (row - 0.43, 0.86), facecolors=np.array(colours)[classes], linewidth=0)
-    inches = spans[:, 1] * _BAR_WIDTH / axes.get_xlim()[1] - 0.03
-    for index in np.flatnonzero(inches >= _text_width("0")):
-        fitting = [text for text in captions[classes[index]] if _text_width(text) <= inches[index]]
-        if fitting:
-            dark = np.dot(colours[classes[index]], _SENSITIVITY) < 0.5
-            centre = spans[index, 0] + spans[index, 1] / 2
-            axes.text(centre, row, fitting[0], ha="center", va="center", color="white" if dark else "black")
+def _confusions(data: DataFolder, sources: Sequence[Path], videos: Sequence[str]) -> list[np.ndarray]:
+    if len(data.classes) > MOST_CLASSES:
+        raise InputError(f"--confusion draws at most {MOST_CLASSES} classes, got {len(data.classes)}")
+    tallies: list[list[metrics.Tally]] = [[] for _ in sources]
+    for video in videos:
+        truth = data.labels(video)
+        for own, source in zip(tallies, sources, strict=True):
+            own.append(metrics.tally(matching_prediction(data, source, video, truth), truth))
+    return [metrics.confusion(own, len(data.classes)) for own in tallies]
 
 
-def _text_width(text: str) -> float:
-    return text_to_path.get_text_width_height_descent(text, font_manager.FontProperties(), False)[0] / 72
+def _rows(
+    data: DataFolder, video: str, sources: Sequence[Path], captions: Sequence[str], confidence: bool
+) -> list[Bar | Curve]:
+    is_new = not data.labels_path(video).exists() and (sources[0] / video).exists()
+    truth = None if is_new else data.labels(video)
+    rows: list[Bar | Curve] = [] if truth is None else [Bar("ground truth", truth)]
+    for source, caption in zip(sources, captions, strict=True):
+        if truth is None:
+            labels = read_prediction(source / video, data.classes)
+        else:
+            labels = matching_prediction(data, source, video, truth)
+        rows.append(Bar(caption, labels))
+        if confidence:
+            rows.append(Curve("confidence", _confidence(source, video, labels, len(data.classes))))
+    return rows
 
 
-def _shortened(text: str, most: int = 48) -> str:
-    text = printable(text)
-    return text if len(text) <= most else f"{text[: most // 2]}…{text[1 - most // 2 :]}"
+def _confidence(source: Path, video: str, labels: Labels, num_classes: int) -> np.ndarray:
+    """The probability of each frame's label or, failing that, its segment's mean."""
+    if (path := source / f"{video}{PROBABILITIES}").exists():
+        if (probabilities := map_array(path)).shape != (num_classes, len(labels)):
+            raise InputError(
+                f"{path}: expected the shape {num_classes, len(labels)}, got {probabilities.shape}"
+            )
+        return probabilities[labels, np.arange(len(labels))]
+    starts, ends, _ = runs_of(labels)
+    if len(segments := _segments(source / f"{video}.json")) != len(starts):
+        segments = _segments(source / f"{video}.csv")
+    if len(segments) != len(starts):
+        raise InputError(f"{source}: holds no confidence for {video}; `predict --probabilities` writes it")
+    return np.repeat(segments[:, 2], ends - starts)
+
+
+def _clock_in_csv(source: Path, video: str, frames: int) -> Clock | None:
+    segments = _segments(source / f"{video}.csv")
+    if len(segments) and segments[-1, 1] > segments[0, 0]:
+        return Clock(segments[0, 0], frames / (segments[-1, 1] - segments[0, 0]))
+    return None
+
+
+def _segments(path: Path) -> np.ndarray:
+    """(N,3) starts, ends and confidences, if `predict` wrote the file."""
+    is_csv = path.suffix == ".csv"
+    if not starts_with(path, CSV_HEADER if is_csv else "["):
+        return np.empty((0, 3))
+    lines = read_lines(path)
+    try:
+        rows = csv.DictReader(lines) if is_csv else json.loads("\n".join(lines))
+        return np.array([[float(row[key]) for key in ("start", "end", "confidence")] for row in rows])
+    except (ValueError, TypeError, KeyError, csv.Error):  # edited since
+        return np.empty((0, 3))
+
+
+def _in_view(frames: int, clock: Clock, start: float | None, end: float | None) -> range:
+    limits = np.array([-math.inf if start is None else start, math.inf if end is None else end])
+    return range(*np.nan_to_num(clock.nearest_frames(limits)).clip(0, frames).astype(int))
 
 
 def _distinct_names(paths: Sequence[Path]) -> list[str]:
@@ -196,17 +192,3 @@ def _distinct_names(paths: Sequence[Path]) -> list[str]:
     while len({path.parts[-depth:] for path in paths}) < len(set(paths)):
         depth += 1
     return ["/".join(path.parts[-depth:]) for path in paths]
-
-
-def _font_families(text: str) -> list[str]:
-    """Matplotlib's own font, and installed ones for the scripts that it lacks."""
-    families, missing = ["DejaVu Sans"], set(map(ord, printable(text)))
-    missing -= font_manager.get_font(font_manager.findfont(families[0])).get_charmap().keys()
-    for font in font_manager.fontManager.ttflist:
-        if missing and not font.name.startswith("Last Resort") and Path(font.fname).exists():
-            covered = missing & font_manager.get_font(font.fname).get_charmap().keys()
-            families += [font.name] * bool(covered)
-            missing -= covered
-    if missing:
-        log.warning(f"no installed font has {''.join(map(chr, sorted(missing)))[:40]}, so boxes stand in")
-    return families
