@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 import fastdil
-from fastdil.cli import evaluation, info, plotting, prediction, preparation, refinement, training
+from fastdil.cli import evaluation, exporting, info, plotting, prediction, preparation, refinement, training
 from fastdil.cli.help import with_plain_help
 from fastdil.cli.output import report_to_terminal, show_error
 from fastdil.workflow.reporting import InputError, PeerError
@@ -32,6 +32,7 @@ app.command()(refinement.refine)
 app.command()(prediction.predict)
 app.command("eval")(evaluation.evaluate)
 app.command()(plotting.plot)
+app.command()(exporting.export)
 app.command()(info.info)
 
 

@@ -1,0 +1,154 @@
+"""Writes a run as an ONNX model, which needs neither fastdil nor torch."""
+
+import json
+import logging
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict
+from importlib.util import find_spec
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+import fastdil
+from fastdil.streaming import StreamStep
+from fastdil.workflow import runs
+from fastdil.workflow.files import PathLike, replacing
+from fastdil.workflow.models import recipe_for
+from fastdil.workflow.reporting import InputError
+from fastdil.workflow.segmenter import load_run
+
+OPSET = 18
+
+_EXAMPLE_BATCH, _EXAMPLE_FRAMES = 2, 7  # above 1, which the tracer would take for a constant
+
+
+def export(run: PathLike, out: PathLike, *, split: int | None = None, streaming: bool = False) -> None:
+    """The model takes `features` (B,D,T), and gives `probabilities` (B,K,T) and `labels` (B,T).
+
+    With `streaming`, it also takes `state`, zeros at first, and gives `next_state`.
+    """
+    folder, out = Path(run), Path(out)
+    if missing := [name for name in ("onnx", "onnxscript") if not find_spec(name)]:
+        raise InputError(f"export needs {' and '.join(missing)}: pip install 'fastdil[export]'")
+    if out.suffix.lower() != ".onnx" or out.is_dir():
+        raise InputError(f"{out}: --out must name a .onnx file")
+    segmenter = load_run(runs.find_run(folder, split))
+    if segmenter.refiner:
+        raise InputError(
+            f"{folder}: a refined run cannot be exported, as its refiner builds a graph of its own for each "
+            "recording's segments; export the run that it refined"
+        )
+    if streaming and not recipe_for(segmenter.run.settings).streams():
+        raise InputError(f"{folder}: reads later frames, so it cannot stream; train with --causal")
+    model = (_Streaming if streaming else _Whole)(segmenter.run, segmenter.backbone).eval()
+
+    with fastdil.use_backend("reference"), torch.no_grad(), _quiet():
+        inputs, shapes = model.example()
+        program = torch.onnx.export(
+            model,
+            tuple(inputs.values()),
+            input_names=list(inputs),
+            output_names=["probabilities", "labels", *["next_state"] * streaming],
+            dynamic_shapes=shapes,
+            opset_version=OPSET,
+            dynamo=True,
+            verbose=False,
+        )
+    assert program is not None
+    for node in program.model.graph.all_nodes():
+        node.metadata_props.clear()  # stack traces, with this machine's paths
+    program.model.metadata_props.update(_metadata(segmenter.run))
+    with replacing(out) as file:
+        file.write(program.model_proto.SerializeToString())
+
+
+class _Graph(nn.Module):
+    """What `predict` does around the backbone, whose first projection already standardises."""
+
+    def __init__(self, run: runs.Run) -> None:
+        super().__init__()
+        self.sampling = run.sampling
+        self.differences = bool(run.preparation and run.preparation.differences)
+        self.dim = run.feature_dim // (1 + self.differences)
+
+    def with_differences(self, features: Tensor, before: Tensor) -> Tensor:
+        return torch.cat([features, features - torch.cat([before, features], 2)[..., :-1]], 1)
+
+    def at_labels_rate(self, frames: int, *outputs: Tensor) -> tuple[Tensor, ...]:
+        feature_step, label_step = self.sampling
+        if label_step == 1:
+            return outputs
+        source = torch.arange(frames * (label_step // feature_step)) // label_step
+        return tuple(output.index_select(-1, source) for output in outputs)
+
+
+class _Whole(_Graph):
+    def __init__(self, run: runs.Run, backbone: nn.Module) -> None:
+        super().__init__(run)
+        self.recipe, self.backbone = recipe_for(run.settings), backbone
+
+    def example(self) -> tuple[dict[str, Tensor], list[dict[int, str]]]:
+        features = torch.zeros(_EXAMPLE_BATCH, self.dim, _EXAMPLE_FRAMES * self.sampling.feature_step)
+        return {"features": features}, [{0: "batch", 2: "frames"}]
+
+    def forward(self, features: Tensor) -> tuple[Tensor, ...]:
+        x = self.with_differences(features, features[..., :1]) if self.differences else features
+        outputs = self.recipe.outputs(self.backbone, x[..., :: self.sampling.feature_step])
+        labels, probabilities = self.recipe.label(outputs)
+        return self.at_labels_rate(features.shape[2], probabilities, labels)
+
+
+class _Streaming(_Graph):
+    """The state is one row for each sequence, so that zeroing a row starts that sequence anew."""
+
+    def __init__(self, run: runs.Run, backbone: nn.Module) -> None:
+        super().__init__(run)
+        self.step = StreamStep(backbone)
+        self.shapes = [zeros.shape[1:] for zeros in self.step.initial_state()]
+        if self.differences:  # the last frame, and whether there has been one
+            self.shapes += [torch.Size([self.dim, 1]), torch.Size([1, 1])]
+        self.sizes = [shape.numel() for shape in self.shapes]
+
+    def example(self) -> tuple[dict[str, Tensor], list[dict[int, str]]]:
+        features = torch.zeros(_EXAMPLE_BATCH, self.dim, _EXAMPLE_FRAMES * self.sampling.feature_step)
+        state = torch.zeros(_EXAMPLE_BATCH, sum(self.sizes))
+        return {"features": features, "state": state}, [{0: "batch", 2: "frames"}, {0: "batch"}]
+
+    def forward(self, features: Tensor, state: Tensor) -> tuple[Tensor, ...]:
+        batch, _, frames = features.shape
+        parts = zip(state.split(self.sizes, 1), self.shapes, strict=True)
+        layers, x, kept = [part.reshape(batch, *shape) for part, shape in parts], features, []
+        if self.differences:
+            *layers, last, has_started = layers
+            x = self.with_differences(features, torch.where(has_started > 0, last, features[..., :1]))
+            kept = [features[..., -1:], torch.ones_like(has_started)]
+        # The runtime refuses a chunk that this does not divide, which would shift all later samples.
+        x = x.unflatten(2, (-1, self.sampling.feature_step))[..., 0]
+        logits, layers = self.step(x, layers)
+        probabilities = logits.softmax(1)
+        next_state = torch.cat([part.flatten(1) for part in [*layers, *kept]], 1)
+        return *self.at_labels_rate(frames, probabilities, probabilities.argmax(1)), next_state
+
+
+def _metadata(run: runs.Run) -> dict[str, str]:
+    """Each value is JSON."""
+    values = {"fastdil": fastdil.__version__, "classes": run.classes, "sample_rate": run.settings.sample_rate}
+    if run.preparation:
+        values["preparation"] = asdict(run.preparation)
+    return {key: json.dumps(value, ensure_ascii=False) for key, value in values.items()}
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """The exporter reports on its own internals, which a user cannot act on."""
+    disabled = logging.root.manager.disable
+    logging.disable(logging.WARNING)
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            yield
+    finally:
+        logging.disable(disabled)
