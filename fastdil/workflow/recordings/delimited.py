@@ -13,7 +13,7 @@ from typing import NamedTuple, TextIO
 import numpy as np
 import pandas as pd
 
-from fastdil.workflow.reporting import InputError
+from fastdil.workflow.reporting import InputError, quoted
 
 HEAD_LINES = 400  # titles and headers must end within the first half of these
 
@@ -70,7 +70,7 @@ class Table:
         """For the first cell of `column` that is marked as `wrong`."""
         index = int(wrong.argmax())
         row, cell = int(self.cells.index[index]), self.text(column).iloc[index]
-        return InputError(f"{self.where(row)}: {cell[:60]!r} in column {self.names[column]!r} {cause}")
+        return InputError(f"{self.where(row)}: {quoted(cell)} in column {quoted(self.names[column])} {cause}")
 
     def text(self, column: int) -> pd.Series:
         return self.cells[column].astype("string").fillna("").str.strip()

@@ -16,7 +16,7 @@ from fastdil.workflow.recordings.rules import LabelRules
 from fastdil.workflow.recordings.sources import as_text, listed, name_key
 from fastdil.workflow.recordings.tables import clock_unit
 from fastdil.workflow.recordings.timing import FRAMES, Timeline, pace_of, rises_evenly, row_times
-from fastdil.workflow.reporting import InputError, log
+from fastdil.workflow.reporting import InputError, log, quoted
 
 BACKGROUND = "background"
 
@@ -191,7 +191,7 @@ class Labeller:
             own = annotation.rows if "start" in annotation.rows else rows
             start, end, unit = own.start[index], own.end[index], "" if annotation.in_frames else " s"
             span = f"at {start:.10g}" if start == end else f"from {start:.10g} to {end:.10g}"
-            return f"{own.label[index]!r} {span}{unit}"
+            return f"{quoted(own.label[index])} {span}{unit}"
 
         def refuse(wrong: pd.Series, cause: str) -> None:
             if wrong.any():

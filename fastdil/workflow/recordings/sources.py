@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from fastdil.workflow.recordings.record import Kind
-from fastdil.workflow.reporting import InputError, log, printable
+from fastdil.workflow.reporting import InputError, log, printable, quoted
 
 _SUFFIXES: dict[Kind, str] = {
     "video": ".mp4 .mov .m4v .avi .mkv .webm .mpg .mpeg .mts .m2ts .ts .wmv .asf .flv .ogv .3gp .mxf .gif",
@@ -45,7 +45,7 @@ def as_text(name: str) -> str:
 
 
 def listed(names: Sequence[str], most: int = 8) -> str:
-    return ", ".join(map(repr, names[:most])) + (
+    return ", ".join(map(quoted, names[:most])) + (
         f" and {len(names) - most} more" if len(names) > most else ""
     )
 

@@ -5,7 +5,9 @@ from itertools import groupby
 
 import av
 import numpy as np
+import pandas as pd
 
+from fastdil.intervals import runs_of
 from fastdil.workflow.preparation import prepare
 
 INTERVALS = "recording,start,end,label\na,0.2,0.5,sit down\na,0.5,0.8,walk\nb,0,1,walk\n"
@@ -75,3 +77,22 @@ def write_video(path, pictures, *, fps=10, times=None, rotation=0, mirrored=Fals
 
 def greys(levels):
     return [np.full((32, 48, 3), level, np.uint8) for level in levels]
+
+
+def write_hapt_as_tables(hapt, recordings, labels, every=1):
+    """A time column, columns on scales from 0.01 to 1000, gaps, and intervals with spaces in their names."""
+    random, intervals = np.random.default_rng(0), ["recording,start,end,label"]
+    scales, offsets = 10 ** random.uniform(-2, 3, 24), random.uniform(-10, 10, 24)
+    paths = sorted((hapt / "features").iterdir())[::every]
+    for path in paths:
+        table = pd.DataFrame((np.load(path).T + offsets) * scales, columns=[f"sensor {i}" for i in range(24)])
+        table = table.mask(random.random(table.shape) < 0.01)
+        table.insert(0, "time", table.index / 5)
+        lost = random.choice(table.index[1:-1], 5)
+        write(recordings / f"{path.stem}.csv", table.drop(lost).to_csv(index=False, float_format="%.6g"))
+        names = np.array((hapt / "groundTruth" / f"{path.stem}.txt").read_text().split())
+        for start, end, name in zip(*runs_of(names), strict=True):
+            if name != "background":
+                intervals.append(f"{path.stem},{start / 5},{end / 5},{name.replace('_', ' ')}")
+    write(labels, "\n".join(intervals))
+    return [path.stem for path in paths]
