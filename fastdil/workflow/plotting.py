@@ -88,8 +88,8 @@ def plot(
         panels.append(Panel(video, rows, clock, _in_view(frames, clock or Clock(0, 1), start, end)))
     if not (visible := [panel for panel in panels if panel.frames]):
         title, rows, clock, _ = panels[0]
-        limits = (clock or Clock(0, 1)).seconds(np.array([0, len(rows[0][1])]))
-        extent = "from {:.10g} to {:.10g} {}".format(*limits, "seconds" if clock else "frames")
+        first, last = (clock or Clock(0, 1)).seconds(np.array([0, len(rows[0][1])]))
+        extent = f"from {first:.10g} to {last:.10g} {'seconds' if clock else 'frames'}"
         raise InputError(f"nothing lies between --start and --end; {title} runs {extent}")
     if len(visible) < len(panels):
         log.warning(f"left out {len(panels) - len(visible)} videos with nothing between --start and --end")

@@ -153,7 +153,7 @@ def _read_table(
         raise InputError(f"{path}: has no column {label_column!r}, only {listed(table.names)}")
     if start is None and end is None and label is None:
         start, end = _times_by_position(table.cells.tail(50).to_numpy().tolist()) or (None, None)
-    if (start is None and end is not None) or (start is not None and end is None and duration is None):
+    if start is not None and end is None and duration is None:
         raise InputError(
             f"{path}: intervals need the columns start and end, but it has {listed(table.names)}"
         )
@@ -292,5 +292,5 @@ def _find_header(rows: Sequence[Row], width: int, label_column: str | None) -> H
     first = next(
         (index for index, row in enumerate(rows) if len(row) == width > 1 and any(map(is_value, row))), 0
     )
-    is_header = first and len(rows[first - 1]) == width and all(rows[first - 1][1:])
-    return Header(rows[first - 1] if is_header else None, first)
+    has_names = first and len(rows[first - 1]) == width and all(rows[first - 1][1:])
+    return Header(rows[first - 1] if has_names else None, first)

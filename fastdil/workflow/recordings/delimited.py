@@ -15,7 +15,8 @@ import pandas as pd
 
 from fastdil.workflow.reporting import InputError, quoted
 
-HEAD_LINES = 400  # titles and headers must end within the first half of these
+# The head, whose later half must lie below any title and header. Of a wide table it has fewer lines.
+_LEAST_HEAD_LINES, _MORE_HEAD_LINES, _HEAD_CHARACTERS = 20, 400, 100_000
 
 MISSING = {"", "-", "--", ".", "?", "na", "n/a", "#n/a", "<na>", "nan", "-nan", "null", "none", "inf", "-inf"}
 
@@ -94,7 +95,7 @@ def read_table(path: Path, find_header: Callable[[Sequence[Row], int], Header], 
     """`find_header` gets the first rows that are not blank, and the table's width."""
     try:
         with _open(path) as file:
-            head = list(islice(file, HEAD_LINES))
+            head = [*islice(file, _LEAST_HEAD_LINES), *file.readlines(_HEAD_CHARACTERS)[:_MORE_HEAD_LINES]]
             if any("\0" in line for line in head):
                 raise InputError(f"{path}: holds NUL bytes; save the file as UTF-8 text")
             separator = _find_separator([line for line in head if line.strip()])

@@ -8,6 +8,7 @@ from dataclasses import fields, replace
 from pathlib import Path
 
 import numpy as np
+from filelock import FileLock, Timeout
 
 from fastdil.workflow.data.folder import DataFolder
 from fastdil.workflow.files import PARTIAL_FILES, replacing, write_text
@@ -39,17 +40,25 @@ class Draft:
 
     @contextmanager
     def opened(self) -> Iterator[None]:
+        self.path.mkdir(exist_ok=True)
+        lock = FileLock(self.path / "lock")
+        try:
+            lock.acquire(blocking=False)
+        except Timeout:
+            raise InputError(f"{self.out}: another process is preparing it; wait for that to end") from None
         shutil.rmtree(self.path / "new", ignore_errors=True)
         (self.path / "new").mkdir(parents=True)
         self.data = DataFolder(self.path / "new")
+        finished = 0
         try:
             yield
         except BaseException:
             if finished := len(list(self._extracted.glob("*/*.npy"))):
                 log.warning(f"the features of {finished} videos wait in {self.path} for the next attempt")
-            shutil.rmtree(self.data.path if finished else self.path, ignore_errors=True)
             raise
-        shutil.rmtree(self.path)
+        finally:
+            lock.release()
+            shutil.rmtree(self.data.path if finished else self.path, ignore_errors=True)
 
     def check_extends(self, recordings: Iterable[str]) -> None:
         if self.earlier and (lost := sorted(self.earlier.sources.keys() - set(recordings))):

@@ -79,6 +79,8 @@ class TableReader:
     def read(self, path: Path) -> tuple[np.ndarray, Timeline]:
         """(D,T) float32."""
         table = read_table(path, _find_header, as_text=False)
+        if table.lines_above and not table.has_header:
+            log.warning("no line above the numbers has a name for each column, so columns go by number")
         ignored = set(map(name_key, self.preparation.ignored_columns))
         columns = [c for c, name in enumerate(table.names) if name_key(name) not in ignored]
         time, frame, clocks = self._find_clock_columns(table, columns)
@@ -139,7 +141,8 @@ class TableReader:
         return next(iter(times), None), next(iter(frames), None), set(found)
 
     def _read_features(self, table: Table, columns: list[int]) -> dict[str, np.ndarray]:
-        wanted, features = set(map(name_key, self.preparation.columns)), {}
+        wanted, taken = set(map(name_key, self.preparation.columns)), set[str]()
+        features: dict[str, np.ndarray] = {}
         for column in columns:
             name = table.names[column]
             values, is_text = table.parse_numbers(column)
@@ -159,11 +162,12 @@ class TableReader:
             elif not count:
                 remedy = "; leave it out of every table with --ignore-column" * self.strict
                 raise InputError(f"{table.path}: column {name!r} holds no value at all{remedy}")
-            elif not name or name_key(name) in map(name_key, features):
+            elif not name or name_key(name) in taken:
                 cause = f"repeats the name {name!r}" if name else "has values but no name"
                 raise InputError(f"{table.path}: column {column + 1} {cause}; give each its own name")
             else:
                 features[name] = values
+                taken.add(name_key(name))
         if not features and not wanted:
             raise InputError(f"{table.path}: has no column of numbers to serve as features")
         return features

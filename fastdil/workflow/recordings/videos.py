@@ -2,6 +2,7 @@
 
 from collections.abc import Generator, Iterator
 from contextlib import contextmanager
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -21,11 +22,12 @@ def read_timeline(path: Path, fps: float) -> Timeline:
     """From the packets' timestamps, which takes no decoding."""
     with _opened(path) as (container, stream):
         rate = float(stream.guessed_rate or stream.average_rate or fps)
-        packets = ((p.pts, p.duration) for p in container.demux(stream) if p.size and not p.is_discard)
-        stamps = np.fromiter(packets, np.dtype((np.float64, 2))) * float(stream.time_base)
+        packets = (packet for packet in container.demux(stream) if packet.size and not packet.is_discard)
+        ticks = ((p.pts if _has_timestamps(container) else p.dts, p.duration) for p in packets)
+        stamps = np.fromiter(chain.from_iterable(ticks), np.float64).reshape(-1, 2) * float(stream.time_base)
         if not len(stamps):
             raise InputError(f"{path}: holds no pictures")
-        if _has_timestamps(container) and not np.isnan(stamps[:, 0]).any():
+        if not np.isnan(stamps[:, 0]).any():
             starts = np.sort(stamps[:, 0]) - _origin(container)
             end = starts[-1] + (np.nan_to_num(stamps[stamps[:, 0].argmax(), 1]) or 1 / rate)
         else:
@@ -84,7 +86,7 @@ def _opened(path: Path) -> Iterator[tuple[Any, Any]]:
 
 
 def _has_timestamps(container: Any) -> bool:
-    """AVI has none, and those that FFmpeg makes up for it are in the order of decoding."""
+    """AVI has only slots of time, which its pictures fill in the order in which they are shown."""
     return container.format.name != "avi"
 
 

@@ -4,6 +4,7 @@ import sys
 import numpy as np
 import pytest
 
+from fastdil.workflow.recordings.draft import Draft
 from fastdil.workflow.recordings.record import Clock, read_clocks
 from fastdil.workflow.reporting import InputError
 from tests.workflow.recordings.support import INTERVALS, RUNS_OF_A, sensor_table, write
@@ -100,6 +101,11 @@ def test_bad_input_leaves_nothing_behind(lab, file, options, message):
     with pytest.raises(InputError, match=message):
         lab.prepare(**options)
     assert lab.snapshot() == before
+
+
+def test_only_one_process_prepares_a_folder(lab):
+    with Draft(lab.out).opened(), pytest.raises(InputError, match="another process"):
+        lab.prepare()
 
 
 def test_a_second_run_keeps_what_the_user_added_or_edited(lab):

@@ -32,6 +32,7 @@ def numbers_shown(path, fps):
         ("a.mkv", "libx264"),
         ("a.avi", "libx264"),
         ("a.ts", "mpeg2video"),
+        ("a.mpg", "mpeg1video"),
         ("a.webm", "libvpx"),
     ],
 )
@@ -46,6 +47,12 @@ def test_a_variable_rate_is_sampled_by_time(tmp_path):
     times = [0, 0.02, 0.04, 0.06, 0.5, 0.6, 0.62, 0.9]
     path = write_video(tmp_path / "a.mkv", greys(range(0, 160, 20)), times=times)
     assert numbers_shown(path, 10) == [2, 3, 3, 3, 3, 4, 6, 6, 6, 7]
+
+
+def test_a_camera_that_drops_frames_keeps_its_clock(tmp_path):
+    path = write_video(tmp_path / "a.avi", greys([0, 20, 40]), times=[0, 0.1, 0.5], codec="mpeg4")
+    assert numbers_shown(path, 10)[:5] == [0, 1, 1, 1, 1]
+    assert read_timeline(path, 10).edges[2] == pytest.approx(0.5)
 
 
 @pytest.mark.parametrize(("turns", "mirrored"), [(1, False), (2, False), (3, False), (0, True), (1, True)])
