@@ -26,7 +26,7 @@ MODULE, DISPATCH = SOURCES / "python/module.cpp", SOURCES / "python/dispatch.cpp
 
 # Never -ffast-math, which hides NaN, nor -march=native, which ties a wheel to one machine.
 FLAGS = [
-    *("-std=c++17", "-O3", "-ffp-contract=fast", "-fno-trapping-math"),
+    *("-std=c++17", "-O3", "-ffp-contract=fast", "-fno-trapping-math", "-fno-math-errno"),
     *("-fPIC", "-fvisibility=hidden", "-fno-exceptions", "-fno-rtti", "-DPy_LIMITED_API=0x030a0000"),
 ]
 AVX2 = ["-mavx2", "-mfma", "-mbmi", "-mbmi2", "-mprfchw"]

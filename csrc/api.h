@@ -9,6 +9,7 @@ namespace fastdil {
 
 enum class Dtype : int { float32, bfloat16, float16 };
 enum class Form : int { residual, official, paper };
+enum class WindowForm : int { official, paper, block, whole };
 
 // A (B,C,T) or (S,B,C,T) tensor, with strides in elements. `data` is null for one that is absent.
 struct Tensor {
@@ -33,15 +34,29 @@ struct Threads {
 
 // What a forward pass keeps for its backward pass. Activation l is the input of layer l.
 struct Saved {
+  float* was_direct;   // 1 or 0
   float* activations;  // (count, B*T, width rounded up to 16)
   int64_t first, count;
   uint64_t* gates;  // (depth, B*T, one bit a channel): what the official form's ReLU let through, or null
+  // An attention stage has these too, for each layer.
+  float* attended;     // (B*T, value width rounded up to 16): attention's result, after its ReLU
+  float* statistics;   // (B, 2, width rounded up to 16): the norm's mean and scale
+  float* normalisers;  // (B*T, 2): see attention/window.h
 };
 
 // What a causal stage that is fed in chunks keeps between them. Forward passes with zero padding only.
 struct Past {
   float* rows;     // see history.h; null for a stage that sees whole sequences
   int64_t frames;  // in all the earlier chunks
+};
+
+// What calls have derived from a stage's parameters: see base/kept.h. Each block is from aligned_alloc.
+struct Kept {
+  struct alignas(64) Block {
+    Block* next;
+    uint64_t key;
+  };
+  Block* lists[61];
 };
 
 // A row of fastdil.spec.ParameterTable.
@@ -54,11 +69,21 @@ struct TableRow {
 // The rows of each role, layer after layer. A projection that the stage lacks has none.
 struct ParameterTable {
   const TableRow *input, *dilated, *mix, *output;
+  const TableRow *query, *key, *value, *merge;
+};
+
+// What fastdil.spec.AttentionStage adds to a stage of residual layers. Any other has a key width of 0.
+struct AttentionFields {
+  WindowForm form;
+  int64_t key_width, value_width;
+  double alpha;
+  Tensor context, context_gradient;
 };
 
 // The fields of fastdil.spec.Stage and StageCall.
 struct StageCall {
   bool is_backward;
+  bool is_direct;  // no Winograd's algorithm: see layers/magnitudes.h
   Form form;
   int64_t depth, kernel_size, anchor;
   bool causal, replicate, softmax, project_in, project_out;
@@ -74,9 +99,23 @@ struct StageCall {
   Tensor logits, features;  // the results in a forward pass, their gradients in a backward pass
   Saved saved;
   Past past;
+  Kept* kept;           // null unless the parameters never change
   void* flat_gradient;  // of all parameters
   const bool* wanted;   // whether each parameter's is
   Tensor x_gradient;
+  AttentionFields attention;
+  Threads threads;
+};
+
+// The fields of fastdil.spec.Window and WindowCall.
+struct WindowCall {
+  bool is_backward;
+  WindowForm form;
+  int64_t size, key_width, value_width;
+  Batch batch;
+  Tensor query, key, value, result;
+  float* normalisers;
+  Tensor incoming, query_gradient, key_gradient, value_gradient;
   Threads threads;
 };
 
@@ -97,9 +136,32 @@ struct LossCall {
   Threads threads;
 };
 
+// The special ways of computing, so that a test can prove which one it checked. Each sets its bit as it runs.
+enum class Path : int {
+  direct,
+  f2_3,
+  f4_3,
+  f6_3,
+  f4_5,  // as in winograd.h
+  by_channels,
+  wide,
+  folded,
+  shared_anchor,
+  sparse,
+  sparse_backward,
+  unpacked,
+  in_place,
+  kept
+};
+extern uint32_t paths_taken;
+
+// What a stage returns, with nothing written, if it has to be called again with `is_direct`.
+constexpr int64_t kNeedsDirect = -1;
+
 // Each returns the bytes of workspace that the call needs, and does no more if `workspace` is null.
 struct Kernels {
   int64_t (*stage)(const StageCall& call, void* workspace);
+  int64_t (*window)(const WindowCall& call, void* workspace);
   int64_t (*loss)(const LossCall& call, void* workspace);
 };
 

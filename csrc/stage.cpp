@@ -7,6 +7,7 @@
 //     inference     spare 0             spare 1    spare 0    spare 1    spare 0
 //     training      spare 0             saved 0    saved 1    saved 2    spare 0
 //     backward      projected again     saved 0    saved 1    saved 2    rebuilt by layer 3's own pass
+#include "attention/layers.h"
 #include "entries.h"
 #include "layers/by_channels/layers.h"
 #include "layers/by_frames/layers.h"
@@ -46,8 +47,12 @@ class Stage {
     spare_[1] = take(rebuilds_last_input() || (!is_saved(0) && rebuilds_features() && call.depth == 1));
   }
 
-  void forward() {
+  // Both return false, with no result written, if the call needs the direct method instead.
+
+  bool forward() {
     Matrix x = compute_first_activation();
+    if (needs_direct()) return false;
+    if (call_.saved.was_direct) *call_.saved.was_direct = call_.is_direct;
     for (int64_t layer = 0; layer < call_.depth; ++layer) {
       const Matrix out = is_saved(layer + 1) ? saved(layer + 1) : spare_[x.data == spare_[0].data];
       layers_.forward(layer, x, out);
@@ -59,16 +64,19 @@ class Stage {
       const Conv1d projection = parameters_.output_projection();
       projections_.outward(logits(), x, projection.weight.transposed(), projection.bias);
     }
+    return true;
   }
 
-  void backward() {
+  bool backward() {
     const Parameters wanted = gradients_of(call_);
     const auto wanted_before = [&](int64_t layer) {
-      return call_.x_gradient.data || is_any_wanted_before(call_, layer);
+      return call_.x_gradient.data || call_.attention.context_gradient.data ||
+             is_any_wanted_before(call_, layer);
     };
     const bool has_logits = call_.logits.data != nullptr;
     if (has_logits) projections_.inward(gradient_, logits(), parameters_.output_projection().weight, kAbsent);
     if (call_.features.data) projections_.read(gradient_, call_.features, has_logits);
+    if (needs_direct()) return false;
 
     for (int64_t layer = call_.depth - 1; layer >= 0; --layer) {
       const bool last = layer == call_.depth - 1, rebuild = last && rebuilds_features();
@@ -90,13 +98,24 @@ class Stage {
       projections_.write_gradients({projection.weight.transposed(), kAbsent, projection.bias}, input(call_.x),
                                    gradient_);
     }
-    if (!call_.x_gradient.data) return;
-    if (!call_.project_in) return projections_.write(call_.x_gradient, gradient_);
-    projections_.outward(input(call_.x_gradient), gradient_, parameters_.input_projection().weight, kAbsent);
+    if (call_.x_gradient.data && call_.project_in) {
+      projections_.outward(input(call_.x_gradient), gradient_, parameters_.input_projection().weight,
+                           kAbsent);
+    } else if (call_.x_gradient.data) {
+      projections_.write(call_.x_gradient, gradient_);
+    }
+    return true;
   }
 
  private:
   const View kAbsent{Matrix{}};
+
+  // A causal stage mixes no frames to begin with, and must not let a later one change its rounding.
+  bool needs_direct() const {
+    if (call_.is_direct || call_.causal) return false;
+    return (call_.is_backward && *call_.saved.was_direct != 0) ||
+           projections_.magnitudes().are_extreme(call_.is_backward);
+  }
 
   bool is_saved(int64_t activation) const {
     return activation >= call_.saved.first && activation < call_.saved.first + call_.saved.count;
@@ -150,17 +169,18 @@ template <class StageLayers>
 int64_t run_with(const StageCall& call, void* workspace) {
   Arena arena(workspace);
   Stage<StageLayers> stage(call, arena, arena);
-  if (workspace) call.is_backward ? stage.backward() : stage.forward();
+  if (workspace && !(call.is_backward ? stage.backward() : stage.forward())) return kNeedsDirect;
   return arena.bytes();
 }
 
 }  // namespace
 
 int64_t run_stage(const StageCall& call, void* workspace) {
+  if (!has_mix(call)) return run_with<AttentionLayers>(call, workspace);
   return divides_channels(call) ? run_with<LayersByChannels>(call, workspace)
                                 : run_with<LayersByFrames>(call, workspace);
 }
 
-const Kernels kKernels{run_stage, run_loss};
+const Kernels kKernels{run_stage, run_window, run_loss};
 
 }  // namespace fastdil::FASTDIL_ISA

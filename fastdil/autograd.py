@@ -120,21 +120,37 @@ _apply_plain_stage = super(torch.autograd.Function, _FusedStage).apply
 _apply_plain_loss = super(torch.autograd.Function, _FusedLoss).apply
 
 
+def _watch_gradient(result: Tensor) -> Tensor:
+    if result.requires_grad:
+        result.register_hook(lambda grad: _refuse_unsupported(True, ()))
+    return result.view_as(result)
+
+
+_watched = operators.opaque_to_dynamo("first_order_only(Tensor(a) result) -> Tensor(a)", _watch_gradient)
+
+
+def _first_order_only(result: Tensor) -> Tensor:
+    """Dynamo traces a backward pass once, with gradients off, so that pass cannot see create_graph=True."""
+    return _watched(result) if torch.compiler.is_compiling() else result
+
+
 def stage(backend: str, call: StageCall) -> StageOutputs:
     spec, x, parameters, mask, lengths, seed, dtype, context = call
     plain = are_plain((x, mask, lengths, context), parameters)
     if torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in (x, context, *parameters)):
         apply = _apply_plain_stage if plain else _FusedStage.apply
         outputs = apply((backend, plain, spec, dtype), mask, lengths, seed, x, context, *parameters)
+        outputs = outputs if plain else [_first_order_only(output) for output in outputs]
     else:
         outputs, _ = operators.stage_forward(plain, call, backend, False)
     return named_outputs(spec, outputs)
 
 
 def window_attention(backend: str, call: WindowCall) -> Tensor:
-    return _FusedWindow.apply(backend, are_plain(call[1:]), *call)
+    return _first_order_only(_FusedWindow.apply(backend, are_plain(call[1:]), *call))
 
 
 def loss(backend: str, call: LossCall) -> Tensor:
-    plain = are_plain(call[1:])
-    return (_apply_plain_loss if plain else _FusedLoss.apply)(backend, plain, *call)
+    if are_plain(call[1:]):
+        return _apply_plain_loss(backend, True, *call)
+    return _first_order_only(_FusedLoss.apply(backend, False, *call))

@@ -72,7 +72,7 @@ def stage(
             raise ValueError("only an AttentionStage takes a context")
         checks.check_beside("context", context, x, parameters[0].shape[0], low is not None)
     mask, lengths = checks.checked_padding(x, mask, lengths)
-    backend = backends.select(x, mask, owner=parameters[0])
+    backend = backends.select(x, mask, owner=parameters[-1])
     if backend == "reference":
         checks.assert_length_values(lengths, x.shape[2])
         outputs = reference.stage(spec, x, parameters, mask, lengths, context)

@@ -82,6 +82,13 @@ def _operator(kind: Any, spec: Any, arguments: str, results: str) -> Callable[[A
     return define
 
 
+def opaque_to_dynamo(schema: str, function: Callable[..., Any]) -> Any:
+    """An operator that Dynamo leaves in its graph. It runs `function` above autograd, as ordinary code."""
+    name = _library.define(schema)
+    _library.impl(name, function, "CompositeImplicitAutograd")
+    return getattr(torch.ops.fastdil, name).default
+
+
 def named_outputs(stage: AnyStage, tensors: Sequence[Tensor | None]) -> StageOutputs:
     if not stage.project_out:
         return StageOutputs(None, tensors[0])

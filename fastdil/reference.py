@@ -43,7 +43,8 @@ def stage(
             update = attention_update(spec, index, x, convs, mask, lengths, context)
         else:
             update = dilated_update(spec, index, x, convs, lengths)
-        x = apply_padding(x + F.dropout(update, spec.dropout[index]), mask, lengths)
+        rate = spec.dropout[index]  # at 0, an exporter would still write a dropout in training mode
+        x = apply_padding(x + (F.dropout(update, rate) if rate else update), mask, lengths)
     if table.output is None:
         return StageOutputs(None, x)
     logits = apply_padding(F.conv1d(x, *table.output.tensors(parameters)), mask, lengths)
@@ -182,6 +183,6 @@ def smoothing_term(spec: Loss, log_p: Tensor, mask: Tensor | None, lengths: Tens
     if mask is not None:
         per_pair = per_pair * mask[:, 1:]
     if lengths is None:
-        return per_pair.sum() / torch.sym_max(per_pair.shape[1] * per_pair.shape[2], 1)
+        return per_pair.sum() / torch.ones_like(per_pair[0], dtype=torch.int64).sum().clamp(min=1)
     valid_pairs = valid_frames(lengths, log_p.shape[3])[:, 1:]
     return torch.where(valid_pairs, per_pair, 0).sum() / valid_pairs.sum().clamp(min=1)

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
+from itertools import compress
 from unittest import mock
 
 import torch
@@ -197,6 +198,16 @@ class AttentionCase(StageCase):
                 case.parameters[conv.weight].div_(12 if conv.role == "dilated" else 6)
         return case
 
+    def is_well_conditioned(self):
+        """The norm magnifies the rounding of a channel that barely passes its ReLU. Eager may miss that by
+        luck, so the exact result must also stand a change in the weights' last bits."""
+        if not super().is_well_conditioned():
+            return False
+        generator, exact = torch.Generator().manual_seed(2), self.plain()
+        parameters = [p * (1 + 2**-23 * torch.randn(p.shape, generator=generator)) for p in self.parameters]
+        moved = replace(self, parameters=parameters).plain()
+        return all(relative_error(moved[name], exact[name]) < FLOAT32_BOUND / 4 for name in exact)
+
     def _results(self, *args, **options):
         """A bias's gradient may all but cancel, as a key's does, so it forms one vector with its weight's.
 
@@ -265,7 +276,7 @@ def drawn_masks(case, device, seed):
 
 def assert_agree_under_dropout(case, device):
     """The reference is given the masks that the kernels draw."""
-    masks = iter(drawn_masks(case, device, seed=3))
+    masks = compress(drawn_masks(case, device, seed=3), case.spec.dropout)
     torch.manual_seed(3)
     fused = case.fused(device)
     with mock.patch("torch.nn.functional.dropout", lambda x, rate: x * next(masks) / (1 - rate)):

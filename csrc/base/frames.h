@@ -29,6 +29,8 @@ struct Span {
   int64_t row, count;
   int64_t sequence, frame;  // of the first row
 
+  Range rows() const { return {row, row + count}; }
+
   // Quickest when `rows` come soon after this span.
   Span moved_to(Range rows) const {
     Span next{batch, rows.begin, rows.size(), sequence, frame + rows.begin - row};
@@ -85,6 +87,21 @@ inline void write_span(const Tensor& to, View from, Range channels, const Span& 
   span.for_runs([&](const Run& run) {
     write_run(sequence_of(to, run.sequence), from.from(0, run.offset), channels, *span.batch, run);
   });
+}
+
+// The same two for a matrix of (frames, channels).
+
+inline void read_rows(Matrix to, const Tensor& from, int64_t channels, const Span& span) {
+  span.for_runs([&](const Run& run) {
+    copy(to.from(run.offset), sequence_of(from, run.sequence).transposed().from(run.frame), run.count,
+         channels);
+  });
+}
+
+inline void write_rows(const Tensor& to, Matrix from, int64_t channels, const Span& span) {
+  // A few channels at a time, so that the tensor is written in long runs.
+  for_pieces({0, channels}, kLineFloats,
+             [&](Range part) { write_span(to, View(from.from(0, part.begin)).transposed(), part, span); });
 }
 
 }  // namespace fastdil::FASTDIL_ISA

@@ -53,6 +53,7 @@ class Arena {
   // Lets two users who take turns have the same memory, each from its own copy of this arena.
   void skip_past(const Arena& other) { used_ = max(used_, other.used_); }
 
+  bool has_memory() const { return base_ != nullptr; }
   int64_t bytes() const { return used_ * sizeof(float); }
 
  private:
@@ -81,6 +82,10 @@ inline void fill_zero(Matrix to, int64_t rows, int64_t columns) {
   }
 }
 
+FASTDIL_INLINE void copy_row(float* to, const float* from, int64_t columns) {
+  for (int64_t column = 0; column < columns; column += kLanes) store(to + column, load(from + column));
+}
+
 inline void add_matrices(Matrix to, Matrix first, Matrix second, int64_t rows, int64_t columns) {
   for (int64_t row = 0; row < rows; ++row) {
     for (int64_t column = 0; column < columns; column += kLanes) {
@@ -101,6 +106,13 @@ inline void scale_rows(Matrix matrix, const float* factors, int64_t rows, int64_
   }
 }
 
+inline void scale_matrix(Matrix matrix, float factor, int64_t rows, int64_t columns) {
+  for (int64_t row = 0; row < rows; ++row) {
+    for (int64_t column = 0; column < columns; column += kLanes)
+      store(matrix[row] + column, load(matrix[row] + column) * factor);
+  }
+}
+
 inline void offset_rows(Matrix matrix, const float* offsets, int64_t rows, int64_t columns) {
   for (int64_t row = 0; row < rows; ++row) {
     for (int64_t column = 0; column < columns; column += kLanes)
@@ -118,6 +130,14 @@ FASTDIL_INLINE Vec sum_rows(Matrix from, int64_t rows) {
   }
   for (; row < rows; ++row) sums[0] += load(from[row]);
   return ((sums[0] + sums[1]) + (sums[2] + sums[3])) + ((sums[4] + sums[5]) + (sums[6] + sums[7]));
+}
+
+// It may also deny a matrix whose sums overflow.
+inline bool is_finite(Matrix matrix, int64_t rows, int64_t columns) {
+  for (int64_t column = 0; column < columns; column += kLanes) {
+    if (lane_bits(sum_rows(matrix.from(0, column), rows) * 0 != 0) & low_bits(columns - column)) return false;
+  }
+  return true;
 }
 
 // Adds the sum of the rows of `from` to `total`.

@@ -45,6 +45,9 @@ constexpr int64_t clamp(int64_t value, int64_t low, int64_t high) { return max(l
 constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
 
+// A word with its first `count` bits set, up to all 64.
+constexpr uint64_t low_bits(int64_t count) { return count < 64 ? (uint64_t{1} << count) - 1 : ~uint64_t{0}; }
+
 FASTDIL_INLINE Vec load(const float* from) { return *reinterpret_cast<const UnalignedVec*>(from); }
 FASTDIL_INLINE void store(float* to, Vec value) { *reinterpret_cast<UnalignedVec*>(to) = value; }
 FASTDIL_INLINE void add_to(float* to, Vec value) { store(to, load(to) + value); }
@@ -63,6 +66,18 @@ FASTDIL_INLINE float sum_lanes(Vec x) {
   FASTDIL_UNROLL
   for (int i = 1; i < kLanes / 4; ++i) quads[0] += quads[i];
   return (quads[0][0] + quads[0][2]) + (quads[0][1] + quads[0][3]);
+}
+
+FASTDIL_INLINE int32_t max_lanes(Ints x) {
+  typedef int32_t Quad __attribute__((vector_size(16)));
+  const auto larger = [](Quad a, Quad b) { return a > b ? a : b; };
+  Quad quads[kLanes / 4];
+  __builtin_memcpy(quads, &x, sizeof x);
+  Quad peak = quads[0];
+  FASTDIL_UNROLL
+  for (int i = 1; i < kLanes / 4; ++i) peak = larger(peak, quads[i]);
+  peak = larger(peak, Quad{peak[2], peak[3], peak[0], peak[1]});
+  return larger(peak, Quad{peak[1], peak[0], peak[3], peak[2]})[0];
 }
 
 // Like torch's, these let NaN through.
@@ -140,6 +155,19 @@ FASTDIL_INLINE Vec exp_nonpositive(Vec x) {
   series = (series * r + 1) * r + 1;
   const Vec scale = reinterpret_cast<Vec>(((reinterpret_cast<Ints>(shifted) + 127) & 0xff) << 23);
   return x < -87 ? Vec{} : series * scale;
+}
+
+// 2^x for x <= 0 or NaN, to 1e-7, in about half the instructions: attention takes one for every score.
+FASTDIL_INLINE Vec exp2_nonpositive(Vec x) {
+  constexpr float kRounder = 0x1.8p23f + 127;  // adding it leaves the exponent's bits at the low end
+  x = at_least(splat(-127), x);
+  const Vec shifted = x + kRounder, r = x - (shifted - kRounder);
+  Vec series = r * 0.00132647271f + 0.00967151265f;  // of least relative error on [-1/2, 1/2]
+  series = series * r + 0.0555073374f;
+  series = series * r + 0.240222421f;
+  series = series * r + 0.693146978f;
+  typedef uint32_t Words __attribute__((vector_size(sizeof(Vec))));
+  return (series * r + 1) * reinterpret_cast<Vec>(reinterpret_cast<Words>(shifted) << 23);
 }
 
 // log(x) for finite x >= 1 or NaN: an exponent plus the series of 2 atanh((m-1)/(m+1)), m near 1.

@@ -5,6 +5,7 @@ namespace {
 
 // Preparing one term of the filter takes about as long as multiplying this many rows by it.
 int64_t rows_per_term(const StageCall& call) {
+  if (call.kept && call.width <= kWidestCached) return 4;  // it is only read
   return call.width <= kWidestCached || divides_channels(call) ? 16 : 40;
 }
 
@@ -75,8 +76,13 @@ Convolution Convolution::plan(const StageCall& call, int64_t layer, int64_t side
     const Convolution other = plan_with(method, call, dilation, live_taps);
     if (other.products_per_row(call) < best.products_per_row(call)) best = other;
   };
-  consider(Method::f2_3);
-  if (call.causal) return best;  // the rest let later frames into the rounding of earlier ones
+  if (call.is_direct) return best;
+  // A causal stage keeps each output clear of every frame that it does not read. So only F(2,3) will do, and
+  // only if no spare tap reaches past the filter.
+  if (!call.causal || round_up(live_taps.size(), 3) <= live_taps.end) consider(Method::f2_3);
+  if (call.causal) return best;
+  // In a short sequence a channel may barely pass its ReLU, and ASFormer's norm then magnifies its rounding.
+  if (!has_mix(call) && call.batch.longest < 256) return best;
   consider(Method::f4_3);
   consider(Method::f6_3);
   consider(Method::f4_5);

@@ -11,9 +11,6 @@
 
 namespace fastdil::FASTDIL_ISA {
 
-// Up to this width a filter's terms fit an L2 cache.
-constexpr int64_t kWidestCached = 96;
-
 struct Convolution {
   Method method;
   int64_t outputs, points, groups;
@@ -101,6 +98,7 @@ void prefetch_outputs(Prefetcher& prefetcher, Matrix out, const Convolution& con
 template <class WriterFor>
 void transform_outputs(Matrices points, int64_t columns, const Convolution& convolution, const Block& block,
                        const WriterFor& writer_for) {
+  note(static_cast<Path>(convolution.method));
   with_method(convolution.method, [&](auto method) {
     using M = decltype(method);
     const int64_t spacing = points.spacing;

@@ -14,9 +14,16 @@ inline Matrix take_activation(const StageCall& call, Arena& arena, bool needed =
           activation_stride(call)};
 }
 
+// Up to this width a filter's terms fit an L2 cache.
+constexpr int64_t kWidestCached = 96;
+
+// Whether the mix follows the ReLU at once. In ASFormer's layer, attention comes between them.
+inline bool has_mix(const StageCall& call) { return call.attention.key_width == 0; }
+
 // Whether threads should divide the channels rather than the frames. The first limit is where the two break
 // even at small widths, and grows with the threads. The second counts once weights outgrow the caches.
 inline bool divides_channels(const StageCall& call) {
+  if (!has_mix(call) || (call.kept && call.width <= kWidestCached)) return false;
   const int64_t width = call.width, threads = clamp(min(call.threads.count, width / 64), 2, 8);
   return call.batch.rows <= max(width * threads / 6, min(width * width / 256, 2 * width));
 }

@@ -1,5 +1,6 @@
 #include "layers/projections.h"
 
+#include "base/kept.h"
 #include "base/softmax.h"
 
 namespace fastdil::FASTDIL_ISA {
@@ -123,6 +124,7 @@ void Projections::for_parts(const Outside& outside, Range channels, const Piece&
   if (!in_place) {
     return body(transposed(read_chunk(outside, channels, piece)), Range{0, piece.span.count});
   }
+  note(Path::in_place);
   piece.span.for_runs([&](const Run& run) {
     const View view = sequence_of(outside.tensor, run.sequence).from(channels.begin, run.frame);
     const bool by_frame = view.row_stride == 1;
@@ -151,9 +153,20 @@ void Projections::inward(Matrix rows, const Outside& outside, View weight, View 
   const bool in_place =
       is_usable(outside) && (by_frame || (tensor.frame_stride == 1 && !crowds_cache(tensor.channel_stride)));
   const Patch patch = by_frame ? kPatchByFrame : kPatchByChannel;
+  const int64_t chunk = outside.softmax_of ? outside.channels : patch.channels,
+                pitch = round_up(width, kPanelColumns);
+  const auto take_chunks = [&](Arena& arena) { return arena.floats(outside.channels * pitch); };
+  float* const kept = kept_memory(call_, KeptKind::projection, chunk, take_chunks, [&](Arena& arena) {
+    float* chunks = take_chunks(arena);
+    for_pieces({0, outside.channels}, chunk, [&](Range channels) {
+      pack(chunks + channels.begin * pitch, weight.from(channels.begin), channels.size(), width);
+    });
+  });
   const auto multiply_chunks = [&](const Piece& piece, Matrix out) {
     for_chunks(outside, piece, patch.channels, [&](Range channels, Prefetcher& prefetcher) {
-      const Right packed = pack(piece.scratch.packed, weight.from(channels.begin), channels.size(), width);
+      const Right packed =
+          kept ? packed_at(kept + channels.begin * pitch, channels.size())
+               : pack(piece.scratch.packed, weight.from(channels.begin), channels.size(), width);
       for_parts(outside, channels, piece, in_place, [&](Left left, Range frames) {
         for_pieces({0, frames.size()}, patch.frames, [&](Range group) {
           multiply(out.from(frames.begin + group.begin), left.from(group.begin), packed,
@@ -169,6 +182,7 @@ void Projections::inward(Matrix rows, const Outside& outside, View weight, View 
                                     : multiply_chunks(piece, sum);
     bias ? copy(offset, bias, 1, width) : fill_zero(offset, 1, width);
     add_matrices(rows.from(piece.span.row), sum, offset, piece.span.count, width);
+    magnitudes_.add(rows.from(piece.span.row), piece.span.count, width);
   });
 }
 
@@ -255,21 +269,15 @@ void Projections::read(Matrix rows, const Tensor& tensor, bool accumulate) {
   for_blocks(call_.width * kWorkPerCopy, [&](const Piece& piece) {
     const Span& span = piece.span;
     const Matrix target = accumulate ? piece.scratch.product : rows.from(span.row);
-    span.for_runs([&](const Run& run) {
-      const View source = sequence_of(tensor, run.sequence).transposed().from(run.frame);
-      copy(target.from(run.offset), source, run.count, call_.width);
-    });
+    read_rows(target, tensor, call_.width, span);
+    magnitudes_.add(target, span.count, call_.width);
     if (accumulate) add_matrix(rows.from(span.row), target, span.count, call_.width);
   });
 }
 
 void Projections::write(const Tensor& tensor, Matrix rows) {
   for_blocks(call_.width * kWorkPerCopy, [&](const Piece& piece) {
-    const Span& span = piece.span;
-    // A few channels at a time, so that the tensor is written in long runs.
-    for_pieces({0, call_.width}, kLineFloats, [&](Range channels) {
-      write_span(tensor, View(rows.from(span.row, channels.begin)).transposed(), channels, span);
-    });
+    write_rows(tensor, rows.from(piece.span.row), call_.width, piece.span);
   });
 }
 

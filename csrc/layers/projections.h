@@ -4,6 +4,7 @@
 #pragma once
 
 #include "base/frames.h"
+#include "layers/magnitudes.h"
 #include "products/matmul.h"
 
 namespace fastdil::FASTDIL_ISA {
@@ -37,6 +38,9 @@ class Projections {
   // The same ends without a projection.
   void read(Matrix rows, const Tensor& tensor, bool accumulate = false);
   void write(const Tensor& tensor, Matrix rows);
+
+  // Of the rows that inward() and read() have filled.
+  const Magnitudes& magnitudes() const { return magnitudes_; }
 
  private:
   // One task's memory. The chunk comes first: the processor prefetches well past the end of its columns, and
@@ -76,6 +80,7 @@ class Projections {
   Threads threads_;
   int64_t most_frames_;  // of a block
   TaskArenas tasks_;
+  Magnitudes magnitudes_;
 };
 
 }  // namespace fastdil::FASTDIL_ISA

@@ -147,6 +147,7 @@ FASTDIL_INLINE void dot_products(float* out, const float* left, Matrix columns, 
 }  // namespace
 
 void multiply_unpacked(Matrix out, Matrix left, View right, Shape shape) {
+  note(Path::unpacked);
   constexpr int kColumns = 8;
   const Matrix columns{static_cast<float*>(right.data), right.column_stride};
   for (int64_t column = 0; column < shape.columns;) {

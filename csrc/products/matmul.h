@@ -3,6 +3,7 @@
 
 #include "base/copy.h"
 #include "base/matrix.h"
+#include "base/paths.h"
 #include "base/prefetch.h"
 
 namespace fastdil::FASTDIL_ISA {
@@ -70,8 +71,13 @@ class Packed {
   float* data_;
 };
 
+// What pack() has left in `buffer`.
+inline Right packed_at(float* buffer, int64_t depth) {
+  return {buffer, kPanelColumns, depth * kPanelColumns};
+}
+
 inline Right pack(float* buffer, View from, int64_t depth, int64_t columns) {
-  const Right to(buffer, kPanelColumns, depth * kPanelColumns);
+  const Right to = packed_at(buffer, depth);
   for (int64_t column = 0; column < columns; column += kPanelColumns) {
     const Matrix panel{to.at(0, column), to.stride};
     copy(panel, from.from(0, column), depth, min(kPanelColumns, columns - column));

@@ -71,6 +71,7 @@ void multiply_panel(const Panel& panel, int64_t vectors) {
 }
 
 void multiply_panels(Panel panel, int64_t columns) {
+  note(Path::sparse);
   int64_t vectors = ceil_div(columns, kLanes);
   for (; vectors > kMostVectors; vectors -= kPanelVectors) {
     multiply_rows<kPanelVectors>(panel);
@@ -86,13 +87,6 @@ FASTDIL_INLINE uint64_t find_nonzeros(const float* row, int64_t count) {
   for_vectors(count,
               [&](int64_t bit) FASTDIL_INLINE_LAMBDA { bits |= lane_bits(load(row + bit) != 0) << bit; });
   return bits & low_bits(count);
-}
-
-bool is_finite(Matrix matrix, int64_t rows, int64_t columns) {
-  for (int64_t column = 0; column < columns; column += kLanes) {
-    if (lane_bits(sum_rows(matrix.from(0, column), rows) * 0 != 0) & low_bits(columns - column)) return false;
-  }
-  return true;
 }
 
 }  // namespace

@@ -45,7 +45,4 @@ class SparseSquare {
   alignas(64) uint32_t halves_[2][kSparseSide];  // of each row's word
 };
 
-// A word with its first `count` bits set, up to all 64.
-constexpr uint64_t low_bits(int64_t count) { return count < 64 ? (uint64_t{1} << count) - 1 : ~uint64_t{0}; }
-
 }  // namespace fastdil::FASTDIL_ISA

@@ -9,6 +9,8 @@ namespace neon { extern const Kernels kKernels; }
 namespace baseline { extern const Kernels kKernels; }
 // clang-format on
 
+uint32_t paths_taken = 0;
+
 InstructionSet usable_instruction_set(int rank) {
 #if defined(__x86_64__)
   // These also ask whether the operating system saves the wider registers.

@@ -29,36 +29,35 @@ void prefer_huge_pages([[maybe_unused]] void* buffer, [[maybe_unused]] int64_t b
 }
 
 template <class Call>
-void run_without_gil(int64_t (*kernel)(const Call&, void*), const Call& call, void* workspace) {
+PyObject* run_without_gil(int64_t (*kernel)(const Call&, void*), const Call& call, void* workspace) {
   PyThreadState* state = PyEval_SaveThread();
-  kernel(call, workspace);
+  const bool finished = kernel(call, workspace) != kNeedsDirect;
   PyEval_RestoreThread(state);
+  return PyBool_FromLong(finished);
 }
 
 // The workspace comes from torch, so that its profiler and its allocator's limits see it. That takes as long
 // as a tiny call itself, whose workspace is therefore on the stack.
 template <class Call>
-bool run_in_workspace(int64_t (*kernel)(const Call&, void*), const Call& call, PyObject* allocate) {
+PyObject* run_in_workspace(int64_t (*kernel)(const Call&, void*), const Call& call, PyObject* allocate) {
   const long long bytes = kernel(call, nullptr);
   alignas(64) char tiny[1 << 15];
   if (bytes <= static_cast<long long>(sizeof tiny)) {
     // At the end, where a sanitizer sees an overrun, and as NaN, so that a test sees a stray read.
-    run_without_gil(kernel, call, memset(tiny + sizeof tiny - bytes, 0xff, bytes));
-    return true;
+    return run_without_gil(kernel, call, memset(tiny + sizeof tiny - bytes, 0xff, bytes));
   }
   PyObject* tensor = PyObject_CallFunction(allocate, "L", bytes);
   PyObject* address = tensor ? PyObject_CallMethod(tensor, "data_ptr", nullptr) : nullptr;
   void* workspace = address ? PyLong_AsVoidPtr(address) : nullptr;
-  if (workspace) {
-    prefer_huge_pages(workspace, bytes);
-    run_without_gil(kernel, call, workspace);
-  }
+  if (workspace) prefer_huge_pages(workspace, bytes);
+  PyObject* finished = workspace ? run_without_gil(kernel, call, workspace) : nullptr;
   Py_XDECREF(address);
   Py_XDECREF(tensor);
-  return workspace;
+  return finished;
 }
 
 // Takes the bytes of a Call, the rank of an instruction set, and a function from bytes to a new tensor.
+// Returns False for kNeedsDirect.
 template <class Call, int64_t (*Kernels::*entry)(const Call&, void*)>
 PyObject* run(PyObject*, PyObject* arguments) {
   const char* fields;
@@ -71,7 +70,7 @@ PyObject* run(PyObject*, PyObject* arguments) {
   memcpy(&call, fields, size);
   count_rows(call.batch);
   const auto kernel = usable_instruction_set(rank).kernels->*entry;
-  return run_in_workspace(kernel, call, allocate) ? Py_NewRef(Py_None) : nullptr;
+  return run_in_workspace(kernel, call, allocate);
 }
 
 PyObject* advise(PyObject*, PyObject* arguments) {
@@ -79,6 +78,27 @@ PyObject* advise(PyObject*, PyObject* arguments) {
   if (!PyArg_ParseTuple(arguments, "KK", &address, &bytes)) return nullptr;
   prefer_huge_pages(reinterpret_cast<void*>(address), bytes);
   return Py_NewRef(Py_None);
+}
+
+PyObject* take_paths(PyObject*, PyObject*) {
+  return PyLong_FromUnsignedLong(__atomic_exchange_n(&paths_taken, 0, __ATOMIC_RELAXED));
+}
+
+void free_kept(PyObject* capsule) {
+  Kept* kept = static_cast<Kept*>(PyCapsule_GetPointer(capsule, nullptr));
+  for (Kept::Block* next : kept->lists) {
+    while (Kept::Block* block = next) {
+      next = block->next;
+      free(block);
+    }
+  }
+  free(kept);
+}
+
+PyObject* new_kept(PyObject*, PyObject*) {
+  void* kept = calloc(1, sizeof(Kept));
+  if (!kept) return PyErr_NoMemory();
+  return Py_BuildValue("NN", PyLong_FromVoidPtr(kept), PyCapsule_New(kept, nullptr, free_kept));
 }
 
 PyObject* instruction_sets(PyObject*, PyObject*) {
@@ -94,9 +114,13 @@ PyObject* instruction_sets(PyObject*, PyObject*) {
 
 PyMethodDef methods[] = {
     {"stage", run<StageCall, &Kernels::stage>, METH_VARARGS, "Runs a stage, forward or backward."},
+    {"window", run<WindowCall, &Kernels::window>, METH_VARARGS,
+     "Runs windowed attention, forward or backward."},
     {"loss", run<LossCall, &Kernels::loss>, METH_VARARGS, "Runs the loss, forward or backward."},
     {"prefer_huge_pages", advise, METH_VARARGS,
      "Advises the system about a buffer that is about to be filled."},
+    {"take_paths", take_paths, METH_NOARGS, "The bits of the paths that have run since it was last called."},
+    {"new_kept", new_kept, METH_NOARGS, "The address of an empty Kept, and the object that owns it."},
     {"instruction_sets", instruction_sets, METH_NOARGS, "The names of those that run here, best first."},
     {},
 };

@@ -1,6 +1,7 @@
 """The interface of a back end, and the choice of one for each call."""
 
 import threading
+import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
@@ -80,6 +81,11 @@ def use_backend(name: str) -> Iterator[None]:
         _choice.name = previous
 
 
+def chosen() -> str:
+    """What `use_backend` has chosen for this thread."""
+    return _choice.name
+
+
 @cache
 def load(name: str) -> Backend:
     return cast(Backend, import_module(_MODULES[name]))
@@ -101,7 +107,9 @@ def select(x: Tensor, *constants: Tensor | None, owner: Tensor | None = None) ->
     if name == "reference":
         return name
     candidate = (usual or "cpu") if name == "auto" else name
-    reason = _common_refusal(x, constants) or _device_refusal(candidate, x.device)
+    reason = _common_refusal(x, constants) or _device_refusal(
+        candidate, x.device, name == "auto" and usual is not None
+    )
     if reason is None:
         return candidate
     if name == "auto":
@@ -139,5 +147,13 @@ def _common_refusal(x: Tensor, constants: Sequence[Tensor | None]) -> str | None
 
 
 @torch_private.constant_when_compiled
-def _device_refusal(name: str, device: torch.device) -> str | None:
-    return load(name).refusal(device)
+def _device_refusal(name: str, device: torch.device, falls_back: bool) -> str | None:
+    reason = load(name).refusal(device)
+    if reason is not None and falls_back:
+        _warn_once(f"fastdil runs {device} tensors in plain PyTorch, not on its {name!r} back end: {reason}")
+    return reason
+
+
+@cache
+def _warn_once(message: str) -> None:
+    warnings.warn(message, RuntimeWarning, stacklevel=2)

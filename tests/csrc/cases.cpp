@@ -82,12 +82,20 @@ void run_case(const Kernels& kernels, const std::string& name, StageCall stage, 
   stage.classes = kClasses;
   stage.dilations = dilations;
   stage.dropout = dropout;
-  stage.table = {input.data(), dilated.data(), mix.data(), output.data()};
+  stage.table = {input.data(), dilated.data(), mix.data(), output.data(), {}, {}, {}, {}};
   stage.parameters = parameter_list.data();
   stage.batch = {kBatch, frames, lengths, nullptr, rows - 3, frames};
   stage.x = tensor(x, kInputs, frames);
   stage.logits = tensor(logits, kClasses, frames);
-  stage.saved = {activations.data(), 1, sides, stage.form == Form::official ? gates.data() : nullptr};
+  float was_direct;
+  stage.saved = {&was_direct,
+                 activations.data(),
+                 1,
+                 sides,
+                 stage.form == Form::official ? gates.data() : nullptr,
+                 {},
+                 {},
+                 {}};
   run(kernels.stage, stage);
 
   std::vector<int64_t> target(rows);

@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+from fastdil.backends.cpu.extension import take_paths
 from tests.conftest import CPU_TARGETS, run_on
 
 
@@ -12,6 +13,13 @@ def each_set(request):
 @pytest.fixture(params=CPU_TARGETS[:1], ids=str)
 def best_set(request):
     yield from run_on(request.param)
+
+
+@pytest.fixture
+def paths():
+    """Returns the special ways of computing that have run since the test began, or since its last call."""
+    take_paths()
+    return take_paths
 
 
 @pytest.fixture

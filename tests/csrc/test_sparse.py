@@ -34,11 +34,15 @@ def lattice_case(spec, batch, frames, width, padding=None):
     ],
 )
 def test_only_zeros_are_skipped(
-    each_set, threads, form, dropout, batch, frames, width, padding, dilations, options
+    each_set, threads, paths, form, dropout, batch, frames, width, padding, dilations, options
 ):
     threads(3)
     spec = stack(form, dilations[:1] if form == "residual" else dilations, dropout, **options)
     assert_agree_under_dropout(lattice_case(spec, batch, frames, width, padding), "cpu")
+    taken = paths()
+    # Whether skipping pays depends on the width of a vector too, so these are the cases where it always does.
+    assert "sparse" in taken or width < 64 or (dropout == 0.5 and each_set.instruction_set == "avx512")
+    assert "sparse_backward" in taken or form != "official" or frames < 300 or dropout == 0.5
 
 
 @pytest.mark.parametrize("frames", [20, 300])

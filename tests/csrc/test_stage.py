@@ -12,12 +12,11 @@ import fastdil
 from fastdil import functional
 from fastdil.backends import cpu
 from fastdil.spec import parameter_table
+from tests.csrc.support import WINOGRAD, large_case
 from tests.support import (
     FORMS,
-    StageCase,
     assert_agree,
     assert_identical,
-    draw_padding,
     fill_padding,
     stack,
     whole_stage,
@@ -25,21 +24,27 @@ from tests.support import (
 )
 
 
-def large_case(spec, batch, frames, width, padding=None, inputs=70):
-    """Too large to keep every ReLU from zero by luck, so biases hold each channel's on or off."""
-    inputs = inputs if spec.project_in else width
-    parameters = [
-        torch.randn(shape) / (8 * math.sqrt(math.prod(shape[1:])) if len(shape) > 1 else 1)
-        for shape in parameter_table(spec, inputs, width, 5).shapes
-    ]
-    parameters[1::2] = [bias.sign() * 2 for bias in parameters[1::2]]
-    mask, lengths = draw_padding(padding, batch, frames)
-    x = fill_padding(torch.randn(batch, inputs, frames), lengths)
-    return StageCase(spec, x, parameters, mask, lengths)
+@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize(
+    ("method", "dilation", "options"),
+    [
+        ("f6_3", 1, {}),
+        ("f4_3", 75, {}),
+        ("f2_3", 2, {"causal": True}),
+        ("f4_5", 1, {"kernel_size": 5}),
+        ("direct", 250, {}),
+    ],
+)
+def test_each_method_matches_the_reference(each_set, threads, paths, form, method, dilation, options):
+    threads(3)
+    case = large_case(whole_stage(form, [dilation] * 2, **options), 3, 300, 64, "float mask")
+    assert_agree(case.fused("cpu"), case.plain())
+    taken = paths()
+    assert taken & {"direct", *WINOGRAD} == {method}
+    assert ("folded" in taken) == (form == "official")
 
 
-# With 300 frames: F(6,3) at dilation 1, F(4,3) at 75, F(2,3) at 150, direct without the padding at 250,
-# and one tap alone at 300.
+# From one that takes the largest tiles to one that leaves a single tap, with 300 frames.
 DILATIONS = [1, 75, 150, 250, 300, 2]
 
 
@@ -52,16 +57,26 @@ DILATIONS = [1, 75, 150, 250, 300, 2]
         (24, "lengths", {"kernel_size": 5}),
         (16, None, {"kernel_size": 9, "replicate": True}),
         (40, "bool mask", {"kernel_size": 4, "causal": True}),
+        (40, "bool mask", {"kernel_size": 6, "causal": True}),
         (100, None, {}),
         (32, "lengths", {"kernel_size": 1}),
     ],
 )
-def test_every_method_matches_the_reference_on_several_threads(
+def test_every_option_matches_the_reference_on_several_threads(
     each_set, threads, form, width, padding, options
 ):
     threads(3)
     case = large_case(whole_stage(form, DILATIONS, **options), 3, 300, width, padding)
     assert_agree(case.fused("cpu"), case.plain())
+
+
+@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize(("frames", "special"), [(3, {"unpacked"}), (14, set())])
+def test_threads_divide_the_channels_of_a_short_sequence(each_set, threads, paths, form, frames, special):
+    threads(3)
+    case = large_case(whole_stage(form, [1, 2, 8, 1]), 1, frames, 150)
+    assert_agree(case.fused("cpu"), case.plain())
+    assert paths() - {"sparse"} == {"by_channels"} | special
 
 
 @pytest.mark.parametrize("width", [12, 104])
@@ -74,11 +89,14 @@ def test_every_method_matches_the_reference_on_several_threads(
         (None, {"kernel_size": 1}),
     ],
 )
-def test_the_near_convolution_of_a_folded_layer_takes_the_far_ones_anchor(each_set, width, padding, options):
+def test_the_near_convolution_of_a_folded_layer_takes_the_far_ones_anchor(
+    each_set, paths, width, padding, options
+):
     """On either side, the far one keeps some of its other taps or none."""
     dilations = [200, 3, 3, 200, 300, 4, 4, 300, 280, 290, 140, 1]
     case = large_case(whole_stage("official", dilations, **options), 3, 300, width, padding)
     assert_agree(case.fused("cpu"), case.plain())
+    assert "shared_anchor" in paths()
 
 
 @pytest.mark.parametrize("form", FORMS)
@@ -123,19 +141,28 @@ def test_one_gradient_alone_is_right_in_a_dual_stage(best_set, form, frames, wid
         (None, {"replicate": True}),
     ],
 )
-def test_wide_filters_are_right_chunk_by_chunk(each_set, threads, form, padding, options):
+def test_wide_filters_are_right_chunk_by_chunk(each_set, threads, paths, form, padding, options):
     threads(3)
     case = large_case(whole_stage(form, [1, 15, 30, 60], **options), 2, 60, 203, padding)
+    if padding == "lengths":
+        case.lengths = case.lengths.clamp(min=20)  # enough frames to transform
+        case.x = fill_padding(case.x.nan_to_num(), case.lengths)
     assert_agree(case.fused("cpu"), case.plain())
+    assert paths() & {"by_channels", "wide"} == {"by_channels"} | (
+        set() if "replicate" in options else {"wide"}
+    )
 
 
 # 1,024 frames put the channels 4 KB apart, so that they are copied rather than read in place.
 @pytest.mark.parametrize(("batch", "frames"), [(1, 1024), (1, 1100), (9, 70)])
 @pytest.mark.parametrize("layout", ["contiguous", "transposed", "sliced", "strided"])
-def test_many_features_are_projected_from_any_layout(each_set, threads, layout, batch, frames):
+def test_many_features_are_projected_from_any_layout(each_set, threads, paths, layout, batch, frames):
     threads(2)
     case = large_case(whole_stage("residual", [1]), batch, frames, 20, "lengths" if batch > 1 else None, 301)
     case.layout = layout
+    case.fused("cpu", wanted=lambda name: False)
+    is_copied = layout == "strided" or (frames == 1024 and layout != "transposed")
+    assert ("in_place" in paths()) != is_copied
     assert_agree(case.fused("cpu"), case.plain())
 
 
@@ -216,15 +243,6 @@ def test_long_causal_stages_give_later_frames_no_gradient_and_no_say(
     assert gradient[..., :cut].all()
     assert not gradient[..., cut:].any()
     assert torch.equal(run(fill_padding(case.x, torch.tensor([cut])))[0], early)
-
-
-@pytest.mark.parametrize("form", FORMS)
-def test_winograd_hides_no_nan(each_set, form):
-    case = large_case(stack(form, [1, 2]), 1, 600, 16)
-    case.x[0, 3, 301] = math.nan
-    fused, plain = (run("cpu", wanted=lambda name: False)["features"] for run in (case.fused, case.plain))
-    assert fused[plain.isnan()].isnan().all()
-    assert fused[..., :270].isfinite().all()
 
 
 def test_python_threads_may_call_at_once(best_set):

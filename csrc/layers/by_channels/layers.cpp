@@ -122,6 +122,7 @@ void LayersByChannels::write_weight_gradient(View wanted, Matrix gradient, doubl
 void LayersByChannels::compute_hidden(int64_t layer, Matrix x) const {
   const int64_t width = call_.width, taps = call_.kernel_size;
   const Vec floor = hidden_floor(call_);
+  note(Path::by_channels);
   for (int64_t side = 0; side < sides_; ++side) {
     const Matrix windows = windows_[side], hidden = hidden_.from(0, side * width);
     const Conv1d conv = parameters_.dilated(layer, side);

@@ -94,6 +94,7 @@ void WideConvolution::convolve(const Convolution& convolution, int64_t layer, in
                                const WriterFor& writer_for) const {
   const int64_t tiles = convolution.count_tiles(call_.batch);
   const History history(call_, layer);
+  note(Path::wide);
   for_blocks_in_parallel(convolution, [&](const Block& block, int64_t first) {
     transform_inputs(by_term(terms_[side], tiles, first), x, history, zeros_, convolution, block);
   });

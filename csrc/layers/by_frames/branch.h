@@ -76,8 +76,8 @@ struct Wanted {
 
   Wanted(const StageCall& call, const Branch& branch) {
     const Parameters gradients = gradients_of(call);
-    mix = bool(gradients.mix(branch.layer).weight);
-    mix_bias = gradients.mix(branch.layer).bias && branch.index == 0;
+    mix = has_mix(call) && gradients.mix(branch.layer).weight;
+    mix_bias = has_mix(call) && gradients.mix(branch.layer).bias && branch.index == 0;
     filter = bias = branch.folded && mix;
     for (int64_t side = branch.sides.begin; side < branch.sides.end; ++side) {
       filter |= bool(gradients.dilated(branch.layer, side).weight);

@@ -1,11 +1,13 @@
 #include "layers/by_frames/layers.h"
 
+#include "base/kept.h"
+
 namespace fastdil::FASTDIL_ISA {
 namespace {
 
 // Folding multiplies each row of a filter by the mix, instead of each of the frames.
 bool folding_pays(const StageCall& call) {
-  return call.form == Form::official && call.batch.rows >= call.kernel_size * call.width;
+  return call.form == Form::official && (call.kept || call.batch.rows >= call.kernel_size * call.width);
 }
 
 // In a backward pass each task sums whole filters. With this many rows, they take about as much memory as the
@@ -34,11 +36,11 @@ LayersByFrames::LayersByFrames(const StageCall& call, Arena& arena, const Arena&
       // A core prepares its own copy of small weights sooner than it could fetch the parts that others
       // prepared.
       shares_weights_(call.width > kWidestCached),
-      folding_{folding_pays(call), folding_pays(call) && !shares_weights_, {}},
+      folding_{folding_pays(call), folding_pays(call) && !shares_weights_ && !call.kept, {}},
       most_terms_(count_most_terms(call)),
       weight_gradients_(call, arena),
       shared_(arena) {
-  if (shares_weights_) Weights(call, call.threads, folding_, most_terms_, arena);
+  if (shares_weights_) Weights(call, call.threads, folding_, most_terms_, arena, arena);
   const Task measured = lay_out_task(Arena(nullptr));
   Arena largest(nullptr);
   for (int64_t layer = 0; layer < call.depth; ++layer) {
@@ -68,11 +70,29 @@ LayersByFrames::LayersByFrames(const StageCall& call, Arena& arena, const Arena&
 LayersByFrames::Task LayersByFrames::lay_out_task(Arena arena) const {
   Arena shared = shared_;
   const Threads threads{call_.threads.parallel_for, shares_weights_ ? call_.threads.count : 1};
-  return {Weights(call_, threads, folding_, most_terms_, shares_weights_ ? shared : arena),
-          Sums(call_, arena), arena};
+  Arena& home = shares_weights_ ? shared : arena;
+  return {Weights(call_, threads, folding_, most_terms_, home, home), Sums(call_, arena), arena};
 }
 
 LayersByFrames::Task LayersByFrames::task_at(int64_t task) const { return lay_out_task(tasks_[task]); }
+
+// Preparing them goes through the memory where the first task's weights would be.
+Weights LayersByFrames::lay_out_kept(const Branch& branch, Arena& lasting) const {
+  Arena scratch = shares_weights_ ? shared_ : tasks_[0];
+  return Weights(call_, call_.threads, folding_, branch.convolution.terms(), lasting, scratch);
+}
+
+float* LayersByFrames::kept_weights(const Branch& branch) const {
+  // All that the weights of a forward pass depend on. The live taps are those within some reach of the
+  // anchor.
+  const Convolution& convolution = branch.convolution;
+  uint64_t variant = (branch.layer * 2 + branch.side) * call_.kernel_size + convolution.live_taps.size() - 1;
+  variant = ((variant * 8 + static_cast<int>(convolution.method)) * 2 + branch.is_alone) * 2 +
+            branch.sides.size() - 1;
+  const auto lay_out = [&](Arena& lasting) { return lay_out_kept(branch, lasting); };
+  return kept_memory(call_, KeptKind::branch, variant, lay_out,
+                     [&](Arena& lasting) { lay_out(lasting).load(branch, true); });
+}
 
 // Folding is too much work for each task to repeat on its own copy of the weights.
 void LayersByFrames::fold_ahead() {
@@ -95,7 +115,9 @@ void LayersByFrames::fold_ahead() {
 template <class Prepare, class Body>
 int64_t LayersByFrames::run_pass(const Branch& branch, const Convolution& convolution, Sharing sharing,
                                  const Prepare& prepare, const Body& body) {
-  if (shares_weights_) {
+  const Arena kept(kept_weights(branch));
+  const bool is_kept = kept.has_memory();
+  if (shares_weights_ && !is_kept) {
     Task first = task_at(0);
     prepare(first.weights);
   }
@@ -104,8 +126,10 @@ int64_t LayersByFrames::run_pass(const Branch& branch, const Convolution& convol
   Dealer dealer(split, Worker::block_tiles(call_, convolution), sharing);
   parallel(threads_, split, [&](int64_t index, Range) {
     Task task = task_at(index);
-    if (!shares_weights_) prepare(task.weights);
-    Worker worker(call_, branch, convolution, task.weights, task.rest);
+    if (!shares_weights_ && !is_kept) prepare(task.weights);
+    Arena lasting = kept;
+    const Weights weights = is_kept ? lay_out_kept(branch, lasting) : task.weights;
+    Worker worker(call_, branch, convolution, weights, task.rest);
     body(worker, Tiles{dealer, index}, task.sums);
   });
   return split.tasks;
@@ -176,7 +200,7 @@ void LayersByFrames::sparse_backward(const Branches& branches, const LayerBackwa
 void LayersByFrames::branch_backward(const Branch& branch, const LayerBackward& pass) {
   const bool wanted = Wanted(call_, branch).any();
   if (!wanted && !pass.propagate && !pass.out) return;
-  const bool keeps = pass.propagate && !(folding_.folded && branch.index > 0);
+  const bool keeps = !has_mix(call_) || (pass.propagate && !(folding_.folded && branch.index > 0));
   const BackwardRows rows{pass.x, pass.gradient, keeps ? hidden_gradient_[branch.index] : Matrix{}, pass.out};
   const int64_t tasks = run_pass(
       branch, branch.convolution, Sharing::fixed,

@@ -15,6 +15,10 @@ class LayersByFrames {
 
   void backward(int64_t layer, const LayerBackward& pass);
 
+  // Unless the call has_mix(), a layer ends with its ReLU. backward() then starts from this matrix, which the
+  // caller has filled with the gradient of the convolution's output.
+  Matrix hidden_gradient() const { return hidden_gradient_[0]; }
+
  private:
   struct Task {
     Weights weights;
@@ -24,6 +28,8 @@ class LayersByFrames {
 
   Task lay_out_task(Arena arena) const;
   Task task_at(int64_t task) const;
+  Weights lay_out_kept(const Branch& branch, Arena& lasting) const;
+  float* kept_weights(const Branch& branch) const;
   void fold_ahead();
   template <class Prepare, class Body>
   int64_t run_pass(const Branch& branch, const Convolution& convolution, Sharing sharing,

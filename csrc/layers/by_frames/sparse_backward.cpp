@@ -72,6 +72,7 @@ void SparseBackward::prefetch_taps(Matrix matrix, Range rows, int64_t direction)
 void SparseBackward::sum_gradients(Range rows, const LayerBackward& pass, Matrix update) {
   const int64_t width = call_.width;
   const Residual residual(call_, branches_.layer());
+  note(Path::sparse_backward);
   fill_zero(bias_, 1, width);
   for_spans(call_.batch, rows, kSparseSide, [&](const Span& span) {
     static_assert(kSparseSide <= ConsecutiveRows::kMost);

@@ -3,16 +3,17 @@
 namespace fastdil::FASTDIL_ISA {
 
 Weights::Weights(const StageCall& call, const Threads& threads, const Folding& folding, int64_t most_terms,
-                 Arena& arena)
+                 Arena& lasting, Arena& arena)
     : call_(call), threads_(threads), layout_{call.width, call.kernel_size}, ahead_(folding.ahead) {
   const int64_t width = call.width, sides = convs_per_layer(call), rows = layout_.bias_row() + 1;
   const int64_t backward = call.is_backward;
   plain_ = arena.matrices(sides, rows, width);
   effective_ = folding.folded && !folding.is_ahead ? arena.matrices(sides, rows, width) : plain_;
-  filter_ = Packed(arena, most_terms, width, width);
-  mix_ = arena.matrices(sides, width, width);
-  transposed_mix_ = arena.matrices(backward * sides, width, width);
-  mix_bias_ = arena.floats(width);
+  filter_ = Packed(lasting, most_terms, width, width);
+  mix_ = (folding.folded ? arena : lasting).matrices(has_mix(call) * sides, width, width);
+  transposed_mix_ = arena.matrices(backward * has_mix(call) * sides, width, width);
+  bias_ = lasting.floats(width);
+  mix_bias_ = lasting.floats(width);
   scratch_ = arena.matrices(backward * min(threads.count, ceil_div(width, kWeightChunk)), rows, kWeightChunk);
 }
 
@@ -37,6 +38,7 @@ void Weights::load(const Branch& branch, bool with_filter) {
     if (reads) load_filter(branch, channels, folds);
     if (with_filter) transform_chunk(branch, branch.convolution, channels, task);
   });
+  copy(Matrix{bias_, 0}, effective(branch).from(layout_.bias_row()), 1, width);
 }
 
 void Weights::transform(const Branch& branch, const Convolution& convolution) {
@@ -47,6 +49,7 @@ void Weights::transform(const Branch& branch, const Convolution& convolution) {
 }
 
 void Weights::load_mix(const Branch& branch, Range channels) {
+  if (!has_mix(call_)) return;
   const int64_t width = call_.width;
   for (int64_t side = branch.sides.begin; side < branch.sides.end; ++side) {
     const View weight = parameters_of(call_).mix(branch.layer).weight.from(0, side * width);
@@ -75,6 +78,7 @@ void Weights::load_filter(const Branch& branch, Range channels, bool folds) {
 void Weights::fold_side(const Branch& branch, int64_t side, Range channels) {
   const int64_t width = call_.width;
   const bool adds = side != branch.side;
+  note(adds ? Path::shared_anchor : Path::folded);
   const Range rows = layout_.rows_of(channels);
   const Matrix to = effective(branch).from(rows.begin), from = plain_[side].from(rows.begin);
   const auto fold = [&](Matrix target, Matrix source, int64_t count) {
@@ -103,6 +107,7 @@ void Weights::transform_chunk(const Branch& branch, const Convolution& convoluti
 }
 
 void Weights::prefetch(Prefetcher& prefetcher, int64_t layer) const {
+  if (call_.kept) return;  // the processor follows packed panels by itself
   if (ahead_.data) prefetcher.add(ahead_[2 * layer].data, 2 * ahead_.spacing * sizeof(float));
   if (ahead_.data && !call_.is_backward) return;
   const Parameters parameters = parameters_of(call_);

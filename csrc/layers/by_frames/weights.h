@@ -1,6 +1,6 @@
 // A branch's weights in the layouts that the products want.
 //
-// They are prepared on every call, because nothing tells us when a user has edited a weight in place.
+// Unless the call keeps them, they are prepared every time: nothing tells us of a weight edited in place.
 #pragma once
 
 #include "layers/by_frames/branch.h"
@@ -26,9 +26,9 @@ struct Folding {
 
 class Weights {
  public:
-  // The work of preparing them is shared among `threads`.
+  // The work of preparing them is shared among `threads`. All that a forward pass reads comes from `lasting`.
   Weights(const StageCall& call, const Threads& threads, const Folding& folding, int64_t most_terms,
-          Arena& arena);
+          Arena& lasting, Arena& arena);
 
   // Fills the branch's place in Folding::ahead.
   void fold_ahead(const Branch& branch);
@@ -46,7 +46,7 @@ class Weights {
   Matrix plain(int64_t side) const { return plain_[side]; }
   // Of the convolution as it is run, so folded if the branch is. Only the live taps are set.
   Taps taps(const Branch& branch) const { return layout_.taps(effective(branch)); }
-  const float* bias(const Branch& branch) const { return effective(branch)[layout_.bias_row()]; }
+  const float* bias() const { return bias_; }
   Matrix mix(int64_t side) const { return mix_[side]; }                        // (hidden, output)
   Matrix transposed_mix(int64_t side) const { return transposed_mix_[side]; }  // (output, hidden)
   const float* mix_bias() const { return mix_bias_; }
@@ -67,7 +67,7 @@ class Weights {
   Matrices plain_, effective_;  // [side], [branch]
   Packed filter_;
   Matrices mix_, transposed_mix_;  // [side]
-  float* mix_bias_;
+  float *bias_, *mix_bias_;
   Matrices scratch_;  // [task]
 };
 

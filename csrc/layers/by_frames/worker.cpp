@@ -53,13 +53,14 @@ void Worker::for_blocks(Tiles tiles, int64_t next_layer, const Prefetch& prefetc
 }
 
 void Worker::scatter(Matrix to, Matrix from, const Block& block) const {
-  const int64_t width = call_.width;
-  for (int64_t output = 0; output < block.frames; ++output) {
-    float* target = to[block.row[output]];
-    for (int64_t column = 0; column < width; column += kLanes) {
-      store(target + column, load(from[output] + column));
-    }
-  }
+  for (int64_t output = 0; output < block.frames; ++output)
+    copy_row(to[block.row[output]], from[output], call_.width);
+}
+
+Matrix Worker::gather(Matrix to, Matrix from, const Block& block) const {
+  for (int64_t output = 0; output < block.frames; ++output)
+    copy_row(to[output], from[block.row[output]], call_.width);
+  return to;
 }
 
 // The terms of a convolution that skips its padding are rows of `x` as they are.
@@ -91,7 +92,7 @@ void Worker::multiply_terms(const Block& block) {
 // The rows of `to`, which has one for each of the block's outputs or, if `scattered`, of the batch's frames.
 void Worker::compute_hidden(const Block& block, Matrix to, bool scattered) {
   multiply_terms(block);
-  const float* bias = weights_.bias(branch_);
+  const float* bias = weights_.bias();
   const Vec floor = hidden_floor(call_);
   transform_outputs(points_, call_.width, convolution_, block, [=, &block](int64_t output) {
     return hidden_writer(to[scattered ? block.row[output] : output], bias, floor);
@@ -112,7 +113,9 @@ void Worker::compute_output(const Block& block, Matrix x, Matrix out) {
 }
 
 double Worker::density_against_mix(double density) const {
-  return branch_.folded ? 1 : density_against(density, weights_.mix(branch_.index), call_.width, call_.width);
+  return branch_.folded || !has_mix(call_)
+             ? 1
+             : density_against(density, weights_.mix(branch_.index), call_.width, call_.width);
 }
 
 void Worker::forward(Tiles tiles, Matrix x, Matrix out) {
@@ -123,7 +126,7 @@ void Worker::forward(Tiles tiles, Matrix x, Matrix out) {
   };
   for_blocks(tiles, branch_.layer + branch_.is_last, prefetch, [&](const Block& block, bool) {
     read_inputs(block, x);
-    if (branch_.folded && !branch_.is_last) return compute_hidden(block, out, true);
+    if (!has_mix(call_) || (branch_.folded && !branch_.is_last)) return compute_hidden(block, out, true);
     compute_hidden(block, hidden_, false);
     compute_output(block, x, out);
   });
@@ -145,11 +148,37 @@ void Worker::compute_hidden_gradient(const Block& block) {
   }
 }
 
+// Returns the gradient of the convolution's output, with a row for each of the block's.
+Matrix Worker::backward_through_mix(const Block& block, const BackwardRows& rows, const Sums& sums,
+                                    bool first) {
+  const int64_t width = call_.width;
+  const Wanted wanted(call_, branch_);
+  if (rows.out) compute_output(block, rows.x, rows.out);
+
+  branch_.residual.backward(update_, rows.gradient, {block.row, block.frames});
+  if (wanted.mix_bias) add_rows(sums.mix_bias[0], update_, block.frames, width);
+  if (wanted.mix && !branch_.folded) {
+    const Shape shape{width, width, block.frames};
+    if (call_.form == Form::official) {
+      multiply_thinned(sums.mix, transposed(update_), update_density(call_, branch_.layer), hidden_, shape,
+                       !first, prefetcher_);
+    } else {
+      multiply_thinned(sums.mix, transposed(hidden_), hidden_density(call_), update_, shape, !first,
+                       prefetcher_);
+    }
+  }
+
+  if (!branch_.folded) compute_hidden_gradient(block);
+  const Matrix hidden_gradient = branch_.folded ? update_ : hidden_;
+  if (rows.hidden_gradient) scatter(rows.hidden_gradient, hidden_gradient, block);
+  return hidden_gradient;
+}
+
 void Worker::backward(Tiles tiles, const BackwardRows& rows, const Sums& sums) {
   const int64_t width = call_.width;
   const Wanted wanted(call_, branch_);
   const bool folded = branch_.folded;
-  const bool needs_hidden = !folded && (call_.form != Form::official || wanted.mix);
+  const bool needs_hidden = has_mix(call_) && !folded && (call_.form != Form::official || wanted.mix);
   const bool needs_inputs = needs_hidden || wanted.filter;
   if (rows.out) mixed_density_ = density_against_mix(hidden_density(call_));
   unmixed_density_ = density_against_mix(update_density(call_, branch_.layer));
@@ -157,9 +186,11 @@ void Worker::backward(Tiles tiles, const BackwardRows& rows, const Sums& sums) {
   fill_zero(sums.mix_bias, 1, width);
 
   const auto prefetch = [&](const Block& block, const Block& next) {
-    prefetch_outputs(prefetcher_, rows.gradient, convolution_, needs_hidden ? block : next);
+    if (has_mix(call_))
+      prefetch_outputs(prefetcher_, rows.gradient, convolution_, needs_hidden ? block : next);
     if (rows.hidden_gradient) {
-      prefetch_outputs(prefetcher_, rows.hidden_gradient, convolution_, folded ? next : block);
+      prefetch_outputs(prefetcher_, rows.hidden_gradient, convolution_,
+                       folded || !has_mix(call_) ? next : block);
     }
     if (rows.out) prefetch_outputs(prefetcher_, rows.out, convolution_, block);
     if (needs_inputs) prefetch_inputs(prefetcher_, rows.x, convolution_, next);
@@ -167,24 +198,8 @@ void Worker::backward(Tiles tiles, const BackwardRows& rows, const Sums& sums) {
   for_blocks(tiles, -1, prefetch, [&](const Block& block, bool first) {
     if (needs_inputs) read_inputs(block, rows.x);
     if (needs_hidden) compute_hidden(block, hidden_, false);
-    if (rows.out) compute_output(block, rows.x, rows.out);
-
-    branch_.residual.backward(update_, rows.gradient, {block.row, block.frames});
-    if (wanted.mix_bias) add_rows(sums.mix_bias[0], update_, block.frames, width);
-    if (wanted.mix && !folded) {
-      const Shape shape{width, width, block.frames};
-      if (call_.form == Form::official) {
-        multiply_thinned(sums.mix, transposed(update_), update_density(call_, branch_.layer), hidden_, shape,
-                         !first, prefetcher_);
-      } else {
-        multiply_thinned(sums.mix, transposed(hidden_), hidden_density(call_), update_, shape, !first,
-                         prefetcher_);
-      }
-    }
-
-    if (!folded) compute_hidden_gradient(block);
-    const Matrix hidden_gradient = folded ? update_ : hidden_;
-    if (rows.hidden_gradient) scatter(rows.hidden_gradient, hidden_gradient, block);
+    const Matrix hidden_gradient = has_mix(call_) ? backward_through_mix(block, rows, sums, first)
+                                                  : gather(hidden_, rows.hidden_gradient, block);
     if (wanted.bias) add_rows(sums.bias[0], hidden_gradient, block.frames, width);
     if (!wanted.filter) return;
     transform_output_gradients(points_, hidden_gradient, nullptr, zeros_, convolution_, block);

@@ -10,7 +10,7 @@ namespace fastdil::FASTDIL_ISA {
 struct BackwardRows {
   Matrix x;
   Matrix gradient;         // of the layer's output
-  Matrix hidden_gradient;  // if present, gets the gradient of the convolution's output
+  Matrix hidden_gradient;  // if present, gets the gradient of the convolution's output; with no mix, has it
   Matrix out;              // if present, gets the layer's output again; residual form only
 };
 
@@ -48,6 +48,8 @@ class Worker {
   void compute_output(const Block& block, Matrix x, Matrix out);
 
   void compute_hidden_gradient(const Block& block);
+  Matrix backward_through_mix(const Block& block, const BackwardRows& rows, const Sums& sums, bool first);
+  Matrix gather(Matrix to, Matrix from, const Block& block) const;
   void scatter(Matrix to, Matrix from, const Block& block) const;
 
   const StageCall& call_;

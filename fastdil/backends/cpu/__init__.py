@@ -3,6 +3,7 @@
 from fastdil.backends.cpu.extension import instruction_set, instruction_sets, refusal, use_instruction_set
 from fastdil.backends.cpu.loss import loss_backward, loss_forward
 from fastdil.backends.cpu.stage import ChunkedStage, allocate_saved, stage_backward, stage_forward
+from fastdil.backends.cpu.window import window_backward, window_forward
 
 __all__ = [
     "ChunkedStage",
@@ -15,4 +16,6 @@ __all__ = [
     "stage_backward",
     "stage_forward",
     "use_instruction_set",
+    "window_backward",
+    "window_forward",
 ]

@@ -61,9 +61,21 @@ def refusal(device: torch.device) -> str | None:
     return None if _extension else "the C++ extension is not built"
 
 
-def run(kernel: str, fields: Any) -> None:
+def run(kernel: str, fields: Any) -> bool:
+    """False if a stage has to be run again with `is_direct`."""
     fields.threads = structs.Threads(_parallel_for(), torch.get_num_threads())
-    getattr(_extension, kernel)(bytes(fields), instruction_sets().index(instruction_set()), _allocate)
+    return getattr(_extension, kernel)(bytes(fields), instruction_sets().index(instruction_set()), _allocate)
+
+
+def new_kept() -> tuple[int, object]:
+    """The address of an empty `Kept`, and the object that frees it."""
+    return _extension.new_kept()
+
+
+def take_paths() -> set[str]:
+    """The special ways of computing that have run, on any thread, since this was last called."""
+    bits = _extension.take_paths()
+    return {name for bit, name in enumerate(structs.PATHS) if bits >> bit & 1}
 
 
 def _allocate(size: int) -> Tensor:

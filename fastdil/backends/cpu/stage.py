@@ -12,17 +12,25 @@ from torch import Tensor
 from fastdil.backends.cpu import extension, structs
 from fastdil.backends.cpu.structs import address, batch_of, strided
 from fastdil.operators import allocate_outputs, named_outputs
-from fastdil.spec import Kept, Stage, StageCall, StageGradients, StageOutputs, parameter_table
+from fastdil.spec import (
+    AnyStage,
+    AttentionStage,
+    Kept,
+    Stage,
+    StageCall,
+    StageGradients,
+    StageOutputs,
+    parameter_table,
+)
 
 _ROW_ALIGNMENT, _GATES_PER_WORD = 16, 64
-_LONGEST_DILATION = 2**40  # beyond any sequence
 
 
 def _padded(width: int) -> int:
     return -(-width // _ROW_ALIGNMENT) * _ROW_ALIGNMENT
 
 
-def _saved_activations(stage: Stage, inputs: int, width: int) -> tuple[int, int]:
+def _saved_activations(stage: AnyStage, inputs: int, width: int) -> tuple[int, int]:
     """The first that is saved, and how many. csrc/stage.cpp has an example.
 
     The first and the last are left out where the backward pass can get them for one small product.
@@ -34,37 +42,62 @@ def _saved_activations(stage: Stage, inputs: int, width: int) -> tuple[int, int]
     return first, (depth + 1 if stage.project_out else depth) - first
 
 
-def allocate_saved(call: StageCall) -> list[Tensor]:
-    stage, x, (batch, inputs, frames), width = call.stage, call.x, call.x.shape, call.width
+def _saved_floats(call: StageCall) -> dict[str, int]:
+    """The sizes of those fields of `Saved` that lie end to end in one buffer."""
+    stage, (batch, inputs, frames), width = call.stage, call.x.shape, call.width
     _, count = _saved_activations(stage, inputs, width)
-    saved = [x.new_empty((count, batch * frames, _padded(width)), dtype=torch.float32)]
-    if stage.form == "official":
-        words = -(-width // _GATES_PER_WORD)
-        saved.append(x.new_empty((stage.depth, batch * frames, words), dtype=torch.int64))
+    sizes = {"was_direct": _ROW_ALIGNMENT, "activations": count * batch * frames * _padded(width)}
+    if isinstance(stage, AttentionStage):
+        sequences = len(stage.dropout) * batch
+        sizes["attended"] = sequences * frames * _padded(stage.value_width)
+        sizes["statistics"] = sequences * 2 * _padded(width)
+        sizes["normalisers"] = sequences * frames * 2
+    return sizes
+
+
+def allocate_saved(call: StageCall) -> list[Tensor]:
+    stage, x = call.stage, call.x
+    saved = [x.new_empty(sum(_saved_floats(call).values()), dtype=torch.float32)]
+    if isinstance(stage, Stage) and stage.form == "official":
+        words = -(-call.width // _GATES_PER_WORD)
+        saved.append(x.new_empty((stage.depth, x.shape[0] * x.shape[2], words), dtype=torch.int64))
     return saved
 
 
-@lru_cache(256)
-def _constant_fields(stage: Stage, inputs: int, width: int, classes: int) -> Any:
+def _saved_fields(call: StageCall, saved: Sequence[Tensor]) -> Any:
+    fields, start = structs.Saved(gates=saved[1].data_ptr() if len(saved) > 1 else 0), saved[0].data_ptr()
+    fields.first, fields.count = _saved_activations(call.stage, call.x.shape[1], call.width)
+    for name, floats in _saved_floats(call).items():
+        setattr(fields, name, start)
+        start += 4 * floats
+    return fields
+
+
+@lru_cache(256, typed=True)
+def _constant_fields(stage: AnyStage, inputs: int, width: int, classes: int) -> Any:
     rows: defaultdict[str, bytes] = defaultdict(bytes)
     for conv in parameter_table(stage, inputs, width, classes).convs:
         rows[conv.role] += bytes(structs.from_fields(structs.TableRow, conv))
+    if isinstance(stage, AttentionStage):
+        attention = structs.from_fields(structs.AttentionFields, stage, form=structs.WINDOW_FORMS[stage.form])
+        own = {"form": structs.FORMS["residual"], "kernel_size": 3, "anchor": 1, "attention": attention}
+    else:
+        own = {"form": structs.FORMS[stage.form], "anchor": stage.anchor}
     return structs.from_fields(
         structs.StageCall,
         stage,
-        form=structs.FORMS[stage.form],
-        depth=stage.depth,
-        anchor=stage.anchor,
+        **own,
+        depth=len(stage.dropout),
         inputs=inputs,
         width=width,
         classes=classes,
-        dilations=array("q", [min(dilation, _LONGEST_DILATION) for dilation in stage.dilations]).tobytes(),
+        dilations=array("q", [min(one, structs.LONGEST_WINDOW) for one in stage.dilations]).tobytes(),
         dropout=array("d", stage.dropout).tobytes(),
         table=structs.ParameterTable(**rows),
     )
 
 
-def _model_fields(stage: Stage, parameters: Sequence[Tensor]) -> Any:
+def _model_fields(stage: AnyStage, parameters: Sequence[Tensor]) -> Any:
     """All of a call that does not depend on its input."""
     if type(stage.dilations) is not tuple or type(stage.dropout) is not tuple:
         stage = stage._replace(dilations=tuple(stage.dilations), dropout=tuple(stage.dropout))
@@ -75,32 +108,47 @@ def _model_fields(stage: Stage, parameters: Sequence[Tensor]) -> Any:
     return fields
 
 
+def _kept_fields(call: StageCall, kept: Kept) -> Any:
+    """Each instruction set packs weights in its own way."""
+    name = extension.instruction_set()
+    if name not in kept:
+        fields = _model_fields(call.stage, call.parameters)
+        fields.kept, owner = extension.new_kept()
+        kept.setdefault(name, (fields, owner))
+    return structs.copy_of(kept[name][0])
+
+
 def _run(fields: Any, call: StageCall, ends: StageOutputs, saved: Sequence[Tensor] = ()) -> None:
     fields.batch, fields.x = batch_of(call.x, call.lengths, call.mask), strided(call.x)
     fields.logits, fields.features = strided(ends.logits), strided(ends.features)
+    if call.context is not None:
+        fields.attention.context = strided(call.context)
     if call.seed is not None:
         fields.seed = call.seed.item()
     if saved:
-        first, count = _saved_activations(call.stage, fields.inputs, fields.width)
-        gates = address(saved[1] if len(saved) > 1 else None)
-        fields.saved = structs.Saved(activations=address(saved[0]), first=first, count=count, gates=gates)
-    extension.run("stage", fields)
+        fields.saved = _saved_fields(call, saved)
+    if not extension.run("stage", fields):
+        fields.is_direct = True
+        extension.run("stage", fields)
 
 
 def stage_forward(
     call: StageCall, outputs: StageOutputs, saved: Sequence[Tensor], kept: Kept | None = None
 ) -> None:
     extension.prefer_huge_pages(*outputs, *saved)
-    _run(_model_fields(call.stage, call.parameters), call, outputs, saved)
+    fields = _model_fields(call.stage, call.parameters) if kept is None else _kept_fields(call, kept)
+    _run(fields, call, outputs, saved)
 
 
 def stage_backward(
     call: StageCall, saved: Sequence[Tensor], incoming: StageOutputs, grads: StageGradients
 ) -> None:
-    extension.prefer_huge_pages(grads.x, grads.parameters)
+    extension.prefer_huge_pages(grads.x, grads.context, grads.parameters)
     fields = _model_fields(call.stage, call.parameters)
     fields.is_backward, fields.x_gradient = True, strided(grads.x)
     fields.flat_gradient, fields.wanted = address(grads.parameters), bytes(grads.wanted)
+    if grads.context is not None:
+        fields.attention.context_gradient = strided(grads.context)
     _run(fields, call, incoming, saved)
 
 

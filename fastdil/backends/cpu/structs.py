@@ -7,6 +7,11 @@ import torch
 
 DTYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
 FORMS = {"residual": 0, "official": 1, "paper": 2}
+WINDOW_FORMS = {"official": 0, "paper": 1, "block": 2, "whole": 3}
+PATHS = (
+"direct", "f2_3", "f4_3", "f6_3", "f4_5",
+"by_channels", "wide", "folded", "shared_anchor", "sparse", "sparse_backward", "unpacked", "in_place", "kept",
+)  # fmt: skip
 
 
 def _struct(*groups: tuple[Any, str]) -> Any:
@@ -20,12 +25,22 @@ Tensor = _struct(
 )
 Batch = _struct((c_int64, "size frames"), (c_void_p, "lengths mask"), (c_int64, "rows longest"))
 Threads = _struct((c_void_p, "parallel_for"), (c_int64, "count"))
-Saved = _struct((c_void_p, "activations"), (c_int64, "first count"), (c_void_p, "gates"))
+Saved = _struct(
+    (c_void_p, "was_direct activations"),
+    (c_int64, "first count"),
+    (c_void_p, "gates attended statistics normalisers"),
+)
 Past = _struct((c_void_p, "rows"), (c_int64, "frames"))
 TableRow = _struct((c_int64, "outputs inputs taps weight bias offset"))
-ParameterTable = _struct((c_char_p, "input dilated mix output"))
+ParameterTable = _struct((c_char_p, "input dilated mix output query key value merge"))
+AttentionFields = _struct(
+    (c_int, "form"),
+    (c_int64, "key_width value_width"),
+    (c_double, "alpha"),
+    (Tensor, "context context_gradient"),
+)
 StageCall = _struct(
-    (c_bool, "is_backward"),
+    (c_bool, "is_backward is_direct"),
     (c_int, "form"),
     (c_int64, "depth kernel_size anchor"),
     (c_bool, "causal replicate softmax project_in project_out"),
@@ -39,9 +54,20 @@ StageCall = _struct(
     (Tensor, "x logits features"),
     (Saved, "saved"),
     (Past, "past"),
-    (c_void_p, "flat_gradient"),
+    (c_void_p, "kept flat_gradient"),
     (c_char_p, "wanted"),
     (Tensor, "x_gradient"),
+    (AttentionFields, "attention"),
+    (Threads, "threads"),
+)
+WindowCall = _struct(
+    (c_bool, "is_backward"),
+    (c_int, "form"),
+    (c_int64, "size key_width value_width"),
+    (Batch, "batch"),
+    (Tensor, "query key value result"),
+    (c_void_p, "normalisers"),
+    (Tensor, "incoming query_gradient key_gradient value_gradient"),
     (Threads, "threads"),
 )
 LossCall = _struct(
@@ -56,6 +82,7 @@ LossCall = _struct(
     (Threads, "threads"),
 )
 _ABSENT = Tensor()
+LONGEST_WINDOW = 2**60  # and dilation: beyond any sequence, yet far from overflow
 
 
 def from_fields(struct: Any, source: Any, **more: Any) -> Any:
