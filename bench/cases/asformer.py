@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from bench.case import CHANGING, EAGER, HOUR, LENGTHS, MODES, TYPICAL, Case, Settings
+from bench.case import CHANGING, EAGER, HOUR, LENGTHS, MODES, SHORT, TYPICAL, Case, Settings
 from bench.workload import ASFORMER
 
 VARIANTS: dict[str, tuple[int, dict[str, Any]]] = {
@@ -23,14 +23,16 @@ def variants(mode: str, **fields: Any) -> Iterator[Case]:
 
 def cases(suite: str, settings: Settings) -> Iterator[Case]:
     for mode in reversed(MODES):
-        if suite == "default":
+        if suite == "quick":
+            yield ASFORMER.case("asformer", mode, SHORT, peers=EAGER, headline=True)
+        elif suite == "default":
             yield ASFORMER.case("asformer", mode, TYPICAL, headline=True)
         elif suite == "gpu":  # compiling this peer would take minutes
             for frames in (TYPICAL, CHANGING):
                 yield ASFORMER.case("asformer", mode, frames, train_step=True, peers=EAGER, headline=True)
             if mode == "training":
                 yield from variants(mode, train_step=True, peers=EAGER)
-        elif suite == "grid":
+        else:
             for lengths in LENGTHS:
                 yield ASFORMER.case("asformer", mode, lengths, float64=lengths != HOUR, headline=True)
             yield from variants(mode)

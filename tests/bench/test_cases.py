@@ -14,7 +14,7 @@ from bench.cases.variants import UNTUNED, VARIANTS
 from bench.contestants import contestants
 from bench.conversions import swapped
 from bench.measure import measure
-from tests.bench.support import SETTINGS, SMALL, SMALL_ASRF
+from tests.bench.support import SETTINGS, SMALL, SMALL_ASFORMER, SMALL_ASRF
 
 SMALL_MS_TCN = replace(SMALL, model="MultiStageModel", depths=(3, 2))
 RESHAPED = {name: changes for name, (_, changes) in (VARIANTS | UNTUNED).items() if "width" not in changes}
@@ -102,7 +102,7 @@ def test_on_a_gpu_peers_get_graphs_at_a_changing_length_too_and_only_ms_tcn2_is_
     assert sum("compile" in field for field in fields.values()) == 4
 
 
-@pytest.mark.parametrize("workload", [SMALL, SMALL_ASRF], ids=lambda workload: workload.model)
+@pytest.mark.parametrize("workload", [SMALL, SMALL_ASFORMER, SMALL_ASRF], ids=lambda workload: workload.model)
 @pytest.mark.parametrize("padding", [{}, {"batch": 3, "padding": "lengths"}], ids=["alone", "ragged"])
 @pytest.mark.parametrize(("mode", "prepared"), [("training", "TrainStep"), ("inference", "freeze")])
 def test_each_backbone_agrees_with_its_peer_called_in_both_ways(workload, padding, mode, prepared):
