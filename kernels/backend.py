@@ -28,7 +28,7 @@ def refusal(device: torch.device) -> str | None:
         return f"it needs tensors on an NVIDIA GPU, not on {device}"
     if torch.cuda.get_device_capability(device) < (8, 0):
         return "it needs a GPU of compute capability 8.0 (Ampere) or later"
-    return None
+    return _module("launch").missing_tool()
 
 
 def allocate_saved(call: StageCall) -> list[Tensor]:
@@ -38,7 +38,7 @@ def allocate_saved(call: StageCall) -> list[Tensor]:
 def stage_forward(
     call: StageCall, outputs: StageOutputs, saved: Sequence[Tensor], kept: Kept | None = None
 ) -> None:
-    _module("stage").forward(call, outputs, saved)
+    _module("stage").forward(call, outputs, saved, kept)
 
 
 def stage_backward(

@@ -45,12 +45,13 @@ def dropout(
 ) -> tl.tensor:
     """A function of seed, layer and position alone, so backward draws the same mask again.
 
+    The position does not count padding, so a sequence gets the same mask at any T.
     Philox gives each row a random arithmetic sequence, which a cheap bijection then scrambles.
     """
     if seed[0] is not None:
-        counter = rows.index.to(tl.uint32)
+        counter, sequence = rows.frame.to(tl.uint32), rows.sequence.to(tl.uint32)
         zero = counter * 0
-        start, stride, _, _ = tl.philox(tl.load(seed[0]), counter, zero + layer.to(tl.uint32), zero, zero)
+        start, stride, _, _ = tl.philox(tl.load(seed[0]), counter, zero + layer.to(tl.uint32), sequence, zero)
         bits = start[:, None] + (stride | 1)[:, None] * columns.to(tl.uint32)[None, :]
         bits = (bits ^ (bits >> 16)) * 0x7FEB352D
         bits = (bits ^ (bits >> 15)) * 0x846CA68B

@@ -24,7 +24,7 @@ class Rows(NamedTuple):
 
 
 class View(NamedTuple):
-    """A caller's tensor of shape (...,B,C,T)."""
+    """A caller's tensor of shape (B,C,T)."""
 
     ptr: Any  # None for a tensor that is absent
     batch_stride: Any
@@ -102,3 +102,39 @@ def store_view(view: View, batch: Batch, rows: Rows, columns: tl.tensor, values:
     """Padded frames get zero."""
     inside = (rows.index < batch.rows)[:, None] & (columns < view.channels.size)[None, :]
     tl.store(_view_pointers(view, rows, columns), tl.where(rows.valid[:, None], values, 0.0), inside)
+
+
+# A sum over every `step`th tile passes over padding by taking the tiles in runs, one for each sequence.
+# A test inside the loop over tiles would keep Triton from loading the next tile early.
+#
+#     for _ in range(count_runs(batch, step, ROWS)):
+#         stop, following = run_from(batch, first, step, ROWS)
+#         for tile in range(first, stop, step): ...
+#         first = following
+
+_SHORT = tl.constexpr(4)  # tiles. A batch of sequences no longer than this is one run
+
+
+@triton.jit
+def count_runs(batch: Batch, step: tl.tensor, ROWS: tl.constexpr) -> tl.tensor:
+    """At most; any surplus runs are empty."""
+    count = 1
+    if batch.lengths is not None:
+        most = tl.minimum(batch.rows // batch.frames, tl.cdiv(tl.cdiv(batch.rows, ROWS), step))
+        count = tl.where(batch.frames > _SHORT * ROWS, most, 1)
+    return count
+
+
+@triton.jit
+def run_from(batch: Batch, first: tl.tensor, step: tl.tensor, ROWS: tl.constexpr) -> tl.tuple:
+    """The end of the run that starts at tile `first`, and the first tile of the next run."""
+    stop, following = tl.cdiv(batch.rows, ROWS), first
+    if batch.lengths is not None:
+        last = batch.rows // batch.frames - 1
+        sequence = tl.minimum((first * ROWS + (ROWS - 1)) // batch.frames, last)  # of the tile's last row
+        sequence = tl.where(batch.frames > _SHORT * ROWS, sequence, last)
+        length = tl.minimum(tl.maximum(tl.load(batch.lengths + sequence), 1), batch.frames).to(tl.int32)
+        stop = tl.cdiv(sequence * batch.frames + length, ROWS)
+        resume = tl.maximum(stop, (sequence + 1) * batch.frames // ROWS)
+        following += tl.cdiv(tl.maximum(resume - first, 0), step) * step
+    return stop, following

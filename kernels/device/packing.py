@@ -1,6 +1,6 @@
 """Copies the parameters into the padded matrices that the kernels read.
 
-Packing runs on every call, since an edit through `.data` leaves no trace that a cache could check.
+Only a frozen model keeps them between calls, since an edit through `.data` leaves no trace.
 """
 
 from typing import Any, NamedTuple
@@ -80,7 +80,7 @@ def pack_projections(
 
 
 @triton.jit
-def _pack_layer(
+def pack_layer(
     packed: Packed,
     biases_ptr: tl.tensor,
     parameters: tl.tuple,
@@ -140,4 +140,4 @@ def pack_kernel(
     job, packed = pack_projections(weights_ptr, transposes_start, parameters, INPUT, OUTPUT, TILES.width)
     if job >= 0:
         FIRST: tl.constexpr = 0 if INPUT is None else INPUT.place.following
-        _pack_layer(packed, biases_ptr, parameters, FIRST, job, FORM, TILES)
+        pack_layer(packed, biases_ptr, parameters, FIRST, job, FORM, TILES)

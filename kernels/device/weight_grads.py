@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
+from fastdil.kernels.device import frames
 from fastdil.kernels.device.arithmetic import block_range, load_probabilities, pick, product, softmax_of
 from fastdil.kernels.device.frames import Batch, Rows, View, load_view, masked, shifted, tile_rows
 from fastdil.kernels.device.layers import tap_place, tap_shift
@@ -48,8 +49,12 @@ def own_copy(partials_ptr: tl.tensor, region: Region) -> tl.tensor:
 @triton.jit
 def column_sums(ptr: tl.tensor, batch: Batch, columns: tl.tensor, TILES: tl.constexpr) -> tl.tensor:
     total = tl.zeros((TILES.rows, columns.shape[0]), tl.float32)
-    for tile in range(tl.program_id(2), tl.cdiv(batch.rows, TILES.rows), tl.num_programs(2)):
-        total += load_slot(ptr, tile_rows(batch, tile, TILES.rows), columns, TILES)
+    first, step = tl.program_id(2), tl.num_programs(2)
+    for _ in range(frames.count_runs(batch, step, TILES.rows)):
+        stop, following = frames.run_from(batch, first, step, TILES.rows)
+        for tile in range(first, stop, step):
+            total += load_slot(ptr, tile_rows(batch, tile, TILES.rows), columns, TILES)
+        first = following
     return tl.sum(total, 0)
 
 
@@ -67,11 +72,15 @@ def frame_sums(
 ) -> tl.tensor:
     """(outputs, inputs) of one tap's gradient over this split's frames. TILES is that of the slot of x."""
     total = tl.zeros((outputs.shape[0], inputs.shape[0]), tl.float32)
-    for tile in range(tl.program_id(2), tl.cdiv(batch.rows, TILES.rows), tl.num_programs(2)):
-        rows = tile_rows(batch, tile, TILES.rows)
-        grad = load_operand(grad_ptr, rows, outputs, GRAD_TILES)
-        x = load_operand(x_ptr, shifted(rows, shift, REPLICATE), inputs, TILES)
-        total = product(tl.trans(grad), x, total, TILES)
+    first, step = tl.program_id(2), tl.num_programs(2)
+    for _ in range(frames.count_runs(batch, step, TILES.rows)):
+        stop, following = frames.run_from(batch, first, step, TILES.rows)
+        for tile in range(first, stop, step):
+            rows = tile_rows(batch, tile, TILES.rows)
+            grad = load_operand(grad_ptr, rows, outputs, GRAD_TILES)
+            x = load_operand(x_ptr, shifted(rows, shift, REPLICATE), inputs, TILES)
+            total = product(tl.trans(grad), x, total, TILES)
+        first = following
     return total
 
 
@@ -162,11 +171,15 @@ def projection_weight_grad_kernel(
 
     if (tl.program_id(0) * PIECE < CHANNELS.size) & (tl.program_id(1) < WIDTH.blocks):
         total = tl.zeros((PIECE, WIDTH.block), tl.float32)
-        for tile in range(tl.program_id(2), tl.cdiv(batch.rows, TILES.rows), tl.num_programs(2)):
-            rows = tile_rows(batch, tile, TILES.rows)
-            inner = load_operand(source_ptr, rows, columns, TILES)
-            outer = operand(_outside_tile(outside, batch, rows, channels, SOFTMAX), inner.dtype, TILES)
-            total = product(tl.trans(outer), inner, total, TILES)
+        first, step = tl.program_id(2), tl.num_programs(2)
+        for _ in range(frames.count_runs(batch, step, TILES.rows)):
+            stop, following = frames.run_from(batch, first, step, TILES.rows)
+            for tile in range(first, stop, step):
+                rows = tile_rows(batch, tile, TILES.rows)
+                inner = load_operand(source_ptr, rows, columns, TILES)
+                outer = operand(_outside_tile(outside, batch, rows, channels, SOFTMAX), inner.dtype, TILES)
+                total = product(tl.trans(outer), inner, total, TILES)
+            first = following
         if INPUT:
             offsets = channels[:, None] + columns[None, :] * CHANNELS.size
         else:
@@ -178,13 +191,17 @@ def projection_weight_grad_kernel(
         tl.store(bias_ptr + columns, column_sums(source_ptr, batch, columns, TILES), columns < WIDTH.size)
     else:
         sums = tl.zeros((TILES.rows, PIECE), tl.float32)
-        for tile in range(tl.program_id(2), tl.cdiv(batch.rows, TILES.rows), tl.num_programs(2)):
-            sums += _outside_tile(outside, batch, tile_rows(batch, tile, TILES.rows), channels, False)
+        first, step = tl.program_id(2), tl.num_programs(2)
+        for _ in range(frames.count_runs(batch, step, TILES.rows)):
+            stop, following = frames.run_from(batch, first, step, TILES.rows)
+            for tile in range(first, stop, step):
+                sums += _outside_tile(outside, batch, tile_rows(batch, tile, TILES.rows), channels, False)
+            first = following
         tl.store(bias_ptr + channels, tl.sum(sums, 0), channels < CHANNELS.size)
 
 
 @triton.jit
-def _add_region(
+def add_region(
     flat_ptr: tl.tensor,
     partials_ptr: tl.tensor,
     region: Region,
@@ -225,8 +242,8 @@ def add_splits_kernel(
 ) -> None:
     """Grid: the blocks of each region in turn. The projections have most splits, so they start first."""
     block = tl.program_id(0)
-    _add_region(flat_ptr, partials_ptr, class_region, block, None, 0)
+    add_region(flat_ptr, partials_ptr, class_region, block, None, 0)
     block -= tl.cdiv(class_region.size, ADD_BLOCK).to(tl.int32)
-    _add_region(flat_ptr, partials_ptr, input_region, block, None, 0)
+    add_region(flat_ptr, partials_ptr, input_region, block, None, 0)
     block -= tl.cdiv(input_region.size, ADD_BLOCK).to(tl.int32)
-    _add_region(flat_ptr, partials_ptr, layer_region, block, FORM, WIDTH.size)
+    add_region(flat_ptr, partials_ptr, layer_region, block, FORM, WIDTH.size)

@@ -12,11 +12,12 @@ odd layer's input was not saved, so it is recomputed. For residual layers up to 
 """
 
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import NamedTuple
 
-from fastdil.kernels.device import layer_grads, unfolding, weight_grads
+from fastdil.kernels.device import layer_grads, merged, unfolding, weight_grads
 from fastdil.kernels.device.layers import LayerArgs
-from fastdil.kernels.device.weight_grads import Group
+from fastdil.kernels.device.weight_grads import Group, Region
 from fastdil.kernels.host import shapes
 from fastdil.kernels.host.arguments import ABSENT
 from fastdil.kernels.host.chip import Chip
@@ -57,6 +58,7 @@ class Backward(Schedule):
             self.region([table.input], _pieces(shape.inputs) * shape.width.blocks),
             self.region([table.output], _pieces(shape.classes) * shape.width.blocks),
         )
+        self.regions_for = lru_cache(1024)(self._regions_for)
         layers_wanted, input_wanted, classes_wanted = (region.splits > 0 for region in self.regions)
 
         if shape.classes and classes_wanted:
@@ -74,7 +76,11 @@ class Backward(Schedule):
             self.run_layers(to_the_input=x_wanted or input_wanted)
         if shape.inputs and input_wanted:
             self.projection_weight_grad(shape.inputs, is_input=True)
-        if x_wanted:
+        blocks = sum(ceil_div(region.size, weight_grads.ADD_BLOCK.value) for region in self.regions)
+        if shape.is_lone_layer and x_wanted and layers_wanted:
+            self.merged_jobs, grid = blocks, (AT.merged_programs, 1, 1)
+            self.program.add(merged.leave_and_add_kernel, Options(4), grid, FORM=form, TILES=self.tiles)
+        elif x_wanted:
             self.leave(
                 shape.inputs,
                 softmax,
@@ -87,9 +93,9 @@ class Backward(Schedule):
                 bias=NO_BIAS,
                 batch=AT.input_batch,
             )
-        if any(wanted):
-            grid = (sum(ceil_div(region.size, weight_grads.ADD_BLOCK.value) for region in self.regions), 1, 1)
-            self.program.add(weight_grads.add_splits_kernel, Options(4), grid, FORM=form, WIDTH=shape.width)
+        if any(wanted) and not self.merged_jobs:
+            kernel = weight_grads.add_splits_kernel
+            self.program.add(kernel, Options(4), (blocks, 1, 1), FORM=form, WIDTH=shape.width)
         if form.folded and layers_wanted:
             self.add_packing_kernel(
                 unfolding.unfold_kernel,
@@ -104,6 +110,15 @@ class Backward(Schedule):
     def group_size(self) -> int:
         """A larger group saves launches, but its scratch slots are live at the peak of a step's memory."""
         return 8 if self.shape.form.folded else 4
+
+    def _regions_for(self, row_tiles: int) -> tuple[list[Region], int]:
+        """The regions of the layers and the two projections, and the elements in all their copies."""
+        regions, used = [], 0
+        for start, size, most_splits, least_tiles in self.regions:
+            splits = min(most_splits, ceil_div(row_tiles, least_tiles))
+            regions.append(Region(start, size, Wide(used), splits))
+            used += size * splits
+        return regions, used
 
     def wants(self, convs: Sequence[Conv]) -> bool:
         return any(self.wanted[conv.weight] or self.wanted[conv.bias] for conv in convs)

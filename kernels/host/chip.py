@@ -31,3 +31,13 @@ def convolutions_use_tf32(device: torch.device) -> bool:
     """Without cuDNN, torch's convolutions are matrix products and follow their setting."""
     operation = "conv" if torch_private.is_cudnn_enabled() else "matmul"
     return device.type == "cuda" and torch_private.float32_precision("cuda", operation) == "tf32"
+
+
+def wait_unless_capturing(device: torch.device) -> bool:
+    """Returns whether all that was launched is done, so that any stream may read its results."""
+    if device.type == "cuda":
+        with torch.cuda.device(device):
+            if torch.cuda.is_current_stream_capturing():
+                return False
+            torch.cuda.current_stream().synchronize()
+    return True

@@ -9,11 +9,12 @@ The slot of each layer's input, for four layers. Slot i is saved for backward, a
 
 from typing import Any
 
-from fastdil.kernels.device import layers, packing
+from fastdil.kernels.device import layers, merged, packing
 from fastdil.kernels.device.layers import LayerArgs
 from fastdil.kernels.host.arguments import ABSENT
 from fastdil.kernels.host.chip import Chip
-from fastdil.kernels.host.schedule import AT, Schedule
+from fastdil.kernels.host.launch import Program
+from fastdil.kernels.host.schedule import AT, Inputs, Schedule
 from fastdil.kernels.host.shapes import StageShape, Tiles, projection
 
 
@@ -21,17 +22,20 @@ class Forward(Schedule):
     def __init__(self, shape: StageShape, tiles: Tiles, chip: Chip, save: bool) -> None:
         super().__init__(shape, tiles, chip)
         stage = shape.stage
-        self.pack(save)
-        self.enter(
-            shape.inputs,
-            projected=AT.x if shape.inputs else ABSENT,
-            direct=ABSENT if shape.inputs else AT.x,
-            slots_ptr=AT.activations,
-            start=0,
-            bias=AT.input_bias,
-            batch=AT.input_batch,
-            SOFTMAX=stage.softmax,
-        )
+        if shape.is_lone_layer:
+            self.pack_and_enter(save)
+        else:
+            self.pack(save)
+            self.enter(
+                shape.inputs,
+                projected=AT.x if shape.inputs else ABSENT,
+                direct=ABSENT if shape.inputs else AT.x,
+                slots_ptr=AT.activations,
+                start=0,
+                bias=AT.input_bias,
+                batch=AT.input_batch,
+                SOFTMAX=stage.softmax,
+            )
         slots = [i // 2 if save and i % 2 == 0 else ~(i % 2) for i in range(shape.depth)]
         slots.append(shape.saved_slots - 1 if save and stage.project_out else ~(shape.depth % 2))
         for i in range(shape.depth):
@@ -46,6 +50,8 @@ class Forward(Schedule):
             start=shape.classes_start,
             bias=AT.class_bias,
         )
+        self.after_packing = Program(Inputs)  # for weights that are kept
+        self.after_packing.launches = self.program.launches[0 if shape.is_lone_layer else 1 :]
 
     def run_layer(self, layer: LayerArgs, save: bool) -> None:
         if self.shape.form.saves_hidden:
@@ -68,3 +74,8 @@ class Forward(Schedule):
             TILES=self.tiles,
             **own,
         )
+
+    def pack_and_enter(self, save: bool) -> None:
+        self.merged_jobs, start = self.shape.form.matrices, self.shape.transposes_start if save else 0
+        kernel, grid = merged.pack_and_enter_kernel, (AT.merged_programs, 1, 1)
+        self.add_packing_kernel(kernel, grid, debug=True, transposes_start=start, TILES=self.tiles)

@@ -11,10 +11,12 @@ on every launch and recompiles as lengths change. Here a kernel depends on types
 - anything else (None, a bool, a frozen dataclass) is a compile-time constant.
 """
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, is_dataclass, replace
-from operator import itemgetter
-from typing import Any, NamedTuple, TypeVar
+import os
+import shutil
+from collections.abc import Sequence
+from dataclasses import is_dataclass, replace
+from threading import Lock
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -24,33 +26,15 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
 from fastdil import torch_private
-
-_Struct = TypeVar("_Struct", bound=type)
-
-
-class Wide(int):
-    """An integer that travels in 64 bits."""
-
-
-class Tensors(tuple[Tensor, ...]):
-    """One or more tensors of one dtype, which are quicker to pass than any other tuple."""
+from fastdil.kernels.host.linking import NUMBERS, Linked, Placeholder, link
+from fastdil.kernels.host.linking import Tensors as Tensors
+from fastdil.kernels.host.linking import Wide as Wide
 
 
 class Options(NamedTuple):
     num_warps: int = 4
     num_stages: int = 1
     debug: bool = False  # keeps `tl.device_assert`
-
-
-@dataclass(frozen=True)
-class Placeholder:
-    index: int
-
-
-def fixed_types(struct: _Struct) -> _Struct:
-    """Marks a NamedTuple that never holds a tensor and never varies its types, so needs no inspection."""
-    _BY_TYPE.add(struct)
-    return struct
 
 
 def placeholders(inputs: Any) -> Any:
@@ -68,29 +52,16 @@ _TYPE_NAMES = {
     Wide: "i64",
     float: "fp32",
 }
-_NUMBERS = frozenset((int, Wide, float))
-_BY_TYPE = {*_NUMBERS, type(None)}  # their types say all there is to say of them
 compiled_kernels: dict[tuple[Any, ...], Any] = {}
+_LINKING = Lock()  # Triton shows a kernel as loaded while another thread is still loading it
 INTERPRETED = bool(triton.knobs.runtime.interpret)  # fixed as the kernels are defined
 
 
-def _lowered(args: Sequence[Any], kinds: list[Any]) -> tuple[Any, ...]:
-    """Replaces tensors by addresses, and appends to `kinds` all that compilation depends on."""
-    values = list(args)
-    for index, arg in enumerate(args):
-        kind: Any = type(arg)
-        if kind in _BY_TYPE:
-            pass
-        elif kind is Tensor or (not issubclass(kind, tuple) and issubclass(kind, Tensor)):
-            kind, values[index] = arg.dtype, arg.data_ptr()
-        elif kind is Tensors:
-            kind, values[index] = (len(arg), arg[0].dtype), tuple(map(Tensor.data_ptr, arg))
-        elif issubclass(kind, tuple):
-            kind, values[index] = len(arg), _lowered(arg, kinds)
-        else:
-            kind = arg
-        kinds.append(kind)
-    return tuple(values)
+def _kind(arg: Any) -> Any:
+    """All that compilation depends on."""
+    if isinstance(arg, tuple):
+        return tuple(map(_kind, arg))
+    return arg.dtype if isinstance(arg, Tensor) else type(arg) if type(arg) in NUMBERS else arg
 
 
 def _with_constexpr_fields(constant: Any) -> Any:
@@ -116,9 +87,7 @@ class Launch(NamedTuple):
 
     def key(self) -> tuple[Any, ...]:
         """Launches with equal keys run the same compiled kernel."""
-        kinds = [self.kernel.fn, self.options]
-        _lowered(self.args, kinds)
-        return tuple(kinds)
+        return self.kernel.fn, self.options, _kind(self.args)
 
     def compile(self, target: GPUTarget | None = None) -> Any:
         """Compiles for `target`, by default the current device."""
@@ -128,7 +97,7 @@ class Launch(NamedTuple):
             if isinstance(arg, tuple):
                 names = [type_name(item, (*path, index)) for index, item in enumerate(arg)]
                 return getattr(arg, "_make", tuple)(names)
-            if isinstance(arg, Tensor) or type(arg) in _NUMBERS:
+            if isinstance(arg, Tensor) or type(arg) in NUMBERS:
                 return _TYPE_NAMES[arg.dtype if isinstance(arg, Tensor) else type(arg)]
             constants[path] = _with_constexpr_fields(arg)
             return "constexpr"
@@ -140,20 +109,13 @@ class Launch(NamedTuple):
         return triton.compile(source, target, {**self.options._asdict(), "sanitize_overflow": False})
 
 
-class _Linked(NamedTuple):
-    """Each launch picks its arguments out of one table: the inputs, the stream, then `constants`."""
-
-    constants: list[Any]
-    launches: list[tuple[Callable[..., None], Callable[..., tuple[Any, ...]]]]
-
-
 class Program:
     """Launches in order. `inputs` is a NamedTuple class with a field for each thing that a call supplies."""
 
     def __init__(self, inputs: Any) -> None:
         self.at = placeholders(inputs)
         self.launches: list[Launch] = []
-        self._linked: dict[tuple[Any, ...], _Linked] = {}
+        self._linked: dict[int, tuple[Linked, ...]] = {}  # by device, for each kind of inputs
 
     def add(self, kernel: Any, options: Options, grid: tuple[Any, Any, Any], **given: Any) -> None:
         """An argument that is not given is the input of its name, in lower case and less any `_ptr`.
@@ -173,34 +135,36 @@ class Program:
                 kernel, _, grid, args = launch.given(inputs)
                 kernel[grid](*args)
             return
-        kinds = [device.index]
-        values = _lowered(inputs, kinds)
-        key = tuple(kinds)
-        with torch_private.CudaDeviceGuard(device.index):
-            linked = self._linked.get(key)
-            if linked is None:
-                linked = self._linked[key] = self._link(device, inputs)
-            table = (*values, torch_private.raw_cuda_stream(device.index), *linked.constants)
-            for run, arguments in linked.launches:
-                run(*arguments(table))
+        index = device.index
+        with torch_private.CudaDeviceGuard(index):
+            stream = torch_private.raw_cuda_stream(index)
+            for linked in self._linked.get(index, ()):
+                if linked(inputs, stream):
+                    return
+            with _LINKING:
+                launches = [
+                    (_compiled(each.given(inputs), index), each.grid, each.args) for each in self.launches
+                ]
+                linked = link(launches, inputs)
+                self._linked[index] = (linked, *self._linked.get(index, ()))
+            if not linked(inputs, stream):
+                raise TypeError("a launch takes a constant that is not equal to itself")
 
-    def _link(self, device: torch.device, inputs: Sequence[Any]) -> _Linked:
-        linked, stream = _Linked([], []), Placeholder(len(inputs))
 
-        def position(item: Any) -> int:
-            if isinstance(item, Placeholder):
-                return item.index
-            linked.constants.append(item)
-            return len(inputs) + len(linked.constants)
+def _compiled(launch: Launch, device_index: int) -> Any:
+    key = (device_index, launch.key())
+    if key not in compiled_kernels:
+        compiled_kernels[key] = launch.compile()
+    return compiled_kernels[key]
 
-        for launch in self.launches:
-            example = launch.given(inputs)
-            key = (device.index, example.key())
-            if key not in compiled_kernels:
-                compiled_kernels.setdefault(key, example.compile())
-            compiled = compiled_kernels[key]
-            run = compiled.run  # loads the kernel, which sets `function`
-            hooks = (None, None, None)
-            items = (*launch.grid, stream, compiled.function, compiled.packed_metadata, *hooks, *launch.args)
-            linked.launches.append((run, itemgetter(*map(position, items))))
-        return linked
+
+def missing_tool() -> str | None:
+    """Triton builds its launchers at run time. Returns why it cannot, or None."""
+    compilers = [os.environ["CC"]] if "CC" in os.environ else ["gcc", "clang"]
+    if not triton.knobs.build.impl and not any(map(shutil.which, compilers)):
+        return f"Triton needs a C compiler, and found no {' or '.join(compilers)}: install one, or set CC"
+    try:
+        triton.runtime.driver.active.utils  # noqa: B018
+    except Exception as error:
+        return f"Triton cannot build its launcher, which needs Python's headers and libcuda.so.1: {error}"
+    return None

@@ -16,6 +16,7 @@ class Inputs(NamedTuple):
     """All that changes from call to call. Backward, `logits` and `features` are their gradients."""
 
     row_tiles: Any
+    merged_programs: Any  # the row tiles, and then `Schedule.merged_jobs`
     sequences: Any
     batch: Any
     input_batch: Any  # the mask reaches the input projection only through the softmax before it
@@ -45,7 +46,7 @@ class Inputs(NamedTuple):
     class_splits: Any = None
     # An attention stage: see attention_stage.py
     sequence_tiles: Any = None
-    work: Any = None
+    working: Any = None
     normalisers: Any = None
     statistics: Any = None
     tile_sums: Any = None
@@ -63,6 +64,7 @@ AT = placeholders(Inputs)
 class Schedule:
     def __init__(self, shape: StageShape, tiles: Tiles, chip: Chip) -> None:
         self.shape, self.tiles, self.chip, self.program = shape, tiles, chip, Program(Inputs)
+        self.merged_jobs = 0  # programs that share a lone layer's launch with its row tiles
 
     def layer_options(self) -> Options:
         """As many loads in flight as leave shared memory for the rest of the kernel."""
@@ -71,9 +73,11 @@ class Schedule:
         stages = min(3, self.chip.shared_memory // step_bytes - 1 - self.shape.form.replicate)
         return Options(8 if tiles.columns == (64 if self.chip.hopper else 128) else 4, max(stages, 1))
 
-    def add_packing_kernel(self, kernel: Any, grid: tuple[int, int, int], **given: Any) -> None:
+    def add_packing_kernel(
+        self, kernel: Any, grid: tuple[Any, int, int], debug: bool = False, **given: Any
+    ) -> None:
         """A narrow stage has few programs, each of which must be quick; a wide one has many."""
-        options = Options(8 if self.shape.width.blocks == 1 else 4)
+        options = Options(8 if self.shape.width.blocks == 1 else 4, debug=debug)
         self.program.add(kernel, options, grid, FORM=self.shape.form, **given)
 
     def layer(self, index: int, source: int, result: int, hidden: int, grads: int = 0) -> LayerArgs:

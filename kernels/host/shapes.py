@@ -181,6 +181,8 @@ class StageShape:
         self.transposes_start = self.layer_start(self.depth)
         # Every second layer's input, and the output projection's. Backward recomputes the rest.
         self.saved_slots = ceil_div(self.depth, 2) + stage.project_out
+        is_bare = isinstance(stage, Stage) and not (self.inputs or self.classes)
+        self.is_lone_layer = is_bare and self.depth == self.width.blocks == 1  # see device/merged.py
 
     def describe_layer(self, stage: Any) -> tuple[LayerForm, int]:
         """Its form, and its rows in the packed weights."""
@@ -193,14 +195,17 @@ class StageShape:
         return projections + index * self.layer_rows
 
 
-_stage_shape = lru_cache(256)(StageShape)
+@lru_cache(256)
+def _stage_shape(form: str, dilations: Any, dropout: Any, options: Any, *sizes: Any) -> StageShape:
+    size, *flags = options  # NumPy's scalars would not compile
+    stage = Stage._make((form, tuple(map(int, dilations)), dropout, int(size), *map(bool, flags)))
+    return StageShape(stage, *sizes)
 
 
 def shape_of(call: StageCall) -> StageShape:
-    form, dilations, dropout, size, *flags = call.stage  # NumPy's scalars would not compile
-    stage = Stage._make((form, tuple(map(int, dilations)), tuple(dropout), int(size), *map(bool, flags)))
-    width, inputs, _ = call.parameters[0].shape
-    return _stage_shape(stage, call.dtype, int(inputs), int(width), int(call.parameters[-1].shape[0]))
+    stage, (width, inputs, _), classes = call.stage, call.parameters[0].shape, call.parameters[-1].numel()
+    sizes = call.dtype, int(inputs), int(width), int(classes)
+    return _stage_shape(stage.form, tuple(stage.dilations), tuple(stage.dropout), stage[3:], *sizes)
 
 
 class Buffers(NamedTuple):
@@ -214,14 +219,13 @@ class Buffers(NamedTuple):
 
 def allocate(shape: StageShape, x: Tensor, save: bool) -> Buffers:
     """Without a backward pass, all layers share two slots of activations and one set of hidden ones."""
-    depth, dtype, padded, rows = shape.depth, shape.dtype, shape.width.padded, x.shape[0] * x.shape[2]
+    depth, dtype, padded, empty = shape.depth, shape.dtype, shape.width.padded, x.new_empty
+    sequences, _, frames = x.shape
+    rows = sequences * frames
     if shape.form.saves_hidden:
-        hidden = x.new_empty(((depth if save else 1) * shape.form.sides, rows, padded), dtype=dtype)
+        hidden = empty((depth if save else 1) * shape.form.sides, rows, padded, dtype=dtype)
     else:
-        hidden = x.new_empty((depth if save else 0, rows, ceil_div(padded, 32)), dtype=torch.int32)
-    return Buffers(
-        weights=x.new_empty(((1 + save) * shape.transposes_start, padded), dtype=dtype),
-        biases=x.new_empty((depth, 3, padded), dtype=torch.float32),
-        activations=x.new_empty((shape.saved_slots if save else 2, rows, padded), dtype=dtype),
-        hidden=hidden,
-    )
+        hidden = empty(depth if save else 0, rows, ceil_div(padded, 32), dtype=torch.int32)
+    weights = empty((1 + save) * shape.transposes_start, padded, dtype=dtype)
+    activations = empty(shape.saved_slots if save else 2, rows, padded, dtype=dtype)
+    return Buffers(weights, empty(depth, 3, padded, dtype=torch.float32), activations, hidden)

@@ -3,7 +3,7 @@
 import torch
 
 import fastdil
-from tests.support import StageCase, assert_agree, whole_stage
+from tests.support import StageCase, assert_agree, stack, whole_stage
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
@@ -18,6 +18,8 @@ if __name__ == "__main__":
             spec = whole_stage(form, [1, 200, 2, 64], softmax=form == "residual", replicate=form == "paper")
             case = StageCase.steady(spec, 3, 45, width, 70, 19, padding)
             assert_agree(case.fused(DEVICE), case.plain(), 2**-9)  # in TF32, torch's default
+        case = StageCase.steady(stack("official", [1, 200]), 3, 300, 64, padding="lengths")  # a lone layer
+        assert_agree(case.fused(DEVICE), case.plain(), 2**-9)
         logits = torch.randn(2, 3, 19, 45, device=DEVICE, requires_grad=True)
         labels = torch.randint(19, (3, 45), device=DEVICE)
         fastdil.SegmentationLoss()(logits, labels, lengths=[45, 1, 20]).backward()

@@ -14,6 +14,8 @@ from tests.kernels.ahead_of_time import CHIPS, SCENARIOS
 
 WITHOUT_PRODUCTS = (
     "pack_kernel",
+    "pack_and_enter_kernel",
+    "leave_and_add_kernel",
     "edge_sums_kernel",
     "add_splits_kernel",
     "loss_fwd_kernel",

@@ -81,3 +81,20 @@ def test_too_many_frames_are_refused():
 
 def test_other_devices_are_refused_with_the_reason():
     assert "NVIDIA GPU, not on meta" in backend.refusal(torch.device("meta"))
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="runs on CPU tensors")
+def test_a_frozen_model_packs_its_weights_once(triton_target):
+    model, x = fastdil.SingleStageModel(1, 8, 6, 4).eval(), torch.randn(1, 6, 9)
+    frozen = fastdil.freeze(model)
+    frozen(x)
+    with recorded_launches() as launches:
+        frozen(x)
+    assert list(map(name_of, launches)) == ["enter_kernel", "layer_fwd_kernel", "leave_kernel"]
+    assert torch.equal(frozen(2 * x), model(2 * x))
+
+
+def test_a_lone_layer_takes_eight_launches():
+    with recorded_launches() as launches:
+        fastdil.DilatedResidualLayer(2, 64, 64)(torch.empty(1, 64, 9, requires_grad=True)).sum().backward()
+    assert len(launches) == 8
