@@ -3,6 +3,7 @@
 import ctypes
 from collections.abc import Callable, Sequence
 from functools import cache
+from operator import attrgetter
 from types import BuiltinFunctionType, FunctionType
 from typing import Any
 
@@ -11,7 +12,9 @@ from torch import Tensor
 from torch._subclasses import FakeTensor as FakeTensor
 from torch.autograd import forward_ad
 from torch.nn.modules import module as torch_module
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 from torch.utils import _pytree as pytree  # noqa: F401
+from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 
 _guards: Any = torch._C._dynamo.guards
 
@@ -167,3 +170,57 @@ def raw_cuda_stream(device_index: int) -> int:
 def metadata_of(state_dict: Any, prefix: str) -> dict[str, Any]:
     """The entry that a `state_dict` keeps, beside its keys, for the module whose keys start with `prefix`."""
     return getattr(state_dict, "_metadata", {}).get(prefix.removesuffix("."), {})
+
+
+copy_each = torch._foreach_copy_
+device_copy_op = torch.ops.aten._to_copy.default
+_gradient_hooks, _accumulation_hooks = (
+    attrgetter("_backward_hooks"),
+    attrgetter("_post_accumulate_grad_hooks"),
+)
+
+
+def has_gradient_hooks(parameters: Sequence[Tensor]) -> bool:
+    return any(map(_gradient_hooks, parameters)) or any(map(_accumulation_hooks, parameters))
+
+
+def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
+    """A `step` that was replaced on the object counts, unless a scheduler did that."""
+    step = vars(optimizer).get("step")
+    return bool(
+        optimizer._optimizer_step_pre_hooks
+        or optimizer._optimizer_step_post_hooks
+        or _global_optimizer_pre_hooks
+        or _global_optimizer_post_hooks
+        or (step is not None and not hasattr(step, "_wrapped_by_lr_sched"))
+    )
+
+
+def is_intercepted() -> bool:
+    """Whether this thread's operations are being traced, transformed, checked or hooked."""
+    return (
+        torch._C._is_torch_function_mode_enabled()
+        or torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
+        or torch.is_anomaly_enabled()
+        or is_under_torch_func()
+        or is_in_forward_mode()
+        or is_in_backward_pass()
+        or is_exporting()
+    )
+
+
+def kernel_settings() -> tuple[Any, ...]:
+    """The global settings by which torch chooses among CUDA kernels. Their public names are slow."""
+    return (
+        float32_precision("cuda", "conv"),
+        float32_precision("cuda", "matmul"),
+        is_cudnn_enabled(),
+        torch._C._get_cudnn_deterministic(),
+        torch._C._get_cudnn_benchmark(),
+        torch._C._get_deterministic_algorithms(),
+    )
+
+
+def stop_allocating_to_pool(device_index: int, pool: Any) -> None:
+    """Only a CUDA build has this name."""
+    torch._C._cuda_endAllocateToPool(device_index, pool)

@@ -9,6 +9,7 @@ import torch
 from torch._subclasses import FakeTensorMode
 from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from fastdil import torch_private
 
@@ -222,3 +223,54 @@ def test_a_tree_of_containers_is_taken_apart_and_rebuilt():
 def test_a_state_dict_has_metadata_for_each_module():
     state = torch.nn.Sequential(torch.nn.BatchNorm1d(1)).state_dict()
     assert [torch_private.metadata_of(state, prefix)["version"] for prefix in ("", "0.")] == [1, 2]
+
+
+def test_lists_of_tensors_are_copied_and_a_change_of_device_is_one_op():
+    torch_private.copy_each(copies := [torch.zeros(2), torch.zeros(1)], [torch.ones(2), torch.ones(1)])
+    assert torch.cat(copies).tolist() == [1, 1, 1]
+
+    class Names(torch_private.TorchDispatchMode):
+        def __torch_dispatch__(self, op, *_):
+            return torch.zeros(int(op is torch_private.device_copy_op))
+
+    with Names():
+        assert len(copies[0].to("meta")) == 1
+
+
+@pytest.mark.parametrize("register", ["register_hook", "register_post_accumulate_grad_hook"])
+def test_a_parameters_hooks_are_found(register):
+    parameter = torch.ones(1, requires_grad=True)
+    with getattr(parameter, register)(print):
+        assert torch_private.has_gradient_hooks([parameter])
+    assert not torch_private.has_gradient_hooks([parameter])
+
+
+def test_an_optimisers_hooks_are_told_from_a_schedulers_wrapper():
+    optimizer = torch.optim.SGD([torch.ones(1)], 0.1)
+    torch.optim.lr_scheduler.StepLR(optimizer, 1)
+    own = optimizer.register_step_pre_hook, optimizer.register_step_post_hook
+    for register in (*own, register_optimizer_step_pre_hook, register_optimizer_step_post_hook):
+        with register(print):
+            assert torch_private.has_step_hooks(optimizer)
+        assert not torch_private.has_step_hooks(optimizer)
+    optimizer.step = print
+    assert torch_private.has_step_hooks(optimizer)
+
+
+@pytest.mark.parametrize(
+    "context",
+    [torch.overrides.BaseTorchFunctionMode, torch.autograd.graph.save_on_cpu, forward_ad.dual_level],
+)
+def test_interception_is_recognised(context):
+    with context():
+        assert torch_private.is_intercepted()
+    assert not torch_private.is_intercepted()
+
+
+def test_each_setting_that_chooses_kernels_shows():
+    settings = set()
+    for name in ("none", "enabled", "benchmark", "deterministic", "allow_tf32"):
+        with torch.backends.cudnn.flags(**{"allow_tf32": False} | ({} if name == "none" else {name: True})):
+            settings.add(torch_private.kernel_settings())
+    assert len(settings) == 5
+    assert hasattr(torch._C, "_cuda_endAllocateToPool")

@@ -1,12 +1,15 @@
 """The plain loop that TrainStep must equal, and small things to train."""
 
 import copy
+from functools import partial
 
 import torch
 
 import fastdil
 
 FEATURES, CLASSES = 6, 4
+# At the default eps, Adam makes whole steps of the rounding noise in a gradient that should be zero.
+Adam, AdamW = (partial(kind, eps=1e-4) for kind in (torch.optim.Adam, torch.optim.AdamW))
 
 
 def small_model(**options):
@@ -37,7 +40,7 @@ class PlainStep:
         return loss.detach(), output
 
 
-def twins(model, criterion=None, optimizer=torch.optim.Adam, **options):
+def twins(model, criterion=None, optimizer=Adam, **options):
     """A TrainStep and a plain step, each on its own copy of the model."""
     criterion, steps = criterion or fastdil.SegmentationLoss(), []
     for kind in (fastdil.TrainStep, PlainStep):

@@ -1,6 +1,5 @@
 """Moves features from disk to the device, ahead of the model that needs them."""
 
-import mmap
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor

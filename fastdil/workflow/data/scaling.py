@@ -1,7 +1,6 @@
 """Standardises features by the training videos' statistics."""
 
-import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 import torch

@@ -1,15 +1,15 @@
 """Reads and writes files of tensors."""
 
 import io
+import warnings
 import zipfile
 from argparse import Namespace
-from torch.serialization import safe_globals
-import warnings
 from pathlib import Path
 from typing import Any, BinaryIO
 
 import torch
 from torch import Tensor, nn
+from torch.serialization import safe_globals
 
 from fastdil.workflow.files import replacing
 from fastdil.workflow.reporting import InputError
