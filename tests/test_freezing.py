@@ -12,6 +12,7 @@ from torch.utils._pytree import tree_leaves
 import fastdil
 from bench import plain
 from fastdil import functional
+from fastdil.asrf import ActionSegmentRefinementFramework
 from fastdil.modules import fusion
 from tests.support import assert_agree
 
@@ -19,6 +20,7 @@ MODELS = {
     "ms-tcn++": lambda: fastdil.MS_TCN2(3, 2, 2, 16, 6, 5, share_refinement=True),
     "features": lambda: fastdil.MultiStageModel(2, 2, 16, 6, 5, pass_features=True, return_features=True),
     "stage": lambda: fastdil.Prediction_Generation(2, 16, 6, 5, causal=True),
+    "asrf": lambda: ActionSegmentRefinementFramework(6, 16, 5, 2, 2),
     "layer": lambda: fastdil.DilatedResidualLayer(2, 6, 6),
 }
 
