@@ -24,6 +24,8 @@ class Errors(NamedTuple):
 
 
 FLOAT32_BOUNDS = Errors(1e-5, 2e-3)
+# A peer need only compute the same function. Compilers and runtimes round more in sums over many frames.
+PEER_BOUNDS = Errors(1e-3, 2e-2)
 
 
 def errors(values: Values, truth: Values) -> Errors:

@@ -42,9 +42,12 @@ class Referee:
                 errors = accuracy.errors(runner.values(), self.truth)
                 entry.output_error, entry.gradient_error = errors
                 entry.failure = accuracy.disagreement(errors, self.bounds)
+                if entry.failure and contestant.peer:
+                    entry.failure = accuracy.disagreement(errors, accuracy.PEER_BOUNDS)
             if entry.failure and not self.trial.settings.time_wrong:
                 return None
-            entry.peak_bytes, entry.saved_bytes = runner.memory()
+            if self.trial.case.float64 or contestant.name != "compile":  # too long to spend a step on
+                entry.peak_bytes, entry.saved_bytes = runner.memory()
             steps = runner.steps()
             for step in steps[1:]:  # the first length is warm by now
                 step()

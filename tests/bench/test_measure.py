@@ -8,6 +8,7 @@ import fastdil
 from bench.case import EAGER
 from bench.cases.layers import layer_case
 from bench.cases.loss import loss_case
+from bench.contestants import Contestant
 from bench.measure import measure
 from bench.runners.eager import TorchRunner
 from bench.trial import Trial
@@ -69,6 +70,15 @@ def test_wrong_values_timed_on_request_get_no_speedup():
     assert result.entries[0].samples_ms
     assert result.speedup(result.entries[0]) is None
     assert not result.sound
+
+
+@pytest.mark.parametrize(("factor", "is_ranked"), [(1.0001, True), (1.01, False)])
+def test_a_peer_may_round_more_than_fastdil_but_not_compute_something_else(factor, is_ranked, monkeypatch):
+    def runner(contestant, trial):
+        return TorchRunner(trial, Altered(trial.plain(), lambda y: y * factor))
+
+    monkeypatch.setattr(Contestant, "runner", runner)
+    assert [entry.ranked for entry in race(None).entries] == [False, is_ranked]
 
 
 def test_a_case_too_long_for_float64_is_still_checked():
