@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from fastdil.modules.fusion import FusedModule
+from fastdil.replay.inference import ReplayedModel
 
 
 def freeze(model: nn.Module) -> "Frozen":
@@ -32,7 +33,7 @@ class Frozen:
 
     def __init__(self, model: nn.Module) -> None:
         """Takes over `model`, which nobody else may hold."""
-        self._model = model
+        self._model, self._replayed = model, ReplayedModel(model)
         model.eval()
         model.requires_grad_(False)
         for module in model.modules():
@@ -40,7 +41,12 @@ class Frozen:
                 module.prepare()
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self._model(*args, **kwargs)
+        return self._replayed(*args, **kwargs)
+
+    @property
+    def replays(self) -> int:
+        """How many calls so far were replayed as a CUDA graph."""
+        return self._replayed.replayer.replays
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Frozen, (self._model,)
