@@ -39,7 +39,7 @@ class Snapshot:
         for module in modules:
             tables += *torch_private.hook_tables(module), *torch_private.member_tables(module)
         self._empty = [table for table in tables if not table]
-        self._dicts = [*map(vars, modules), *filter(None, tables)]
+        self._dicts: list[Any] = [*map(vars, modules), *filter(None, tables)]
         self._versions = torch_private.dict_versions(self._dicts)
         self._entries = _Contents([table.values() for table in self._dicts])
         plain = [value for module in modules for value in torch_private.plain_attributes(module)]
@@ -103,13 +103,13 @@ def _is_same(a: Any, b: Any) -> bool:
 
 def _containers(values: Iterable[Any], seen: set[int]) -> list[Any]:
     """The collections among `values`, to any depth. A config object counts as its dict."""
-    found = []
+    found: list[Any] = []
     for value in values:
         if isinstance(value, Namespace | SimpleNamespace) or is_dataclass(type(value)):
             value = getattr(value, "__dict__", None)
         if isinstance(value, dict | list | set | tuple) and not _is_constant(value) and id(value) not in seen:
             seen.add(id(value))
-            own = [value.keys(), value.values()] if isinstance(value, dict) else [value]
+            own: list[Any] = [value.keys(), value.values()] if isinstance(value, dict) else [value]
             found += own + _containers(own[-1], seen)
     return found
 
