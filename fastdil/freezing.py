@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from fastdil.modules.fusion import FusedModule
+from fastdil.modules.models import MultiStageModule
 from fastdil.replay.inference import ReplayedModel
 
 
@@ -36,8 +37,8 @@ class Frozen:
         self._model, self._replayed = model, ReplayedModel(model)
         model.eval()
         model.requires_grad_(False)
-        for module in model.modules():
-            if isinstance(module, FusedModule):
+        for module in reversed(list(model.modules())):  # a model after its stages
+            if isinstance(module, FusedModule | MultiStageModule):
                 module.prepare()
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:

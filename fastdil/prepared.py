@@ -19,7 +19,7 @@ class PreparedStage:
         self.spec = spec._replace(dropout=(0.0,) * len(spec.dropout))
         self.parameters = [parameter.detach().contiguous() for parameter in parameters]
         self._checked: tuple[Any, ...] = ()  # the last kind of input that passed every check
-        self._kept: defaultdict[str, Kept] = defaultdict(dict)
+        self.kept: defaultdict[str, Kept] = defaultdict(dict)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return PreparedStage, (self.spec, self.parameters)
@@ -28,7 +28,20 @@ class PreparedStage:
         self, x: Tensor, mask: Tensor | None, lengths: Tensor | None, context: Tensor | None = None
     ) -> StageOutputs:
         """`x` has passed `check_sequences`, and `mask` and `lengths` come from `checked_padding`."""
-        spec, parameters, backend = self.spec, self.parameters, backends.select(x, mask)
+        backend = self.backend_for(x, mask, lengths, context)
+        if backend is None:
+            return functional.stage(x, self.spec, self.parameters, mask, lengths=lengths, context=context)
+        mask = functional.dense_float32(mask)
+        call = StageCall(self.spec, x, self.parameters, mask, lengths, None, x.dtype, context)
+        outputs = operators.named_outputs(self.spec, operators.allocate_outputs(call))
+        backends.load(backend).stage_forward(call, outputs, (), self.kept[backend])
+        return outputs
+
+    def backend_for(
+        self, x: Tensor, mask: Tensor | None, lengths: Tensor | None, context: Tensor | None = None
+    ) -> str | None:
+        """Checks a call. None if it needs autograd, autocast, the dispatcher or the reference."""
+        backend = backends.select(x, mask)
         needs_gradient = x.requires_grad or (context is not None and context.requires_grad)
         if (
             backend == "reference"
@@ -36,13 +49,52 @@ class PreparedStage:
             or functional.autocast_dtype(x) is not None
             or not operators.are_plain((x, mask, lengths, context))
         ):
-            return functional.stage(x, spec, parameters, mask, lengths=lengths, context=context)
+            return None
         if (kind := (x.shape[1], x.dtype, x.device)) != self._checked:
-            checks.check_parameters(spec, x, parameters, autocast=False)
+            checks.check_parameters(self.spec, x, self.parameters, autocast=False)
             self._checked = kind
         if context is not None:
-            checks.check_beside("context", context, x, len(parameters[0]), autocast=False)
-        call = StageCall(spec, x, parameters, functional.dense_float32(mask), lengths, None, x.dtype, context)
-        outputs = operators.named_outputs(spec, operators.allocate_outputs(call))
-        backends.load(backend).stage_forward(call, outputs, (), self._kept[backend])
-        return outputs
+            checks.check_beside("context", context, x, len(self.parameters[0]), autocast=False)
+        return backend
+
+
+class PreparedChain:
+    """Stages in a row, each on the logits of the one before, with one check and one result for them all.
+
+    The kernels leave the caches cold, so on a short video each line of Python between them counts.
+    """
+
+    def __init__(self, stages: Sequence[PreparedStage]) -> None:
+        self.stages = stages
+        self._classes, self._width = len(stages[0].parameters[-1]), len(stages[-1].parameters[0])
+
+    @classmethod
+    def of(cls, stages: Sequence[object]) -> "PreparedChain | None":
+        """None unless all are prepared, and the first one's checks hold for the rest."""
+        prepared = [stage for stage in stages if isinstance(stage, PreparedStage)]
+        if len(prepared) < len(stages) or not all(stage.spec.project_out for stage in prepared):
+            return None
+        classes = prepared[0].parameters[-1]
+        try:
+            for stage in prepared[1:]:
+                checks.check_parameters(stage.spec, classes[None, :, None], stage.parameters, autocast=False)
+        except (TypeError, ValueError):
+            return None
+        return (
+            cls(prepared) if all(stage.parameters[-1].shape == classes.shape for stage in prepared) else None
+        )
+
+    def __call__(self, x: Tensor, mask: Tensor | None, lengths: Tensor | None) -> StageOutputs | None:
+        """Logits (S,B,K,T) and the last features, or None where each stage must be called by itself."""
+        backend = self.stages[0].backend_for(x, mask, lengths)
+        if backend is None:
+            return None
+        (batch, _, frames), dtype, last = x.shape, x.dtype, self.stages[-1]
+        logits = x.new_empty(len(self.stages), batch, self._classes, frames)
+        features = x.new_empty(batch, self._width, frames) if last.spec.return_features else None
+        forward, mask = backends.load(backend).stage_forward, functional.dense_float32(mask)
+        for stage, result in zip(self.stages, logits.unbind(), strict=True):
+            call = StageCall(stage.spec, x, stage.parameters, mask, lengths, None, dtype)
+            forward(call, StageOutputs(result, features if stage is last else None), (), stage.kept[backend])
+            x = result
+        return StageOutputs(logits, features)

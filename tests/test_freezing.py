@@ -136,3 +136,14 @@ def test_a_mistake_is_named(model, x, message, call):
     frozen(x)
     with pytest.raises((TypeError, ValueError), match=message):
         call(frozen, x)
+
+
+@pytest.mark.parametrize("padding", ["mask", "lengths"])
+def test_a_chain_of_stages_fills_one_result(native, padding):
+    model = fastdil.MS_TCN2(3, 2, 2, 16, 6, 5).to(native.device).eval()
+    x, lengths = torch.randn(2, 6, 40, device=native.device), torch.tensor([40, 9], device=native.device)
+    given = {"lengths": lengths} if padding == "lengths" else {"mask": x[:, :1] > 0}
+    frozen, expected = fastdil.freeze(model), model(x, return_features=True, **given)
+    with mock.patch("torch.stack", side_effect=AssertionError("the stages ran one by one")):
+        torch.testing.assert_close(frozen(x, return_features=True, **given), expected)
+        torch.testing.assert_close(frozen(x, **given), expected[0])

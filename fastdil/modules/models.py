@@ -15,6 +15,7 @@ from fastdil.modules.reading import are_untouched
 from fastdil.modules.settings import ModuleWithSettings, merged, settings_of
 from fastdil.modules.stages import Prediction_Generation, Refinement, SingleStageModel, StageModule
 from fastdil.modules.tracing import wants_features
+from fastdil.prepared import PreparedChain
 
 
 class StageOptions(TypedDict, total=False):
@@ -29,6 +30,8 @@ class StageOptions(TypedDict, total=False):
 
 class MultiStageModule(ModuleWithSettings):
     """What all models share: (B,D,T) in; logits (S,B,K,T) out, and on request features (B,C,T)."""
+
+    _chains: tuple[PreparedChain | None, ...] = ()  # without and with features, once it is frozen
 
     def __init__(self, pass_features: bool, return_features: bool) -> None:
         super().__init__()
@@ -47,10 +50,20 @@ class MultiStageModule(ModuleWithSettings):
     ) -> Any:
         wanted = wants_features(return_features, self.return_features)
         checks.check_sequences("x", x, "B,D,T")
-        _, lengths = checks.checked_padding(x, mask, lengths)  # uploads the lengths once
+        frame_mask, lengths = checks.checked_padding(x, mask, lengths)  # uploads the lengths once
+        prepared = self._chains and self._chains[bool(wanted)]
+        if prepared and (whole := prepared(x, frame_mask, lengths)) is not None:
+            return tuple(whole) if wanted else whole.logits
         outputs, features = self.run_stages(x, mask, lengths, wanted)
         logits = torch.stack(outputs)
         return (logits, features) if wanted else logits
+
+    def prepare(self) -> None:
+        """For inference, on a model that nobody will change and whose stages are prepared."""
+        self._chains = ()
+        if type(self).run_stages is MultiStageModule.run_stages and not self.pass_features:
+            runners = (stage_runners(self.all_stages(), False, wanted) for wanted in (False, True))
+            self._chains = tuple(map(PreparedChain.of, runners))
 
     def run_stages(
         self, x: Tensor, mask: Tensor | None, lengths: Tensor | None, return_features: bool
