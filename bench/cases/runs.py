@@ -21,7 +21,7 @@ from bench.conversions import with_weights_of
 from bench.timing import Lane, median_milliseconds
 from bench.workload import MS_TCN2
 
-EPOCHS = 4  # the first reads the files and captures the graphs, and is left out
+WARM_EPOCHS, EPOCHS = 3, 6  # the first ones read the files and capture the graphs, and are left out
 SMALL = (300, 410, 350, 520, 470, 390)
 
 
@@ -53,7 +53,7 @@ def epoch(settings: Settings, lengths: Sequence[int] = CHANGING) -> dict[str, fl
         videos = write_data(Path(folder, "data"), lengths)
         train(Path(folder, "data"), Path(folder, "run"), settings, EPOCHS)
         log = list(csv.DictReader(Path(folder, "run/log.csv").read_text().splitlines()))
-    whole = 1e3 * statistics.median(float(row["seconds"]) for row in log[1:]) / len(videos)
+    whole = 1e3 * statistics.median(float(row["seconds"]) for row in log[WARM_EPOCHS:]) / len(videos)
 
     model = MS_TCN2.build_fused().to(settings.device)
     step = fastdil.TrainStep(
@@ -63,7 +63,7 @@ def epoch(settings: Settings, lengths: Sequence[int] = CHANGING) -> dict[str, fl
     lane = Lane(steps, partial(fastdil.use_backend, settings.backend), torch.device(settings.device))
     with lane.configured():
         seconds = [lane.run(1) for _ in range(EPOCHS)]
-    bare = 1e3 * statistics.median(seconds[1:]) / len(videos)
+    bare = 1e3 * statistics.median(seconds[WARM_EPOCHS:]) / len(videos)
     return {"fastdil train, ms a video": whole, "TrainStep alone, ms a video": bare, "ratio": whole / bare}
 
 

@@ -15,10 +15,7 @@ from bench.case import Batch
 from bench.memory import allocated_by
 from bench.runners import Runner, Step
 from bench.trial import Trial
-
-
-def bucket(frames: int) -> int:
-    return -(-frames // 1024) * 1024
+from fastdil.replay.graphs import bucket
 
 
 class TorchRunner(Runner):

@@ -1,8 +1,6 @@
 """Runs fastdil's model through `fastdil.TrainStep` or `fastdil.freeze`, which replay graphs on a GPU."""
 
-import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -16,8 +14,9 @@ from bench.runners import Step
 from bench.runners.eager import TorchRunner
 from bench.trial import Trial
 from bench.workload import tensors_in
+from fastdil.replay import replayer
 
-CALLS_UNTIL_REPLAY = 3
+WARM_UP_PASSES = 3  # a longer video drops the graphs so far, and a length is captured at its second call
 
 
 class PreparedRunner(TorchRunner):
@@ -25,24 +24,28 @@ class PreparedRunner(TorchRunner):
 
     prepared: Any
 
-    @contextmanager
-    def configured(self) -> Iterator[None]:
-        with super().configured(), warnings.catch_warnings():
-            warnings.filterwarnings("error", "fastdil.* runs without CUDA graphs")
-            yield
+    def steps(self) -> list[Step]:
+        return self._replayed([partial(self._step, batch) for batch in self.batches])
 
     def _bind(self, batch: Batch) -> Step:
-        step = super()._bind(batch)
-        if self.trial.device.type == "cuda":
-            for _ in range(CALLS_UNTIL_REPLAY):
-                step()
-        return step
+        return self._replayed([partial(self._step, batch)])[0]
+
+    def _replayed(self, steps: list[Step]) -> list[Step]:
+        """Where there are graphs, runs the steps until each is a replay. Anything else would be mistimed."""
+        if self.trial.device.type == replayer.DEVICE_TYPE:
+            for _ in range(WARM_UP_PASSES + 1):
+                before = self.prepared.replays
+                for step in steps:
+                    step()
+            if self.prepared.replays - before != len(steps):
+                raise RuntimeError("it did not replay a graph in every step")
+        return steps
 
     def memory(self) -> tuple[int | None, int | None]:
-        if self.trial.device.type == "cuda":  # graphs hold theirs between steps: see the case graph-memory
+        if self.trial.device.type == replayer.DEVICE_TYPE:  # graphs hold theirs: see the probe graph-memory
             return None, None
         self._clear_gradients()
-        return allocated_by(self._bind(self.batches[0]), self.trial.device).peak, None
+        return allocated_by(partial(self._step, self.batches[0]), self.trial.device).peak, None
 
 
 class FrozenRunner(PreparedRunner):

@@ -14,7 +14,9 @@ from bench.measure import measure
 from bench.runners import eager, runtimes
 from bench.runners.compiled import SwitchableDropout
 from bench.trial import Trial
+from fastdil.replay import replayer
 from tests.bench.support import SETTINGS, SMALL, SMALL_ASFORMER, SMALL_ASRF, by_name
+from tests.replay.recorded_graphs import recorded_graphs
 
 
 def test_switchable_dropout_has_the_rate_and_scale_of_dropout_and_turns_off():
@@ -75,6 +77,17 @@ def test_a_peer_that_is_padded_to_a_bucket_keeps_its_values(workload, mode, monk
     runner = Contestant("eager", graphed=True).runner(trial)
     assert runner.checked[0].shape[2] > 17
     assert disagreement(errors(runner.values(), eager.true_values(trial)), FLOAT32_BOUNDS) is None
+
+
+@pytest.mark.filterwarnings("ignore:This instance was constructed with capturable")
+@pytest.mark.parametrize(("mode", "kind"), [("training", "TrainStep"), ("inference", "freeze")])
+def test_where_there_are_graphs_only_replays_are_timed(mode, kind, monkeypatch):
+    case = SMALL.case("small", mode, (17, 300), train_step=True, peers=())
+    with recorded_graphs():
+        entry = by_name(measure(case, SETTINGS))[kind]
+        assert entry.ranked, entry.failure
+        monkeypatch.setattr(replayer, "MAX_FRAMES", 100)
+        assert "did not replay" in by_name(measure(case, SETTINGS))[kind].failure
 
 
 def test_the_check_of_train_step_sees_the_gradient_that_the_optimiser_got(monkeypatch):
