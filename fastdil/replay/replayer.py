@@ -60,7 +60,7 @@ def is_replayable(sequences: Sequence[Any]) -> bool:
 def _settings(device_type: str) -> Hashable:
     """Those of torch and fastdil that choose kernels."""
     autocast = torch.is_autocast_enabled(device_type) and torch.get_autocast_dtype(device_type)
-    return autocast, backends._choice.name, torch_private.kernel_settings()
+    return autocast, backends.chosen(), torch_private.kernel_settings()
 
 
 class Replayer:

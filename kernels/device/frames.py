@@ -104,37 +104,36 @@ def store_view(view: View, batch: Batch, rows: Rows, columns: tl.tensor, values:
     tl.store(_view_pointers(view, rows, columns), tl.where(rows.valid[:, None], values, 0.0), inside)
 
 
-# A sum over every `step`th tile passes over padding by taking the tiles in runs, one for each sequence.
-# A test inside the loop over tiles would keep Triton from loading the next tile early.
-#
-#     for _ in range(count_runs(batch, step, ROWS)):
-#         stop, following = run_from(batch, first, step, ROWS)
-#         for tile in range(first, stop, step): ...
-#         first = following
+class Work(NamedTuple):
+    """The tiles that hold a valid frame, numbered without the gaps of padding between them."""
 
-_SHORT = tl.constexpr(4)  # tiles. A batch of sequences no longer than this is one run
+    count: Any
+    ends: Any  # for each sequence, the number of the first tile after its gap
+    gaps: Any  # the tiles in that gap
 
 
-@triton.jit
-def count_runs(batch: Batch, step: tl.tensor, ROWS: tl.constexpr) -> tl.tensor:
-    """At most; any surplus runs are empty."""
-    count = 1
-    if batch.lengths is not None:
-        most = tl.minimum(batch.rows // batch.frames, tl.cdiv(tl.cdiv(batch.rows, ROWS), step))
-        count = tl.where(batch.frames > _SHORT * ROWS, most, 1)
-    return count
+_GAPS = tl.constexpr(32)  # a warp sums this many at once. Later sequences' padding is only masked
 
 
 @triton.jit
-def run_from(batch: Batch, first: tl.tensor, step: tl.tensor, ROWS: tl.constexpr) -> tl.tuple:
-    """The end of the run that starts at tile `first`, and the first tile of the next run."""
-    stop, following = tl.cdiv(batch.rows, ROWS), first
+def tiles_with_work(batch: Batch, ROWS: tl.constexpr) -> Work:
+    """For a loop over tiles. A test of each tile inside it would keep Triton from loading ahead."""
+    count = tl.cdiv(batch.rows, ROWS)
+    ends, gaps = count, count  # unused without lengths
     if batch.lengths is not None:
         last = batch.rows // batch.frames - 1
-        sequence = tl.minimum((first * ROWS + (ROWS - 1)) // batch.frames, last)  # of the tile's last row
-        sequence = tl.where(batch.frames > _SHORT * ROWS, sequence, last)
-        length = tl.minimum(tl.maximum(tl.load(batch.lengths + sequence), 1), batch.frames).to(tl.int32)
-        stop = tl.cdiv(sequence * batch.frames + length, ROWS)
-        resume = tl.maximum(stop, (sequence + 1) * batch.frames // ROWS)
-        following += tl.cdiv(tl.maximum(resume - first, 0), step) * step
-    return stop, following
+        sequence = tl.minimum(tl.arange(0, _GAPS), last)
+        length = tl.minimum(tl.maximum(tl.load(batch.lengths + sequence), 0), batch.frames).to(tl.int32)
+        ends = tl.cdiv(sequence * batch.frames + length, ROWS)
+        following = tl.where(sequence == last, count, (sequence + 1) * batch.frames // ROWS)
+        gaps = tl.where(tl.arange(0, _GAPS) <= last, tl.maximum(following - ends, 0), 0)
+        ends -= tl.cumsum(gaps, 0) - gaps
+        count -= tl.sum(gaps)
+    return Work(count, ends, gaps)
+
+
+@triton.jit
+def work_rows(batch: Batch, work: Work, number: tl.tensor, ROWS: tl.constexpr) -> Rows:
+    if batch.lengths is not None:
+        number += tl.sum(tl.where(work.ends <= number, work.gaps, 0))
+    return tile_rows(batch, number, ROWS)

@@ -1,9 +1,9 @@
 """Gradients of weights and biases, without atomics.
 
-Split s of n sums row tiles s, s+n, s+2n and so on into its own copy of a region of the flat
-gradient, and `add_splits_kernel` adds the copies in a fixed order. In a copy, a convolution's weight
-is (tap,out,in), so that stores coalesce. A folded layer's taps take the places of its dilated
-convolutions, and its bias that of the mix's, until `unfold_kernel` has run.
+Of the tiles that hold a valid frame, split s of n sums numbers s, s+n, s+2n and so on into its own copy
+of a region of the flat gradient, and `add_splits_kernel` adds the copies in a fixed order. In a copy,
+a convolution's weight is (tap,out,in), so that stores coalesce. A folded layer's taps take the places
+of its dilated convolutions, and its bias that of the mix's, until `unfold_kernel` has run.
 """
 
 from typing import Any, NamedTuple
@@ -13,7 +13,7 @@ import triton.language as tl
 
 from fastdil.kernels.device import frames
 from fastdil.kernels.device.arithmetic import block_range, load_probabilities, pick, product, softmax_of
-from fastdil.kernels.device.frames import Batch, Rows, View, load_view, masked, shifted, tile_rows
+from fastdil.kernels.device.frames import Batch, Rows, View, load_view, masked, shifted, work_rows
 from fastdil.kernels.device.layers import tap_place, tap_shift
 from fastdil.kernels.device.slots import activation_slot, load_operand, load_slot, operand, slot
 
@@ -49,12 +49,9 @@ def own_copy(partials_ptr: tl.tensor, region: Region) -> tl.tensor:
 @triton.jit
 def column_sums(ptr: tl.tensor, batch: Batch, columns: tl.tensor, TILES: tl.constexpr) -> tl.tensor:
     total = tl.zeros((TILES.rows, columns.shape[0]), tl.float32)
-    first, step = tl.program_id(2), tl.num_programs(2)
-    for _ in range(frames.count_runs(batch, step, TILES.rows)):
-        stop, following = frames.run_from(batch, first, step, TILES.rows)
-        for tile in range(first, stop, step):
-            total += load_slot(ptr, tile_rows(batch, tile, TILES.rows), columns, TILES)
-        first = following
+    work = frames.tiles_with_work(batch, TILES.rows)
+    for number in range(tl.program_id(2), work.count, tl.num_programs(2)):
+        total += load_slot(ptr, work_rows(batch, work, number, TILES.rows), columns, TILES)
     return tl.sum(total, 0)
 
 
@@ -72,15 +69,12 @@ def frame_sums(
 ) -> tl.tensor:
     """(outputs, inputs) of one tap's gradient over this split's frames. TILES is that of the slot of x."""
     total = tl.zeros((outputs.shape[0], inputs.shape[0]), tl.float32)
-    first, step = tl.program_id(2), tl.num_programs(2)
-    for _ in range(frames.count_runs(batch, step, TILES.rows)):
-        stop, following = frames.run_from(batch, first, step, TILES.rows)
-        for tile in range(first, stop, step):
-            rows = tile_rows(batch, tile, TILES.rows)
-            grad = load_operand(grad_ptr, rows, outputs, GRAD_TILES)
-            x = load_operand(x_ptr, shifted(rows, shift, REPLICATE), inputs, TILES)
-            total = product(tl.trans(grad), x, total, TILES)
-        first = following
+    work = frames.tiles_with_work(batch, TILES.rows)
+    for number in range(tl.program_id(2), work.count, tl.num_programs(2)):
+        rows = work_rows(batch, work, number, TILES.rows)
+        grad = load_operand(grad_ptr, rows, outputs, GRAD_TILES)
+        x = load_operand(x_ptr, shifted(rows, shift, REPLICATE), inputs, TILES)
+        total = product(tl.trans(grad), x, total, TILES)
     return total
 
 
@@ -171,15 +165,12 @@ def projection_weight_grad_kernel(
 
     if (tl.program_id(0) * PIECE < CHANNELS.size) & (tl.program_id(1) < WIDTH.blocks):
         total = tl.zeros((PIECE, WIDTH.block), tl.float32)
-        first, step = tl.program_id(2), tl.num_programs(2)
-        for _ in range(frames.count_runs(batch, step, TILES.rows)):
-            stop, following = frames.run_from(batch, first, step, TILES.rows)
-            for tile in range(first, stop, step):
-                rows = tile_rows(batch, tile, TILES.rows)
-                inner = load_operand(source_ptr, rows, columns, TILES)
-                outer = operand(_outside_tile(outside, batch, rows, channels, SOFTMAX), inner.dtype, TILES)
-                total = product(tl.trans(outer), inner, total, TILES)
-            first = following
+        work = frames.tiles_with_work(batch, TILES.rows)
+        for number in range(tl.program_id(2), work.count, tl.num_programs(2)):
+            rows = work_rows(batch, work, number, TILES.rows)
+            inner = load_operand(source_ptr, rows, columns, TILES)
+            outer = operand(_outside_tile(outside, batch, rows, channels, SOFTMAX), inner.dtype, TILES)
+            total = product(tl.trans(outer), inner, total, TILES)
         if INPUT:
             offsets = channels[:, None] + columns[None, :] * CHANNELS.size
         else:
@@ -191,12 +182,9 @@ def projection_weight_grad_kernel(
         tl.store(bias_ptr + columns, column_sums(source_ptr, batch, columns, TILES), columns < WIDTH.size)
     else:
         sums = tl.zeros((TILES.rows, PIECE), tl.float32)
-        first, step = tl.program_id(2), tl.num_programs(2)
-        for _ in range(frames.count_runs(batch, step, TILES.rows)):
-            stop, following = frames.run_from(batch, first, step, TILES.rows)
-            for tile in range(first, stop, step):
-                sums += _outside_tile(outside, batch, tile_rows(batch, tile, TILES.rows), channels, False)
-            first = following
+        work = frames.tiles_with_work(batch, TILES.rows)
+        for number in range(tl.program_id(2), work.count, tl.num_programs(2)):
+            sums += _outside_tile(outside, batch, work_rows(batch, work, number, TILES.rows), channels, False)
         tl.store(bias_ptr + channels, tl.sum(sums, 0), channels < CHANNELS.size)
 
 

@@ -48,6 +48,7 @@ def lone_layers():
     functional.truncated_mse_loss(features, detach_previous=False).backward()
     with torch.no_grad():
         functional.stage(x, spec, parameters)
+    fastdil.DilatedResidualLayer(1, 64, 64)(x, lengths=[100, 50]).sum().backward()
 
 
 SCENARIOS = {

@@ -9,6 +9,8 @@ import triton.language as tl
 from triton.runtime import interpreter
 from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
+from fastdil.kernels.device import weight_grads
+
 
 def _widened(handle):
     """The interpreter holds bfloat16 as integers, and would multiply those."""
@@ -62,6 +64,7 @@ def workarounds():
         mock.patch.object(interpreter.GridExecutor, "__call__", run_launch),
         mock.patch.multiple(InterpreterBuilder, create_dot=faithful_dot, create_fp_trunc=rounding_truncate),
         mock.patch.object(interpreter, "_patch_lang_tensor", patch_with_index),
+        mock.patch.object(weight_grads, "ADD_BLOCK", tl.constexpr(1024)),  # time here goes by the program
         np.errstate(all="ignore"),
     ):
         yield

@@ -103,9 +103,9 @@ def test_the_check_sees_a_race():
         check_launch([buffer], reads={0: [second]}, writes={0: [first], 1: [second]})
 
 
-@pytest.mark.parametrize("lengths", [[40], [400, 3, 1, 130]])
+@pytest.mark.parametrize("lengths", [[40], [200, 3, 1, 70]])
 def test_weight_gradients_do_no_work_for_padded_tiles(triton_target, lengths):
-    case = StageCase.steady(whole_stage("residual", [1]), len(lengths), 400, 4, inputs=3, classes=2)
+    case = StageCase.steady(whole_stage("residual", [1]), len(lengths), 200, 4, inputs=3, classes=2)
     case.lengths = torch.tensor(lengths)
     case.x = fill_padding(case.x, case.lengths)
     builder, executor, kernels, operands = interpreter.InterpreterBuilder, interpreter.GridExecutor, [], []
