@@ -5,7 +5,6 @@ from statistics import fmean, stdev
 from typing import Any, NamedTuple
 
 import numpy as np
-from rapidfuzz.distance import Levenshtein
 
 from fastdil.intervals import overlaps, runs_of
 from fastdil.workflow.data.alignment import nearly_equal
@@ -68,14 +67,18 @@ def _array(value: Any) -> np.ndarray:
 def _labels(value: Any) -> Labels:
     labels = _array(value)
     if labels.ndim != 1:
-        raise InputError(f"a video's labels must have the shape (T,), got {labels.shape}; take the argmax of logits")
+        raise InputError(
+            f"a video's labels must have the shape (T,), got {labels.shape}; take the argmax of logits"
+        )
     if labels.dtype.kind not in "iub" and (labels.dtype.kind != "f" or (labels % 1 != 0).any()):
         raise InputError(f"labels must be class indices, got {labels.dtype}; take the argmax of logits")
     return labels.astype(np.int64, copy=False)
 
 
 def tally(predicted: Any, truth: Any, background: Any = ()) -> Tally:
-    """Compares two sequences of class indices, cut to the shorter, as if unlabelled frames were not there."""
+    """Compares two sequences of class indices, cut to the shorter and without the unlabelled frames."""
+    from rapidfuzz.distance import Levenshtein  # training with no test videos does without it
+
     predicted, truth = _labels(predicted), _labels(truth)
     ignored = _labels(_array(list(background) if isinstance(background, Set) else background).ravel())
     duration = min(len(predicted), len(truth))
@@ -119,7 +122,7 @@ def confusion(tallies: Sequence[Tally], num_classes: int) -> np.ndarray:
 
 
 def class_scores(tallies: Sequence[Tally], classes: Sequence[str]) -> dict[str, dict[str, float | None]]:
-    """Each class's precision and recall of frames, and F1 of segments. None where there is nothing to count."""
+    """Each class's precision and recall of frames, and F1 of segments. None with nothing to count."""
 
     def per_class(arrays: list[np.ndarray]) -> np.ndarray:
         return np.bincount(np.concatenate(arrays), minlength=len(classes))
@@ -129,7 +132,10 @@ def class_scores(tallies: Sequence[Tally], classes: Sequence[str]) -> dict[str, 
     for index, k in enumerate(OVERLAPS):
         ratios[f"F1@{k}"] = 2 * per_class([one.hit_classes[index] for one in tallies]), segments
     return {
-        name: {key: float(100 * part[c] / whole[c]) if whole[c] else None for key, (part, whole) in ratios.items()}
+        name: {
+            key: float(100 * part[c] / whole[c]) if whole[c] else None
+            for key, (part, whole) in ratios.items()
+        }
         for c, name in enumerate(classes)
     }
 

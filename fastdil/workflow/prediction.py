@@ -155,14 +155,13 @@ def _files_in(source: Path, run: runs.Run | None) -> list[Path]:
 
 def _check_layouts(run: runs.Run, files: Sequence[FeatureFile], sampling: Sampling) -> None:
     """A file that fits only when transposed may be for another model. Its labels tell, if it has any."""
-    for file in files:
-        if run.transposed in (None, file.transposed):
-            continue
-        count = _label_count(file.path)
-        if count is None:
-            report_turned(file.path, file.frames, run.feature_dim, file.transposed, run.transposed)
-            return
-        if sampling.agreement(run.feature_dim, count) > sampling.agreement(file.frames, count):
+    turned = {
+        file: _label_count(file.path) for file in files if run.transposed not in (None, file.transposed)
+    }
+    if unknown := next((file for file, count in turned.items() if count is None), None):
+        report_turned(unknown.path, unknown.frames, run.feature_dim, unknown.transposed, run.transposed)
+    for file, count in turned.items():
+        if count and sampling.agreement(run.feature_dim, count) > sampling.agreement(file.frames, count):
             raise InputError(
                 f"{file.path}: its {count} labels show that it has {file.frames} features for each frame, "
                 f"but the model takes dimension {run.feature_dim}"

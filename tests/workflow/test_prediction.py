@@ -139,7 +139,7 @@ def test_no_other_file_is_replaced(command, data, out, clean_run, tmp_path):
     assert contents(out) == {"x": b"my notes\n"}
 
 
-@pytest.mark.parametrize("name", ["mstcn2_hapt.model"])
+@pytest.mark.parametrize("name", ["mstcn2_hapt.model", "asformer_hapt.model"])
 def test_an_official_hapt_model_keeps_its_score(shared, out, name):
     predict(shared / "golden" / name, shared / "data" / "hapt", out)
     expected = json.loads((shared / "golden" / "scores.json").read_text())[name]

@@ -33,24 +33,34 @@ def read_official(path: Path, given: Mapping[str, Any]) -> Official:
     weights, recorded = _unwrap(path, read_tensors(path))
     check_agrees(path, recorded, given)
     try:
-        model, found = next((name, keys) for name in MODELS if (keys := recipe_class(name).recognise(weights)))
+        model, found = next(
+            (name, keys) for name in MODELS if (keys := recipe_class(name).recognise(weights))
+        )
         feature_dim, num_classes = found.pop("feature_dim"), found.pop("num_classes")
         settings = Settings.for_model(model, **found | dict(given) | recorded)
     except InputError as error:
-        raise InputError(f"{path}: does not fit the options, or the official ones in their place: {error}") from None
+        raise InputError(
+            f"{path}: does not fit the options, or the official ones in their place: {error}"
+        ) from None
     except (StopIteration, KeyError, ValueError, AttributeError, TypeError, IndexError) as error:
-        raise InputError(f"{path}: not the state_dict of a known model; for a run, pass its folder") from error
+        raise InputError(
+            f"{path}: not the state_dict of a known model; for a run, pass its folder"
+        ) from error
     unknown = [name for name in hidden_fields() if name in recipe_class(model).takes and name not in given]
     if unknown and not recorded:
         assumed = ", ".join(_as_typed(name, getattr(settings, name)) for name in unknown)
-        log.warning(f"{path} does not record how it was built, so assuming the official code's way: {assumed}")
+        log.warning(
+            f"{path} does not record how it was built, so assuming the official code's way: {assumed}"
+        )
     return Official(weights, settings, feature_dim, num_classes)
 
 
 def check_agrees(model: Path, recorded: Mapping[str, Any], given: Mapping[str, Any]) -> None:
     for name, value in given.items():
         if recorded.get(name, value) != value:
-            raise InputError(f"{model}: was built with {_as_typed(name, recorded[name])}, not {_as_typed(name, value)}")
+            raise InputError(
+                f"{model}: was built with {_as_typed(name, recorded[name])}, not {_as_typed(name, value)}"
+            )
 
 
 def _as_typed(name: str, value: Any) -> str:
@@ -71,9 +81,15 @@ def _unwrap(path: Path, contents: dict[str, Any]) -> tuple[Weights, dict[str, An
 
     weights: Any = OrderedDict((renamed(key), value) for key, value in state.items())
     # It goes along so that loading refuses what no setting can build, such as stages that differ.
-    metadata = {prefix: entry for prefix, entry in getattr(state, "_metadata", {}).items() if "fastdil" in entry}
-    weights._metadata = {renamed(prefix and f"{prefix}.").rstrip("."): entry for prefix, entry in metadata.items()}
-    recorded = {name: value for entry in reversed(metadata.values()) for name, value in entry["fastdil"].items()}
+    metadata = {
+        prefix: entry for prefix, entry in getattr(state, "_metadata", {}).items() if "fastdil" in entry
+    }
+    weights._metadata = {
+        renamed(prefix and f"{prefix}.").rstrip("."): entry for prefix, entry in metadata.items()
+    }
+    recorded = {
+        name: value for entry in reversed(metadata.values()) for name, value in entry["fastdil"].items()
+    }
     return weights, {name: recorded[name] for name in hidden_fields() if name in recorded}
 
 

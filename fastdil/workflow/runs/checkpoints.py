@@ -37,7 +37,9 @@ def read_tensors(path: Path, *keys: str) -> dict[str, Any]:
     except (PermissionError, InputError):
         raise
     except Exception as error:  # a damaged archive raises nearly anything
-        raise InputError(f"{path}: truncated or damaged, or not a checkpoint that holds only tensors") from error
+        raise InputError(
+            f"{path}: truncated or damaged, or not a checkpoint that holds only tensors"
+        ) from error
     if not isinstance(contents, dict) or not all(key in contents for key in keys):
         raise InputError(f"{path}: not a checkpoint of the expected kind")
     return contents
