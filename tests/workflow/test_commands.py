@@ -3,9 +3,11 @@ import shlex
 
 import pytest
 import torch
+import typer
 
 import fastdil
 from fastdil.backends import cpu
+from fastdil.cli import app
 from fastdil.workflow.evaluation import evaluate
 
 
@@ -27,7 +29,7 @@ def test_info_names_versions_and_the_instruction_set(command):
     assert f"instruction set  {cpu.instruction_set()} " in text
 
 
-@pytest.mark.parametrize("name", ["demo", "train", "refine", "predict", "eval", "plot", "info"])
+@pytest.mark.parametrize("name", list(typer.main.get_command(app).commands))
 def test_every_command_has_help(command, name):
     outcome = command(name, "-h")
     assert outcome.status == 0

@@ -303,5 +303,6 @@ def test_seconds_need_a_rate_and_replace_no_file_of_the_users(command, data, out
     for _ in range(2):
         assert command(*arguments, "--fps", 10, "--format", "srt").status == 0
     assert float((out / "x.csv").read_text("utf-8").splitlines()[-1].split(",")[1]) == 7
+    assert "--format srt renews" in command(*arguments, "--fps", 10).notes[0]
     write_lines(out / "x.csv", ["mine"])
     command(*arguments, "--fps", 10).assert_refused(out / "x.csv", "not a prediction")

@@ -2,16 +2,16 @@
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, get_args
 
 import numpy as np
 
 from fastdil.intervals import runs_of
 from fastdil.workflow.data.labels import PREDICTION_HEADER, Labels, write_prediction
 from fastdil.workflow.files import replacing, starts_with, write_json
-from fastdil.workflow.recordings.formats import is_timed_output, write_timed
+from fastdil.workflow.recordings.formats import Format, is_timed_output, write_timed
 from fastdil.workflow.recordings.record import Clock
-from fastdil.workflow.reporting import InputError
+from fastdil.workflow.reporting import InputError, log
 
 PROBABILITIES = ".probabilities.npy"
 _SEGMENTS_HEADER = '[\n {\n  "start": 0,'  # how `write_json` begins any `describe_segments`
@@ -35,6 +35,11 @@ class ResultWriter(NamedTuple):
         for name, replaceable in ours.items():
             if not replaceable and (self.out / name).exists():
                 raise InputError(f"{self.out / name}: exists and is not a prediction; choose another --out")
+        for suffix in sorted(set(get_args(Format)) - set(self.formats)):
+            if is_timed_output(self.out / f"{video}.{suffix}", self.classes, self.spellings):
+                log.warning(
+                    f"{self.out}: its .{suffix} files stay as predicted before; --format {suffix} renews them"
+                )
 
     def write(
         self,
