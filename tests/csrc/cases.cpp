@@ -52,7 +52,7 @@ void run_case(const Kernels& kernels, const std::string& name, StageCall stage, 
   const double dropout[] = {0.5, 0.3};
 
   std::vector<Floats> parameters;
-  std::vector<TableRow> input, dilated, mix, output;
+  std::vector<TableRow> input, dilated, mix, output, query, key, value, merge;
   int64_t size = 0;
   const auto add_conv = [&](std::vector<TableRow>& role, int64_t outputs, int64_t inputs, int64_t taps = 1) {
     const int64_t place = parameters.size();
@@ -64,6 +64,12 @@ void run_case(const Kernels& kernels, const std::string& name, StageCall stage, 
   add_conv(input, width, kInputs);
   for (int layer = 0; layer < 2; ++layer) {
     for (int side = 0; side < sides; ++side) add_conv(dilated, width, width, stage.kernel_size);
+    if (const AttentionFields& attention = stage.attention; attention.key_width > 0) {
+      add_conv(query, attention.key_width, width);
+      add_conv(key, attention.key_width, width);
+      add_conv(value, attention.value_width, width);
+      add_conv(merge, width, attention.value_width);
+    }
     add_conv(mix, width, sides * width);
   }
   add_conv(output, kClasses, width);
@@ -82,7 +88,8 @@ void run_case(const Kernels& kernels, const std::string& name, StageCall stage, 
   stage.classes = kClasses;
   stage.dilations = dilations;
   stage.dropout = dropout;
-  stage.table = {input.data(), dilated.data(), mix.data(), output.data(), {}, {}, {}, {}};
+  stage.table = {input.data(), dilated.data(), mix.data(),   output.data(),
+                 query.data(), key.data(),     value.data(), merge.data()};
   stage.parameters = parameter_list.data();
   stage.batch = {kBatch, frames, lengths, nullptr, rows - 3, frames};
   stage.x = tensor(x, kInputs, frames);
@@ -96,13 +103,18 @@ void run_case(const Kernels& kernels, const std::string& name, StageCall stage, 
                  {},
                  {},
                  {}};
+  Floats attended = activations, statistics = activations, normalisers = activations;
+  if (stage.attention.key_width > 0) {
+    stage.saved = {&was_direct,       activations.data(), 1, 2, nullptr, attended.data(),
+                   statistics.data(), normalisers.data()};
+  }
   run(kernels.stage, stage);
 
   std::vector<int64_t> target(rows);
   for (int64_t& label : target) label = generator() % kClasses;
-  float scales[2], value;
+  float scales[2], total;
   LossCall loss{false,        0.15,          4,       stage.causal, true,   -100, 1, kClasses, stage.batch,
-                stage.logits, target.data(), nullptr, scales,       &value, {},   {}};
+                stage.logits, target.data(), nullptr, scales,       &total, {},   {}};
   run(kernels.loss, loss);
   stage.is_backward = loss.is_backward = true;
   stage.logits = loss.gradient = tensor(logit_gradient, kClasses, frames);
@@ -114,11 +126,13 @@ void run_case(const Kernels& kernels, const std::string& name, StageCall stage, 
   run(kernels.stage, stage);
 
   print(name + "/logits", logits);
-  print(name + "/loss", {value});
+  print(name + "/loss", {total});
   print(name + "/x", x_gradient);
-  for (size_t index = 0, first = 0; index < parameters.size(); first += parameters[index++].size()) {
-    print(name + "/" + std::to_string(index),
-          {&gradients[first], &gradients[first] + parameters[index].size()});
+  for (size_t index = 0, first = 0; index < parameters.size(); index += 2) {
+    const size_t count =
+        parameters[index].size() + parameters[index + 1].size();  // a key's bias alone is all noise
+    print(name + "/" + std::to_string(index), {&gradients[first], &gradients[first] + count});
+    first += count;
   }
 }
 
@@ -148,5 +162,12 @@ int main() {
       const std::string name = std::to_string(static_cast<int>(form)) + "/" + std::to_string(shape.width);
       run_case(*best.kernels, name, stage, shape.frames);
     }
+  }
+  for (WindowForm form : {WindowForm::official, WindowForm::paper, WindowForm::block, WindowForm::whole}) {
+    StageCall stage{};
+    stage.width = 37;
+    stage.kernel_size = 3;
+    stage.attention = {form, 18, 21, 0.7, {}, {}};
+    run_case(*best.kernels, "attention/" + std::to_string(static_cast<int>(form)), stage, 260);
   }
 }
