@@ -1,8 +1,9 @@
 """Argument checks. The kernels trust what has passed them."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import lru_cache
 from numbers import Integral
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -70,6 +71,13 @@ def check_sequences(name: str, x: Tensor, *layouts: str) -> None:
 
 
 def check_stage(stage: AnyStage) -> None:
+    passed = [] if torch.compiler.is_compiling() or not _is_hashable(stage) else _last_passed(id(stage))
+    if not (passed and passed[0] is stage):  # by identity, as an equal one may hold 1.0 for 1
+        _check_each_field(stage)
+        passed[:] = [stage]
+
+
+def _check_each_field(stage: AnyStage) -> None:
     depth, convs = len(stage.dropout), 1
     if isinstance(stage, AttentionStage):
         check_choice("form", stage.form, WINDOW_FORMS)
@@ -112,8 +120,8 @@ def _is_hashable(stage: AnyStage) -> bool:
 
 
 @lru_cache(256)
-def _last_passed(*kind_of_call: object) -> list[Callable[..., bool]]:
-    """A place for the test of whether parameters are like the last that suited such a call."""
+def _last_passed(*kind_of_call: object) -> list[Any]:
+    """A place for what recognises the last arguments that passed a check in such a call."""
     return []
 
 

@@ -35,7 +35,7 @@ class Snapshot:
         self._owners, self._names = zip(*methods, strict=True)
         self._methods = list(map(getattr, self._owners, self._names))
 
-        tables = [*torch_private.GLOBAL_HOOK_TABLES]
+        tables: list[Any] = [*torch_private.GLOBAL_HOOK_TABLES]
         for module in modules:
             tables += *torch_private.hook_tables(module), *torch_private.member_tables(module)
         self._empty = [table for table in tables if not table]
