@@ -7,7 +7,7 @@ from pathlib import Path
 
 from bench.chart import draw_chart
 from bench.results import SAVED, Entry, Report, Result
-from bench.table import milliseconds, share, text
+from bench.table import figures_of, milliseconds, share, text
 
 PAGE = Path(__file__).parents[1] / "docs" / "performance.md"
 LEAST_ROWS = 5
@@ -103,7 +103,7 @@ def rewritten(page: str, report: Report, device: str) -> str:
     races = [result for result in report.results if result.entries and speedups(result, device)[0]]
     races.sort(key=lambda result: min(filter(None, speedups(result, device))))
     probes = [result for result in report.results if result.figures]
-    figures = [[name_of(one), "; ".join(f"{k}: {v:,.3g}" for k, v in one.figures.items())] for one in probes]
+    figures = [[name_of(one), "; ".join(figures_of(one))] for one in probes]
     parts = {
         "headlines": table(headlines(report, device), device),
         "least": table(races[:LEAST_ROWS], device),

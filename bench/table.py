@@ -12,11 +12,19 @@ from bench.machine import in_one_line
 from bench.results import Entry, Report, Result
 
 
+def three_digits(value: float) -> str:
+    return f"{value:,.0f}" if value >= 99.95 else f"{value:#.3g}"
+
+
+def figures_of(result: Result) -> list[str]:
+    return [f"{name}: {three_digits(value)}" for name, value in result.figures.items()]
+
+
 def milliseconds(entry: Entry) -> str:
     ms = entry.median_ms
     if ms is None:
         return "failed"
-    return ("wrong: " if entry.failure else "") + (f"{ms:,.0f}" if ms >= 100 else f"{ms:#.3g}")
+    return ("wrong: " if entry.failure else "") + three_digits(ms)
 
 
 def text(value: float | None, template: str, scale: float = 1) -> str:
@@ -78,7 +86,8 @@ def print_report(report: Report) -> None:
         console.print(table)
 
     notes = [f"{r.label}: {e.contestant} failed: {e.failure}" for r, e in rows if e.failure]
-    notes += [summary(result) for result in report.results if result.failure or result.figures]
+    notes += [summary(result) for result in report.results if result.failure]
+    notes += ["\n  ".join([result.label, *figures_of(result)]) for result in report.results if result.figures]
     notes += ["", *(f"{' '.join(c.heading.split())}: {c.meaning}" for c in columns if c.meaning)]
     notes.append(f"Measured with {in_one_line(report.machine)}")
     exceptions = defaultdict(list)
@@ -93,6 +102,6 @@ def summary(result: Result) -> str:
     """One line, for a case that has just ended."""
     if result.failure:
         return f"{result.label}: failed: {result.failure}"
-    parts = [f"{name} {value:,.2f}" for name, value in result.figures.items()]
+    parts = figures_of(result)
     parts += [f"{entry.contestant} {milliseconds(entry)}{' ms' * entry.ranked}" for entry in result.entries]
-    return f"{result.label}: {', '.join(parts)}"
+    return f"{result.label}: {'; '.join(parts)}"

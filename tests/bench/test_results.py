@@ -50,7 +50,7 @@ def test_the_table_shows_failures_and_text_as_it_is(report, capsys):
         f"{AWKWARD} fastdil 2.00 ±25% 4.00x 1.0 25% 1e-07",
         "fastdil+graph 1.00 8.00x 2.50x",
         "openvino failed: outputs are off [/]",
-        "probe: MB 7.00",
+        "probe MB: 7.00",
         "lost: failed: gone",
         "processor abacus",
     ]:
