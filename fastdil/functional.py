@@ -72,7 +72,8 @@ def stage(
             raise ValueError("only an AttentionStage takes a context")
         checks.check_beside("context", context, x, parameters[0].shape[0], low is not None)
     mask, lengths = checks.checked_padding(x, mask, lengths)
-    backend = backends.select(x, mask, owner=parameters[-1])
+    attention = backends.attending(spec, parameters[0], low or x.dtype, context, mask, lengths)
+    backend = backends.select(x, mask, owner=parameters[-1], attention=attention)
     if backend == "reference":
         checks.assert_length_values(lengths, x.shape[2])
         outputs = reference.stage(spec, x, parameters, mask, lengths, context)
@@ -217,7 +218,8 @@ def window_attention(
     mask, lengths = checks.checked_padding(query, mask, lengths)
     if low is not None:
         query, key, value = query.to(low), key.to(low), value.to(low)
-    spec, backend = Window(window, window_form), backends.select(query, mask)
+    attention = backends.Attending(query.dtype, (0, query.shape[1], value.shape[1]), (None, mask, lengths))
+    spec, backend = Window(window, window_form), backends.select(query, mask, attention=attention)
     if backend == "reference":
         checks.assert_length_values(lengths, query.shape[2])
         return reference.window_attention(spec, query, key, value, mask, lengths).contiguous()

@@ -41,7 +41,8 @@ class PreparedStage:
         self, x: Tensor, mask: Tensor | None, lengths: Tensor | None, context: Tensor | None = None
     ) -> str | None:
         """Checks a call. None if it needs autograd, autocast, the dispatcher or the reference."""
-        backend = backends.select(x, mask)
+        attention = backends.attending(self.spec, self.parameters[0], x.dtype, context, mask, lengths)
+        backend = backends.select(x, mask, attention=attention)
         needs_gradient = x.requires_grad or (context is not None and context.requires_grad)
         if (
             backend == "reference"

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastdil.kernels.host import shapes
-from fastdil.spec import Kept, LossCall, StageCall, StageGradients, StageOutputs
+from fastdil.kernels.host import attention_shapes, shapes
+from fastdil.spec import AttentionStage, Kept, LossCall, StageCall, StageGradients, StageOutputs, WindowCall
 
 
 @cache
@@ -31,20 +31,42 @@ def refusal(device: torch.device) -> str | None:
     return _module("launch").missing_tool()
 
 
+def attention_refusal(*kind: Any) -> str | None:
+    """Why the attention kernels cannot be trusted with calls of this `trial.Kind`, or None."""
+    reason: str | None = _module("trial").refusal(kind)
+    return reason
+
+
+def _stage_module(call: StageCall) -> Any:
+    return _module("attention_stage" if isinstance(call.stage, AttentionStage) else "stage")
+
+
 def allocate_saved(call: StageCall) -> list[Tensor]:
+    if isinstance(call.stage, AttentionStage):
+        return list(attention_shapes.allocate(attention_shapes.shape_of(call), call.x, save=True))
     return list(shapes.allocate(shapes.shape_of(call), call.x, save=True))
 
 
 def stage_forward(
     call: StageCall, outputs: StageOutputs, saved: Sequence[Tensor], kept: Kept | None = None
 ) -> None:
-    _module("stage").forward(call, outputs, saved, kept)
+    _stage_module(call).forward(call, outputs, saved, kept)
 
 
 def stage_backward(
     call: StageCall, saved: Sequence[Tensor], incoming: StageOutputs, grads: StageGradients
 ) -> None:
-    _module("stage").backward(call, saved, incoming, grads)
+    _stage_module(call).backward(call, saved, incoming, grads)
+
+
+def window_forward(call: WindowCall, result: Tensor, normalisers: Tensor) -> None:
+    _module("windows").forward(call, result, normalisers)
+
+
+def window_backward(
+    call: WindowCall, result: Tensor, normalisers: Tensor, incoming: Tensor, grads: Sequence[Tensor]
+) -> None:
+    _module("windows").backward(call, result, normalisers, incoming, grads)
 
 
 def loss_forward(call: LossCall, loss: Tensor, scales: Tensor) -> None:

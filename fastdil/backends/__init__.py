@@ -1,12 +1,13 @@
 """The interface of a back end, and the choice of one for each call."""
 
+import operator
 import threading
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
 from importlib import import_module
-from typing import Protocol, cast
+from typing import Any, NamedTuple, Protocol, cast
 
 import torch
 from torch import Tensor
@@ -14,7 +15,17 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from fastdil import torch_private
 from fastdil.checks import check_choice
-from fastdil.spec import KERNEL_DTYPES, Kept, LossCall, StageCall, StageGradients, StageOutputs, WindowCall
+from fastdil.spec import (
+    KERNEL_DTYPES,
+    AnyStage,
+    AttentionStage,
+    Kept,
+    LossCall,
+    StageCall,
+    StageGradients,
+    StageOutputs,
+    WindowCall,
+)
 
 _MODULES = {"cpu": "fastdil.backends.cpu", "triton": "fastdil.kernels.backend"}
 _DEFAULT_FOR_DEVICE = {"cpu": "cpu", "cuda": "triton"}
@@ -96,7 +107,26 @@ def device_type(x: Tensor) -> str:
     return "cpu" if x.is_cpu else "cuda" if x.is_cuda else x.device.type
 
 
-def select(x: Tensor, *constants: Tensor | None, owner: Tensor | None = None) -> str:
+class Attending(NamedTuple):
+    """Of a call with attention, which the Triton kernels first try on a small case of the same kind."""
+
+    dtype: torch.dtype
+    widths: tuple[int, int, int]  # of the stage or else 0, of the keys and of the values
+    optional: tuple[Tensor | None, ...]  # the context, the mask and the lengths
+
+
+def attending(
+    spec: AnyStage, weight: Tensor, dtype: torch.dtype, *optional: Tensor | None
+) -> Attending | None:
+    """For a stage whose first parameter is `weight`."""
+    if not isinstance(spec, AttentionStage):
+        return None
+    return Attending(dtype, (weight.shape[0], spec.key_width, spec.value_width), optional)
+
+
+def select(
+    x: Tensor, *constants: Tensor | None, owner: Tensor | None = None, attention: Attending | None = None
+) -> str:
     """The back end for input `x`. The kernels give no gradient for `constants`.
 
     `owner` is a parameter by which a checkpointed call is known when it runs again.
@@ -110,6 +140,10 @@ def select(x: Tensor, *constants: Tensor | None, owner: Tensor | None = None) ->
     reason = _common_refusal(x, constants) or _device_refusal(
         candidate, x.device, name == "auto" and usual is not None
     )
+    if reason is None and attention is not None and candidate == "triton":
+        widths = [operator.index(width) for width in attention.widths]  # the compiler's may be symbolic
+        present = [tensor is not None for tensor in attention.optional]
+        reason = _attention_refusal(name == "auto", x.device, attention.dtype, *widths, *present)
     if reason is None:
         return candidate
     if name == "auto":
@@ -151,6 +185,14 @@ def _device_refusal(name: str, device: torch.device, falls_back: bool) -> str | 
     reason = load(name).refusal(device)
     if reason is not None and falls_back:
         _warn_once(f"fastdil runs {device} tensors in plain PyTorch, not on its {name!r} back end: {reason}")
+    return reason
+
+
+@torch_private.constant_when_compiled
+def _attention_refusal(falls_back: bool, *kind: Any) -> str | None:
+    reason: str | None = cast(Any, load("triton")).attention_refusal(*kind)
+    if reason is not None and falls_back:
+        _warn_once(f"fastdil runs attention in plain PyTorch, not on its 'triton' back end: {reason}")
     return reason
 
 

@@ -1,0 +1,126 @@
+"""Describes a window to the kernels, and runs `functional.window_attention`."""
+
+import math
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from fastdil import torch_private
+from fastdil.kernels.device import window_attention
+from fastdil.kernels.device.windows import WindowArgs
+from fastdil.kernels.host import chip, shapes
+from fastdil.kernels.host.arguments import batch_of, view_of
+from fastdil.kernels.host.attention_shapes import Head, head, sequence_tiles
+from fastdil.kernels.host.launch import Options, Program
+from fastdil.spec import EXCLUDED_WEIGHT, Window, WindowCall
+
+# A window of _LONGEST covers any sequence from any frame, and its bounds still fit 32 bits.
+_LONGEST, _MOST_FRAMES = 2**29, 2**28
+# Four warps are one wgmma, and each keeps its rows of the softmax to itself.
+ATTENTION_OPTIONS = Options(4, 2)
+
+
+def matrix_products_use_tf32(device: torch.device) -> bool:
+    return device.type == "cuda" and torch_private.float32_precision("cuda", "matmul") == "tf32"
+
+
+def check_frames(x: Tensor) -> None:
+    if x.shape[2] > _MOST_FRAMES:
+        raise ValueError(
+            f"the Triton back end attends over at most {_MOST_FRAMES} frames, got T={x.shape[2]}"
+        )
+
+
+@lru_cache(256)
+def window_args(window: Window) -> WindowArgs:
+    form, size = window.form, _LONGEST if window.form == "whole" else min(int(window.size), _LONGEST)
+    if form == "paper":
+        return WindowArgs(1, size // 2, size, size, 0.0, 0.0, -math.inf)
+    half = size // 2 if form == "official" else 0
+    counted = {"official": window.size + window.size // 2 * 2, "block": window.size, "whole": 0}[form]
+    weights = EXCLUDED_WEIGHT, math.log2(EXCLUDED_WEIGHT)
+    return WindowArgs(size, half, size + 2 * half, 2 * size - 1, float(counted), *weights)
+
+
+def is_aligned(window: WindowArgs, cut: Head) -> bool:
+    return window.block % cut.rows == 0
+
+
+class _Inputs(NamedTuple):
+    sequence_tiles: Any
+    batch: Any
+    window: Any
+    query: Any
+    key: Any
+    value: Any
+    result: Any
+    incoming: Any
+    query_slot: Any
+    key_slot: Any
+    value_slot: Any
+    normalisers: Any
+    # Backward
+    incoming_slot: Any = None
+    deltas: Any = None
+    query_grad: Any = None
+    key_grad: Any = None
+    value_grad: Any = None
+
+
+@lru_cache(256)
+def _program(cut: Head, aligned: bool, backward: bool) -> Program:
+    program, key_blocks, value_blocks = Program(_Inputs), cut.keys.width.blocks, cut.values.width.blocks
+    tiles = program.at.sequence_tiles
+    program.add(window_attention.window_enter_kernel, Options(debug=True), (tiles, 3 + backward, 1), HEAD=cut)
+    kernel = window_attention.window_bwd_kernel if backward else window_attention.window_fwd_kernel
+    grid = (tiles, max(key_blocks, value_blocks), 3) if backward else (tiles, value_blocks, 1)
+    program.add(kernel, ATTENTION_OPTIONS, grid, ALIGNED=aligned, HEAD=cut)
+    return program
+
+
+def _run(
+    call: WindowCall, result: Tensor, normalisers: Tensor, incoming: Tensor | None, grads: Sequence[Tensor]
+) -> None:
+    query, value, window = call.query, call.value, window_args(call.window)
+    check_frames(query)
+    hopper, tf32 = chip.of(query.device).hopper, matrix_products_use_tf32(query.device)
+    precision = shapes.tiles(query.shape[1], query.dtype, tf32, hopper).precision
+    cut = head(query.shape[1], value.shape[1], precision, hopper)
+    batch = batch_of(query, call.lengths, call.mask)
+    keys, values = (batch.rows, cut.keys.width.padded), (batch.rows, cut.values.width.padded)
+    inputs = _Inputs(
+        sequence_tiles=sequence_tiles(query, cut),
+        batch=batch,
+        window=window,
+        query=view_of(query),
+        key=view_of(call.key),
+        value=view_of(value),
+        result=view_of(result),
+        incoming=view_of(incoming),
+        query_slot=query.new_empty(keys),
+        key_slot=query.new_empty(keys),
+        value_slot=query.new_empty(values),
+        normalisers=normalisers,
+    )
+    if grads:
+        inputs = inputs._replace(
+            incoming_slot=query.new_empty(values),
+            deltas=query.new_empty(batch.rows, dtype=torch.float32),
+            query_grad=view_of(grads[0]),
+            key_grad=view_of(grads[1]),
+            value_grad=view_of(grads[2]),
+        )
+    _program(cut, is_aligned(window, cut), bool(grads)).run(query.device, inputs)
+
+
+def forward(call: WindowCall, result: Tensor, normalisers: Tensor) -> None:
+    _run(call, result, normalisers, None, ())
+
+
+def backward(
+    call: WindowCall, result: Tensor, normalisers: Tensor, incoming: Tensor, grads: Sequence[Tensor]
+) -> None:
+    _run(call, result, normalisers, incoming, grads)
