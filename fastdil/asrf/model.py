@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from fastdil import checks
@@ -11,7 +12,10 @@ from fastdil.modules.layers import dilated_conv
 from fastdil.modules.models import chain, stage_runners
 from fastdil.modules.reading import LayerParts, StageParts
 from fastdil.modules.stages import StageModule, doubling_dilations
+from fastdil.modules.tracing import TraceableModule, wants_features
 from fastdil.padding import apply_padding
+
+torch.fx.wrap("apply_padding")  # torch.fx cannot know whether `mask` and `lengths` will be None
 
 
 class ResidualLayer(LayerModule):
@@ -78,11 +82,12 @@ class ActionSegmentRefinementFramework(FusedModule):
         mask: Tensor | None = None,
         *,
         lengths: Lengths | None = None,
-        return_features: bool = False,
+        return_features: bool | None = None,
     ) -> Any:
         """With `return_features`, `(both logits, features)`: the input of the last class projection."""
         checks.check_sequences("x", x, "B,D,T")
         _, lengths = checks.checked_padding(x, mask, lengths)  # uploads the lengths once
+        return_features = wants_features(return_features, False)
         first: Any = self.runner(return_features=True)(x, mask=mask, lengths=lengths)
         later = stage_runners([None, *self.asb], False, return_features)[1:]
         classes, features = chain(later, first.logits, mask, lengths, False)
@@ -92,7 +97,7 @@ class ActionSegmentRefinementFramework(FusedModule):
         return (logits, features if later else first.features) if return_features else logits
 
 
-class WithBoundaries(nn.Module):
+class WithBoundaries(TraceableModule):
     """Gives a backbone ASRF's boundary branch, and ASRF's outputs.
 
     `backbone(x, mask, lengths=..., return_features=True)` must return logits, (S,B,K,T) or (B,K,T),
@@ -119,15 +124,15 @@ class WithBoundaries(nn.Module):
         mask: Tensor | None = None,
         *,
         lengths: Lengths | None = None,
-        return_features: bool = False,
+        return_features: bool | None = None,
     ) -> Any:
         checks.check_sequences("x", x, "B,D,T")
         _, lengths = checks.checked_padding(x, mask, lengths)
         stages, features = self.backbone(x, mask, lengths=lengths, return_features=True)
-        classes = list(stages) if stages.dim() == 4 else [stages]
+        classes = stages[None].flatten(0, -4)  # (S,B,K,T), even from a single stage
         boundaries = _boundary_stages(self, features, mask, lengths)
-        logits = (classes, boundaries) if self.training else (classes[-1], boundaries[-1])
-        return (logits, features) if return_features else logits
+        logits = (list(classes), boundaries) if self.training else (classes[-1], boundaries[-1])
+        return (logits, features) if wants_features(return_features, False) else logits
 
 
 def _layers(width: int, n_layers: int, dropout: float) -> nn.ModuleList:

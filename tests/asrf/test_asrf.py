@@ -1,3 +1,5 @@
+import copy
+
 import numpy as np
 import pytest
 import torch
@@ -5,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from bench import plain
-from fastdil import MS_TCN2, SingleStageModel
+from fastdil import MS_TCN2, SingleStageModel, TrainStep, freeze
 from fastdil.asrf import (
     ActionSegmentRefinementFramework,
     ASRFLoss,
@@ -167,3 +169,24 @@ def test_bad_input_is_named():
         ActionSegmentRefinementFramework(4, 8, 3, 0, 2)
     with pytest.raises(ValueError, match="classes from 0 to 2"):
         loss_weights([torch.tensor([0, 3])], 3)
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda: ActionSegmentRefinementFramework(4, 8, 3, 2, 2),
+        lambda: WithBoundaries(MS_TCN2(2, 2, 1, 8, 4, 3), 8, 2, 2),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:`torch.jit.trace")
+def test_train_step_freeze_and_tracers_serve_both_models(build):
+    model, x, labels = build(), 0.3 * torch.randn(1, 4, 20), torch.arange(20)[None] // 7
+    twin, criterion = copy.deepcopy(model), ASRFLoss(WEIGHT, 5)
+    torch.manual_seed(1)
+    loss, _ = TrainStep(model, criterion, torch.optim.SGD(model.parameters(), 0.1))(x, labels)
+    torch.manual_seed(1)
+    torch.testing.assert_close(loss, criterion(twin(x), labels, x))
+    assert not torch.equal(model.conv_bound.weight, twin.conv_bound.weight)
+    expected = model.eval()(x)
+    for other in (freeze(model), torch.jit.trace(model, x), torch.fx.symbolic_trace(model)):
+        torch.testing.assert_close(other(x), expected)

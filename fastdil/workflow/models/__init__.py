@@ -13,6 +13,7 @@ MODELS = {
     "ms-tcn++": "mstcn:MSTCN2",
     "ms-tcn++sh": "mstcn:MSTCN2",
     "asformer": "asformer:ASFormer",
+    "asrf": "asrf:ASRF",
 }
 
 
@@ -21,4 +22,7 @@ def recipe_class(model: str) -> type["Recipe"]:
 
 
 def recipe_for(settings: "Settings") -> "Recipe":
-    return recipe_class(settings.model)(settings)
+    recipe = recipe_class(settings.model)(settings)
+    return (
+        resolve_name(f"{__name__}.asrf:WithBoundaries")(settings, recipe) if settings.boundaries else recipe
+    )

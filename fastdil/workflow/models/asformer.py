@@ -21,6 +21,8 @@ class ASFormer(Recipe):
         "channel_masking",
         "key_ratio",
         "value_ratio",
+        "boundaries",
+        "boundary_stages",
     )
 
     @classmethod

@@ -12,7 +12,7 @@ _KEYWORDS = ("dropout", "kernel_size", "causal", "dual_form", "max_dilation", "d
 
 
 class MSTCN(Recipe):
-    takes = ("stages", "layers", "later_layers", "width", *_KEYWORDS)
+    takes = ("stages", "layers", "later_layers", "width", "boundaries", "boundary_stages", *_KEYWORDS)
 
     @classmethod
     def defaults(cls, given: dict[str, Any]) -> dict[str, Any]:

@@ -20,6 +20,7 @@ from fastdil.workflow.runs.settings import Settings
 class Outputs(NamedTuple):
     stages: Tensor  # (S,B,K,T) logits
     features: Tensor  # (B,C,T), which a refiner reads
+    boundaries: Tensor | None = None  # (B,1,T) logits
 
 
 @dataclass

@@ -90,16 +90,20 @@ class Settings(Schedule):
     channel_masking: float = architecture(0.3, "asformer: the share of input features that training drops.")
     key_ratio: int = architecture(2, "asformer: the width over that of queries and keys.", least=1)
     value_ratio: int = architecture(2, "asformer: the width over that of values.", least=1)
+    boundaries: bool = architecture(False, "Also predict boundaries and vote between them, as asrf does.")
+    boundary_stages: int = architecture(
+        4, "Stages that predict boundaries.", least=1, most=1000, shown="4; asrf: --stages"
+    )
     loss: str = training(
         "tmse", "Cross-entropy alone, or with that smoothing term.", choices=("ce", "kl", "tmse")
     )
-    smoothing: float = training(0.15, "Lambda, the smoothing term's weight.")
+    smoothing: float = training(0.15, "Lambda, the smoothing term's weight.", shown="0.15; asrf: 1")
     tau: float = training(4.0, "Where the truncated MSE is cut.")
     sample_rate: int = training(1, "Use every Nth frame.", least=1, most=10**6, shown="1; 50salads: 2")
     standardize: bool = training(
         False, "Scale each feature by the training videos' mean and deviation.", shown="on for prepared data"
     )
-    class_weights: bool = training(False, "Weigh rare classes up in the loss.")
+    class_weights: bool = training(False, "Weigh rare classes up in the loss.", shown="on for asrf")
     validation: str | None = training(
         None, "Score these after each epoch: a share of the training videos, such as 0.2, or a bundle."
     )
@@ -129,7 +133,12 @@ class Settings(Schedule):
         for name in ("key_ratio", "value_ratio") if self.model == "asformer" else ():
             self._check(name, getattr(self, name) <= self.width, "at most --width")
         self._check("patience", not self.patience or bool(self.validation), "given with --validation")
+        votes = self.boundaries or self.model == "asrf"
+        self._check("causal", not (self.causal and votes), "off with --boundaries, which reads later frames")
+        self._check("boundary_stages", votes or self.boundary_stages == 4, "given with --boundaries")
+        self._check("loss", (self.model, self.loss) != ("asrf", "kl"), "ce or tmse for asrf")
         layers = self.layers + (self.stages - 1) * self.later_layers
+        layers += votes * (self.boundary_stages - 1) * self.layers
         if layers > MOST_LAYERS or layers * self.width**2 * (self.kernel_size + 1) > MOST_WEIGHTS:
             raise InputError(
                 f"a model has at most {MOST_LAYERS:,} layers and {MOST_WEIGHTS:,} weights in them; "
@@ -141,8 +150,8 @@ class Settings(Schedule):
                 self._check(name, getattr(self, name) <= MOST_DOUBLINGS, expected)
 
 
-def architecture_fields() -> list[str]:
-    return [one.name for one in fields(Settings) if one.metadata["panel"] == "Model"]
+def architecture_fields(kind: type[Schedule] = Settings) -> list[str]:
+    return [one.name for one in fields(kind) if one.metadata["panel"] == "Model"]
 
 
 def hidden_fields() -> list[str]:
