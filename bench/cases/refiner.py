@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -13,6 +13,14 @@ from bench.case import EAGER, HOUR, MODES, TYPICAL, Batch, Case, Settings
 from fastdil.refiner import voting
 
 FEATURES, CLASSES = 64, 19
+
+
+class Dense(NamedTuple):
+    """One video's segments."""
+
+    starts: Tensor
+    ends: Tensor
+    frame_logits: Tensor | None
 
 
 def sinusoids(values: Tensor, width: int, like: Tensor) -> Tensor:
@@ -61,7 +69,30 @@ def dense_proposals(weights: Any, features: Tensor, logits: Tensor, fused_encode
         x = x + layer.dropout(among.out(multi_head(among.heads, *inputs)))
         x = x + layer.dropout(layer.feed_forward(layer.norms[2](x)))
     x = weights.norm(x)
-    return (starts, ends), weights.class_head(x), weights.offset_head(x)
+    classes, offsets = weights.class_head(x), weights.offset_head(x)
+    if weights.frame_head is None:
+        return Dense(starts, ends, None), classes, offsets
+
+    frame_logits = weights.frame_head.classifier(features) + weights.frame_head.correction(encoded[1])
+    log_p = frame_logits[0].detach().log_softmax(0)
+    evidence = masks(starts, ends, frames).to(x.dtype) @ log_p.T / sizes[:, None].to(x.dtype).sqrt()
+    classes = weights.order(evidence + classes, [len(sizes)])
+    shares = offsets.clamp(0, 1)
+    moves = dense_moves(starts, ends, classes.argmax(1), log_p.exp()) * (shares[:-1, 1] + shares[1:, 0]) / 2
+    first, last = F.pad(moves, (1, 0)), F.pad(moves, (0, 1))
+    offsets = torch.stack([(first + last) / (2 * sizes), ((sizes + last - first) / sizes).log()], 1)
+    return Dense(starts, ends, frame_logits), classes, offsets
+
+
+def dense_moves(starts: Tensor, ends: Tensor, classes: Tensor, probabilities: Tensor) -> Tensor:
+    """How far each of one video's N-1 boundaries should move, given (K,T) probabilities."""
+    frames, middles = probabilities.shape[1], (starts + ends) // 2
+    gains = (probabilities[classes[:-1]] - probabilities[classes[1:]]).double()
+    allowed = masks(middles[:-1] + 1, middles[1:] + 1, frames)
+    totals = torch.where(allowed, gains.cumsum(1) - gains, -torch.inf)
+    moves = torch.arange(frames, device=starts.device) - starts[1:, None]
+    distances = torch.where(totals == totals.amax(1, keepdim=True), moves.abs(), frames)
+    return moves.gather(1, distances.argmin(1, keepdim=True))[:, 0]
 
 
 def dense_votes(starts: Tensor, ends: Tensor, probabilities: Tensor, offsets: Tensor) -> Tensor:
@@ -77,7 +108,7 @@ def dense_votes(starts: Tensor, ends: Tensor, probabilities: Tensor, offsets: Te
 
 
 class Refiner(nn.Module):
-    """Returns class logits and offsets side by side and, with `votes`, each frame's confidence."""
+    """Returns the three heads' outputs end to end and, with `votes`, each frame's confidence."""
 
     def __init__(self, refiner: Any, formulation: str, votes: bool) -> None:
         super().__init__()
@@ -89,13 +120,13 @@ class Refiner(nn.Module):
         else:
             fused = self.formulation == "dense on fused layers"
             segments, classes, offsets = dense_proposals(self.refiner, features, logits, fused)
-        heads = torch.cat([classes, offsets], 1)
+        heads = torch.cat([classes.flatten(), offsets.flatten(), segments.frame_logits.flatten()])
         if not self.votes:
             return heads
         if self.formulation == "linear":
             bounds = voting.refined_bounds(segments, offsets)
             return heads, voting.vote(segments, classes.softmax(1), *bounds).confidence[0]
-        votes = dense_votes(segments[0], segments[1], classes.softmax(1), offsets)
+        votes = dense_votes(segments.starts, segments.ends, classes.softmax(1), offsets)
         return heads, votes.max(1).values / votes.sum(1)
 
 

@@ -5,14 +5,18 @@ from typing import Annotated, Any
 
 from typer import Argument
 
-from fastdil.cli.options import Background, Data, Device, Out, Resume, split_option, with_settings
+from fastdil.cli.options import Background, Data, Device, Out, Resume, given, split_option, with_settings
 from fastdil.cli.training import run_and_show
-from fastdil.workflow.runs.refiner_settings import RefinerSettings
+from fastdil.workflow.runs.refiner_settings import MODEL_FILE_OPTIONS, RefinerSettings
+from fastdil.workflow.runs.settings import Settings
 
 
+@with_settings(Settings, MODEL_FILE_OPTIONS)
 @with_settings(RefinerSettings)
 def refine(
-    run: Annotated[Path, Argument(help="The finished run of the backbone, which stays as it is.")],
+    run: Annotated[
+        Path, Argument(help="The backbone: a finished run or a .model file, which stays as it is.")
+    ],
     data: Data,
     out: Out,
     split: Annotated[str | None, split_option("The split, by default the run's; all refines each.")] = None,
@@ -21,9 +25,12 @@ def refine(
     device: Device = "auto",
     **settings: Any,
 ) -> None:
-    """Train a Temporal Segment Transformer that corrects a run's segments, then print its scores."""
+    """Train a Temporal Segment Transformer that corrects a run's segments, then print its scores.
+
+    --sample-rate and the options that describe the backbone are for a .model file that does not record them.
+    """
     from fastdil.workflow.refinement import refining
 
-    run_and_show(
-        refining(run), data, out, split, resume=resume, background=background, device=device, **settings
-    )
+    settings = given(settings)
+    command = refining(run, settings)
+    run_and_show(command, data, out, split, resume=resume, background=background, device=device, **settings)

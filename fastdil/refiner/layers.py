@@ -47,6 +47,20 @@ class FrameEncoder(FusedModule):
         return [y, call_with_padding(self.layers[-1], y, None, lengths)]
 
 
+class FrameHead(nn.Module):
+    """Each frame's logits (B,K,T): a linear classifier of the features, plus the encoder's correction."""
+
+    def __init__(self, feature_dim: int, width: int, num_classes: int) -> None:
+        super().__init__()
+        self.classifier = nn.Conv1d(feature_dim, num_classes, 1)
+        self.correction = nn.Conv1d(width, num_classes, 1, bias=False)
+        nn.init.zeros_(self.correction.weight)
+
+    def forward(self, features: Tensor, encoded: Tensor, lengths: Tensor | None) -> Tensor:
+        logits = self.classifier(clear_padding(features, lengths)) + self.correction(encoded)
+        return clear_padding(logits, lengths)
+
+
 class SegmentEncoder(nn.Module):
     """A segment's mean feature, plus an MLP of its one-hot class, plus its position: (N,W)."""
 
@@ -71,15 +85,21 @@ class SegmentEncoder(nn.Module):
 class DecoderLayer(nn.Module):
     """Attention to frames, attention among segments, then a feed-forward block; each normalised first."""
 
-    def __init__(self, width: int, frame_width: int, heads: int, dropout: float) -> None:
+    def __init__(
+        self, width: int, frame_width: int, heads: int, dropout: float, to_frames: bool, to_segments: bool
+    ) -> None:
         super().__init__()
-        self.to_frames = NeighbourAttention(width, frame_width, heads)
-        self.to_segments = SegmentAttention(width, heads)
+        self.to_frames = NeighbourAttention(width, frame_width, heads) if to_frames else None
+        self.to_segments = SegmentAttention(width, heads) if to_segments else None
         self.feed_forward = feed_forward(width, 4 * width, width)
-        self.norms = nn.ModuleList(nn.LayerNorm(width) for _ in range(3))
+        self.norms = nn.ModuleList(
+            nn.LayerNorm(width) if used else nn.Identity() for used in (to_frames, to_segments, True)
+        )
         self.dropout = nn.Dropout(dropout)
 
     def forward(self, x: Tensor, frames: Tensor, positions: Tensor, segments: Segments) -> Tensor:
-        x = x + self.dropout(self.to_frames(self.norms[0](x), frames, positions, segments))
-        x = x + self.dropout(self.to_segments(self.norms[1](x), segments))
+        if self.to_frames is not None:
+            x = x + self.dropout(self.to_frames(self.norms[0](x), frames, positions, segments))
+        if self.to_segments is not None:
+            x = x + self.dropout(self.to_segments(self.norms[1](x), segments))
         return x + self.dropout(self.feed_forward(self.norms[2](x)))

@@ -18,6 +18,7 @@ _IOU_STEPS = 2**20  # whole-number costs keep the solver's comparisons exact
 class Targets(NamedTuple):
     classes: Tensor  # (N,)
     offsets: Tensor  # (N,2) centre shift over length, and log of the length ratio
+    matched: Tensor  # (N,)
 
 
 def hungarian(pairs: Overlaps, predicted: int, true: int) -> tuple[np.ndarray, np.ndarray]:
@@ -32,7 +33,7 @@ def hungarian(pairs: Overlaps, predicted: int, true: int) -> tuple[np.ndarray, n
     return columns[columns < predicted], rows[columns < predicted]
 
 
-def video_targets(predicted: Runs, truth: Runs) -> tuple[np.ndarray, np.ndarray]:
+def video_targets(predicted: Runs, truth: Runs) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """An unmatched segment should take the class that it overlaps most, and stay where it is.
 
     Its mask votes like any other, so with untrained offsets it would spill over its neighbours.
@@ -40,16 +41,17 @@ def video_targets(predicted: Runs, truth: Runs) -> tuple[np.ndarray, np.ndarray]
     """
     classes = np.full(len(predicted.starts), IGNORED, np.int64)
     offsets = np.zeros((len(classes), 2), np.float32)
+    matched = np.zeros(len(classes), bool)
     squeezed = _without_unlabelled(predicted, truth)
     (seen,) = np.nonzero(squeezed.ends > squeezed.starts)
     if len(seen) == 0:
-        return classes, offsets
+        return classes, offsets, matched
     actions = _actions(truth)
     pairs = overlaps(Runs(*(field[seen] for field in squeezed)), _without_unlabelled(actions, truth))
     partner = pairs.best_of_each(pairs.shared).second
     ours, theirs = hungarian(pairs, len(seen), len(actions.starts))
     partner[ours] = theirs
-    classes[seen] = actions.labels[partner]
+    classes[seen], matched[seen[ours]] = actions.labels[partner], True
 
     # Next to unlabelled frames, a bound is right anywhere among them.
     first, last = predicted.starts[seen[ours]], predicted.ends[seen[ours]]
@@ -57,7 +59,7 @@ def video_targets(predicted: Runs, truth: Runs) -> tuple[np.ndarray, np.ndarray]
     ends = last.clip(actions.ends[theirs], np.append(actions.starts, truth.ends[-1])[theirs + 1])
     shift = (starts + ends - first - last) / (2 * (last - first))
     offsets[seen[ours]] = np.stack([shift, np.log((ends - starts) / (last - first))], 1)
-    return classes, offsets
+    return classes, offsets, matched
 
 
 def _actions(truth: Runs) -> Runs:

@@ -1,19 +1,30 @@
 """The refiner as one module."""
 
-from typing import NamedTuple
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fastdil import checks
+from fastdil import checks, functional
 from fastdil.checks import Lengths
 from fastdil.intervals import runs_of
-from fastdil.refiner import matching, voting
-from fastdil.refiner.layers import DECODER_LAYERS, DecoderLayer, FrameEncoder, SegmentEncoder, sinusoids
-from fastdil.refiner.segments import Segments, pack
+from fastdil.refiner import boundaries, matching, voting
+from fastdil.refiner.layers import (
+    DECODER_LAYERS,
+    DecoderLayer,
+    FrameEncoder,
+    FrameHead,
+    SegmentEncoder,
+    sinusoids,
+)
+from fastdil.refiner.order import ClassOrder
+from fastdil.refiner.segments import Segments, accumulator, pack, segment_means
 from fastdil.spec import KERNEL_DTYPES
 
 MAX_SEGMENTS = 20_000  # in one video; attention among segments takes quadratic time
+_CERTAIN = 100.0  # the logit of a class that is kept
 
 
 class Proposals(NamedTuple):
@@ -29,6 +40,8 @@ class TemporalSegmentTransformer(nn.Module):
 
     `features` is (B,feature_dim,T). `logits` is (B,K,T), or (S,B,K,T) of which the last stage counts.
     With `lengths`, every video gets the result that it has alone.
+
+    The last five options each leave out a part. Without `frame_head` it is the paper's model.
     """
 
     def __init__(
@@ -42,6 +55,11 @@ class TemporalSegmentTransformer(nn.Module):
         dropout: float = 0.1,
         frame_dropout: float = 0.5,
         max_segments: int = MAX_SEGMENTS,
+        class_head: bool = True,
+        offset_head: bool = True,
+        frame_head: bool = True,
+        frame_attention: bool = True,
+        segment_attention: bool = True,
     ) -> None:
         super().__init__()
         sizes = {"feature_dim": feature_dim, "num_classes": num_classes, "max_segments": max_segments}
@@ -52,18 +70,24 @@ class TemporalSegmentTransformer(nn.Module):
                 "width must be a multiple of 4 and of heads, and frame_width even, "
                 f"got width={width}, heads={heads} and frame_width={frame_width}"
             )
+        if not (class_head or offset_head):
+            raise ValueError("a refiner needs its class head or its offset head")
         self.feature_dim, self.num_classes, self.max_segments = feature_dim, num_classes, max_segments
         self.frame_encoder = FrameEncoder(feature_dim, frame_width, frame_dropout)
+        self.frame_encoder.requires_grad_(frame_head or frame_attention)
         self.segment_encoder = SegmentEncoder(feature_dim, num_classes, width)
         self.decoder = nn.ModuleList(
-            DecoderLayer(width, frame_width, heads, dropout) for _ in range(DECODER_LAYERS)
+            DecoderLayer(width, frame_width, heads, dropout, frame_attention, segment_attention)
+            for _ in range(DECODER_LAYERS)
         )
         self.norm = nn.LayerNorm(width)
-        self.class_head = nn.Linear(width, num_classes)
-        self.offset_head = nn.Linear(width, 2)
-        # Training starts from the backbone's own boundaries.
-        nn.init.zeros_(self.offset_head.weight)
-        nn.init.zeros_(self.offset_head.bias)
+        self.class_head = nn.Linear(width, num_classes) if class_head else None
+        self.offset_head = nn.Linear(width, 2) if offset_head else None
+        self.frame_head = FrameHead(feature_dim, frame_width, num_classes) if frame_head else None
+        self.order = ClassOrder(num_classes) if frame_head and class_head else None
+        # Training starts from what the frames say or, without their head, from the backbone's boundaries.
+        _set_output(self.offset_head, 1.0 if frame_head else 0.0)
+        _set_output(self.class_head if frame_head else None, 0.0)
 
     def forward(
         self, features: Tensor, logits: Tensor | Segments, *, lengths: Lengths | None = None
@@ -83,23 +107,59 @@ class TemporalSegmentTransformer(nn.Module):
         if features.dtype not in (KERNEL_DTYPES if castable else (weight.dtype,)):
             raise TypeError(f"features must have the parameters' dtype {weight.dtype}, got {features.dtype}")
         segments = logits if isinstance(logits, Segments) else self._find_segments(features, logits, lengths)
-        padded = any(runs.ends[-1] < segments.frames for runs in segments.runs)
-        encoded = self.frame_encoder(features, segments.lengths if padded else None)
+        encoded = self.frame_encoder(features, _lengths_if_padded(segments))
         times = torch.arange(segments.frames, device=features.device)
         positions = sinusoids(times, encoded[0].shape[1], encoded[0])
         x = self.segment_encoder(features, segments)
         for layer, frames in zip(self.decoder, encoded, strict=True):
             x = layer(x, frames, positions, segments)
         x = self.norm(x)
-        return Proposals(segments, self.class_head(x), self.offset_head(x))
+        if self.frame_head is not None:
+            frame_logits = self.frame_head(features, encoded[-1], _lengths_if_padded(segments))
+            segments = replace(segments, frame_logits=frame_logits)
+        classes = self._classes(x, segments)
+        return Proposals(segments, classes, self._offsets(x, segments, classes))
+
+    def _classes(self, x: Tensor, segments: Segments) -> Tensor:
+        if self.class_head is None:
+            return _CERTAIN * F.one_hot(segments.labels, self.num_classes).to(x.dtype)
+        if self.order is None or segments.frame_logits is None:
+            return self.class_head(x)
+        # Neighbouring frames err together, so their evidence grows more slowly than their number.
+        dtype = accumulator(x)
+        with torch.autocast(x.device.type, enabled=False):
+            means = segment_means(segments.frame_logits.detach().log_softmax(1, dtype), segments)
+        evidence = means * (segments.ends - segments.starts).to(dtype).sqrt()[:, None]
+        return self.order(evidence + self.class_head(x), [len(runs.starts) for runs in segments.runs])
+
+    def _offsets(self, x: Tensor, segments: Segments, classes: Tensor) -> Tensor:
+        if self.offset_head is None:
+            return x.new_zeros(len(x), 2)
+        if segments.frame_logits is None:
+            return self.offset_head(x)
+        probabilities = segments.frame_logits.detach().softmax(1, accumulator(x))
+        moves = boundaries.best_moves(segments, classes.argmax(1), probabilities)
+        return boundaries.offsets_of(segments, moves, self.offset_head(x))
 
     def predict(self, features: Tensor, logits: Tensor, *, lengths: Lengths | None = None) -> Tensor:
         """(B,T) refined labels, zero in padding. Dropout is off, whatever the module's mode."""
         return self.vote(features, logits, lengths=lengths).labels
 
-    @torch.no_grad()
     def vote(self, features: Tensor, logits: Tensor, *, lengths: Lengths | None = None) -> voting.Votes:
         """The labels of `predict`, each with its share of the votes."""
+        return voting.vote(*self._masks(features, logits, lengths))
+
+    def shares(
+        self, features: Tensor, logits: Tensor, *, lengths: Lengths | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """The labels of `predict`, and every class's share of the votes (B,K,T)."""
+        return voting.shares(*self._masks(features, logits, lengths))
+
+    @torch.no_grad()
+    def _masks(
+        self, features: Tensor, logits: Tensor, lengths: Lengths | None
+    ) -> tuple[Segments, Tensor, Tensor, Tensor]:
+        """The segments, with their refined probabilities, starts and ends."""
         training = [module for module in self.modules() if module.training]
         try:
             for module in training:
@@ -110,17 +170,41 @@ class TemporalSegmentTransformer(nn.Module):
                 module.training = True
         if not (class_logits.isfinite().all() & offsets.isfinite().all()):
             raise ValueError("the refined segments are non-finite; check features for NaN or infinity")
-        return voting.vote(segments, class_logits.softmax(1), *voting.refined_bounds(segments, offsets))
+        return segments, class_logits.softmax(1), *voting.refined_bounds(segments, offsets)
 
     def loss(self, proposals: Proposals, target: Tensor) -> Tensor:
-        """Cross-entropy plus smooth L1 against the true labels (B,T), where -100 is no label."""
+        """The loss of all heads against the true labels (B,T), where -100 is no label.
+
+        In training mode it also counts which class follows which.
+        """
         segments = proposals.segments
         checks.check_tensor("target", target)
         shape = (len(segments.runs), self.num_classes, segments.frames)
-        target = checks.checked_target(target.new_empty(()).expand(shape), target).cpu()
-        checks.check_label_values(target, self.num_classes, matching.IGNORED, segments.lengths.cpu())
-        truth = [runs_of(row[: one.ends[-1]]) for row, one in zip(target.numpy(), segments.runs, strict=True)]
-        return matching.segment_loss(proposals.logits, proposals.offsets, matching.match(segments, truth))
+        labels = checks.checked_target(target.new_empty(()).expand(shape), target).cpu()
+        checks.check_label_values(labels, self.num_classes, matching.IGNORED, segments.lengths.cpu())
+        truth = [runs_of(row[: one.ends[-1]]) for row, one in zip(labels.numpy(), segments.runs, strict=True)]
+        if self.order is not None and self.order.training:
+            self.order.count(truth)
+        targets = matching.match(segments, truth)
+        if segments.frame_logits is None:
+            return matching.segment_loss(proposals.logits, proposals.offsets, targets)
+        # These masks cannot spill over their neighbours, so an unmatched one needs no target.
+        offsets = torch.where(targets.matched[:, None], proposals.offsets, 0)
+        frames = functional.segmentation_loss(
+            segments.frame_logits,
+            target.to(offsets.device),
+            smoothing=0,
+            lengths=_lengths_if_padded(segments),
+        )
+        return matching.segment_loss(proposals.logits, offsets, targets) + frames
+
+    def _load_from_state_dict(
+        self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any
+    ) -> None:
+        # The heads of a refiner without a frame head mean something else, so this one becomes such a refiner.
+        if f"{prefix}norm.weight" in state_dict and f"{prefix}frame_head.classifier.weight" not in state_dict:
+            self.frame_head = self.order = None
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
     def _find_segments(self, features: Tensor, logits: Tensor, lengths: Lengths | None) -> Segments:
         checks.check_sequences("logits", logits, "B,K,T", "S,B,K,T")
@@ -142,3 +226,13 @@ class TemporalSegmentTransformer(nn.Module):
                 "attention among segments takes quadratic time, so split the video"
             )
         return pack(runs, frames, features.device)
+
+
+def _lengths_if_padded(segments: Segments) -> Tensor | None:
+    return segments.lengths if any(runs.ends[-1] < segments.frames for runs in segments.runs) else None
+
+
+def _set_output(head: nn.Linear | None, value: float) -> None:
+    if head is not None:
+        nn.init.zeros_(head.weight)
+        nn.init.constant_(head.bias, value)

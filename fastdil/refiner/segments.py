@@ -35,6 +35,7 @@ class Segments:
     labels: Tensor  # (N,)
     lengths: Tensor  # (B,)
     tiles: Tiles
+    frame_logits: Tensor | None = None  # (B,K,T), once a refiner's frame head has seen them
 
     def __len__(self) -> int:
         return self.starts.shape[0]

@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fastdil.padding import valid_frames
 from fastdil.refiner.segments import Segments, accumulator
 
 _ONE = 2**32  # probabilities are summed in fixed point, so that a mask's end cancels its start exactly
@@ -35,6 +36,21 @@ def vote(segments: Segments, probabilities: Tensor, starts: Tensor, ends: Tensor
 
     A frame that no mask covers takes the vote of the segment that it started in.
     """
+    table, rows = _count(segments, probabilities, starts, ends)
+    (most, winners), valid = table.max(1), valid_frames(segments.lengths, segments.frames)
+    return Votes(winners[rows] * valid, (most / table.sum(1))[rows] * valid)
+
+
+def shares(segments: Segments, probabilities: Tensor, starts: Tensor, ends: Tensor) -> tuple[Tensor, Tensor]:
+    """The labels of `vote`, and every class's share of the votes (B,K,T)."""
+    table, rows = _count(segments, probabilities, starts, ends)
+    valid = valid_frames(segments.lengths, segments.frames)
+    parts = (table / table.sum(1, keepdim=True))[rows].transpose(1, 2)
+    return table.max(1).indices[rows] * valid, parts * valid[:, None]
+
+
+def _count(segments: Segments, probabilities: Tensor, starts: Tensor, ends: Tensor) -> tuple[Tensor, Tensor]:
+    """A table with K columns of votes, and each frame's row in it (B,T)."""
     batch, frames = len(segments.runs), segments.frames
     origin = segments.video * frames
     ballots = (probabilities.to(accumulator(probabilities)) * _ONE).round().long()
@@ -42,11 +58,8 @@ def vote(segments: Segments, probabilities: Tensor, starts: Tensor, ends: Tensor
     # Row i holds the votes after the first i boundaries. The segments' own rows follow.
     running = F.pad(torch.cat([ballots, -ballots])[order].cumsum(0), (0, 0, 1, 0))
     table = torch.cat([running, ballots])
-    (most, winners), totals = table.max(1), table.sum(1)
 
     times = torch.arange(batch * frames, device=origin.device)
     covering = torch.searchsorted(bounds, times, right=True)
     own = torch.searchsorted(origin + segments.starts, times, right=True) - 1
-    rows = torch.where(totals[covering] > 0, covering, len(running) + own).view(batch, frames)
-    valid = times[:frames] < segments.lengths[:, None]
-    return Votes(winners[rows] * valid, (most / totals)[rows] * valid)
+    return table, torch.where(table.sum(1)[covering] > 0, covering, len(running) + own).view(batch, frames)

@@ -1,185 +1,242 @@
-"""Trains the Temporal Segment Transformer on top of a finished run."""
+"""Trains the Temporal Segment Transformer on top of a finished run, or of a `.model` file."""
 
-import shutil
 from collections.abc import Sequence
-from dataclasses import replace
-from functools import partial
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from fastdil import TemporalSegmentTransformer, freeze
 from fastdil.intervals import Runs, runs_of
-from fastdil.refiner.matching import match, segment_loss
+from fastdil.refiner.model import MAX_SEGMENTS
 from fastdil.refiner.segments import pack
 from fastdil.workflow import runs
-from fastdil.workflow.data.loading import FeatureLoader
-from fastdil.workflow.data.videos import Video
+from fastdil.workflow.data.labels import NO_LABEL
+from fastdil.workflow.data.loading import FeatureLoader, pad_batch
+from fastdil.workflow.data.videos import Split, Video
 from fastdil.workflow.files import PathLike
+from fastdil.workflow.folds import Snapshot, fit_linear, held_out_snapshots, some_of
 from fastdil.workflow.metrics import Scores
+from fastdil.workflow.models import recipe_for
+from fastdil.workflow.models.official import read_official
 from fastdil.workflow.models.refiner import build_refiner
-from fastdil.workflow.reporting import InputError
-from fastdil.workflow.runs.checkpoints import read_tensors, write_tensors
+from fastdil.workflow.reporting import InputError, log
+from fastdil.workflow.runs.checkpoints import Weights, has_finished, read_tensors, write_tensors
 from fastdil.workflow.runs.fitting import Task, Trainer, check_not_past, reseed
 from fastdil.workflow.runs.jobs import Command, Job, Request, make_job, score_run, start_run, videos_of_run
 from fastdil.workflow.runs.processes import Team
-from fastdil.workflow.runs.refiner_settings import RefinerSettings
+from fastdil.workflow.runs.refiner_settings import MODEL_FILE_OPTIONS, RefinerSettings
+from fastdil.workflow.runs.settings import architecture_fields, option
 from fastdil.workflow.segmenter import Segmenter, load_backbone
-from fastdil.workflow.training import backbone_trainer
+from fastdil.workflow.training import new_run
 
-SNAPSHOTS = 10  # of each fold's backbone, evenly spaced over its epochs
+MOST_SHIFT = 0.2  # of a boundary in a training draft, as a share of the shorter segment beside it
 
 
 def refine(run: PathLike, data: PathLike, out: PathLike, **options: Any) -> Scores:
     """Trains a refiner over the backbone in `run`, and returns the last epoch's scores on the test videos.
 
-    `out` becomes a run that holds both models. `options` are those of `fastdil refine`: `split`, `resume`,
-    `background`, `device` and the fields of `RefinerSettings`.
+    `run` may be a `.model` file, and `out` becomes a run that holds both models. `options` are those of
+    `fastdil refine`: `split`, `resume`, `background`, `device` and the fields of `RefinerSettings`.
     """
-    return refining(run).one_split(data, out, **options)
+    return refining(run, options).one_split(data, out, **options)
 
 
 def refine_all_splits(run: PathLike, data: PathLike, out: PathLike, **options: Any) -> dict[str, Scores]:
     """Refines every split of a cross-validation. Returns their scores, and last the "mean"."""
-    return refining(run).all_splits(data, out, **options)
+    return refining(run, options).all_splits(data, out, **options)
 
 
-def refining(run: PathLike) -> Command:
-    return Command(partial(_prepare, Path(run)), _refine)
+def refining(run: PathLike, options: dict[str, Any]) -> Command:
+    """It takes those that describe a `.model` file out of `options`."""
+    given = {name: options.pop(name) for name in MODEL_FILE_OPTIONS if name in options}
+    return Command(_Source(Path(run), given).prepare, _refine, Path(run))
 
 
-def _prepare(source: Path, request: Request) -> Job:
-    data, out, options, split = request.data, request.out, request.options, request.split
-    source = runs.find_run(source, split)
-    base = runs.read_run(source)
-    if base.refiner:
-        raise InputError(f"{source}: is already refined; pass the run of its backbone")
-    state = read_tensors(source / runs.CHECKPOINT, "model", "history")
-    if len(state["history"]) < base.settings.epochs:
-        raise InputError(f"{source}: has not finished; continue it with `fastdil train --resume`")
-    if len(base.train_videos) < 2:
-        raise InputError(f"{source}: has one training video, and the refiner needs some to hold out")
-    if earlier := runs.earlier_run(out, request.resume):
-        base = replace(base, background=earlier.background)
-        if not earlier.refiner or replace(earlier, refiner=None) != base or not _holds(out, state["model"]):
-            raise InputError(f"{out}: is not a refined run of {source}; choose another --out")
-        settings = runs.continued(out, earlier.refiner, options)
-        check_not_past(out, settings.epochs)
-    else:
-        settings = RefinerSettings(**{"seed": base.settings.seed, **options})
-    videos = videos_of_run(data, source, base, split)
-    backbone = load_backbone(base, state["model"], source / runs.CHECKPOINT)
-    job = make_job(request, replace(base, refiner=settings), videos, resumed=earlier is not None)
-    return job._replace(backbone=backbone)
+class _Base(NamedTuple):
+    """The backbone that is to be refined."""
+
+    path: Path
+    run: runs.Run
+    weights: Weights
+    videos: Split
+    defaults: dict[str, Any]  # of the refiner's settings
 
 
-def _holds(folder: Path, weights: dict[str, Tensor]) -> bool:
+@dataclass
+class _Source:
+    path: Path
+    given: dict[str, Any]
+    split: int | None = None  # the one that a `.model` file has been taken for
+
+    def prepare(self, request: Request) -> Job:
+        earlier, out = runs.earlier_run(request.out, request.resume), request.out
+        base = self._read_file(request, earlier) if self.path.is_file() else self._read_run(request)
+        if len(base.videos.train) < 2:
+            raise InputError(f"{base.path}: has one training video, and the refiner needs some to hold out")
+        run = base.run
+        if earlier:
+            run = replace(run, background=earlier.background)
+            if not earlier.refiner or replace(earlier, refiner=None) != run or not _holds(out, base.weights):
+                raise InputError(f"{out}: is not a refined run of {base.path}; choose another --out")
+            settings = runs.continued(out, earlier.refiner, request.options)
+            check_not_past(out, settings.epochs)
+        else:
+            settings = RefinerSettings(**base.defaults | request.options)
+        backbone = load_backbone(run, base.weights, base.path)
+        job = make_job(request, replace(run, refiner=settings), base.videos, resumed=earlier is not None)
+        return job._replace(backbone=backbone)
+
+    def _read_run(self, request: Request) -> _Base:
+        source = runs.find_run(self.path, request.split, request.seed)
+        run = runs.read_run(source)
+        if run.refiner:
+            raise InputError(f"{source}: is already refined; pass the run of its backbone")
+        for name, value in self.given.items():
+            if value != getattr(run.settings, name):
+                raise InputError(f"{source}: records its own {option(name)}, which is for a .model file")
+        state = read_tensors(source / runs.CHECKPOINT, "model", "history")
+        if not has_finished(state, run.settings.epochs):
+            raise InputError(f"{source}: has not finished; continue it with `fastdil train --resume`")
+        defaults = {"seed": run.settings.seed}
+        if (epochs := len(state["history"])) < run.settings.epochs:  # --patience stopped it
+            defaults["fold_epochs"] = epochs
+        videos = videos_of_run(request.data, source, run, request.split)
+        return _Base(source, run, state["model"], videos, defaults)
+
+    def _read_file(self, request: Request, earlier: runs.Run | None) -> _Base:
+        """Its folds train with the official settings of its model."""
+        stored = {name: getattr(earlier.settings, name) for name in MODEL_FILE_OPTIONS} if earlier else {}
+        given = stored | self.given
+        rate = {"sample_rate": given.pop("sample_rate")} if "sample_rate" in given else {}
+        weights, settings, feature_dim, num_classes = read_official(self.path, given)
+        options = {name: getattr(settings, name) for name in architecture_fields()} | rate
+        split = earlier.split if earlier and request.split is None else request.split
+        run, videos = new_run(replace(request, split=split), options)
+        if (run.feature_dim, len(run.classes)) != (feature_dim, num_classes):
+            raise InputError(
+                f"{self.path}: is for {feature_dim} features and {num_classes} classes, "
+                f"but {request.data.path} has {run.feature_dim} and {len(run.classes)}"
+            )
+        if self.split is None and not earlier:
+            log.warning(
+                f"assuming that {self.path} was trained on the training videos of --split {run.split}, "
+                f"at --sample-rate {run.settings.sample_rate}"
+            )
+        if self.split not in (None, run.split):
+            raise InputError(
+                f"{self.path}: has seen the test videos of all splits but its own; name that one"
+            )
+        self.split = run.split
+        fingerprints = [video.fingerprint() for video in videos.train]
+        run = replace(run, transposed=videos.transposed, fingerprints=fingerprints)
+        return _Base(self.path, run, weights, videos, {})
+
+
+def _holds(folder: Path, weights: Weights) -> bool:
     """Whether a refined run has no backbone yet, or this one."""
     path = folder / runs.BACKBONE
-    stored = read_tensors(path, *weights) if path.exists() else weights
-    return all(torch.equal(stored[name], weight) for name, weight in weights.items())
+    stored = read_tensors(path) if path.exists() else weights
+    return stored.keys() == weights.keys() and all(
+        torch.equal(stored[name], weight.to(stored[name].dtype)) for name, weight in weights.items()
+    )
 
 
 def _refine(job: Job, team: Team) -> Scores:
     settings, backbone = job.run.refiner, job.backbone
     assert settings is not None
     assert backbone is not None
+    loader = FeatureLoader(team.device, job.run.sampling.feature_step, reuse=True)
+    frozen = freeze(backbone.to(team.device))
+    reseed(settings.seed)
+    refiner = build_refiner(job.run).to(team.device)
+    with team.together():
+        _check_segments(job, frozen, loader)
+        _start_from_backbone(refiner, job, frozen, loader)
     start_run(job, team)
     if team.leads:
         write_tensors(job.folder / runs.BACKBONE, backbone.state_dict())
-    loader = FeatureLoader(team.device, job.run.sampling.feature_step, reuse=True)
-    drafts = held_out_drafts(job, settings, loader, team)
-    task = RefinerTask(job.videos.train, loader, backbone.to(team.device).train(), drafts)
-    reseed(settings.seed)
-    refiner = build_refiner(job.run)
+    task = RefinerTask(job.videos.train, loader, refiner, held_out_snapshots(job, frozen, loader, team))
     Trainer(refiner, task, settings, job.folder, team, job.resumed).train_until(settings.epochs)
     return score_run(job, Segmenter(job.run, backbone, refiner), team)
 
 
-def held_out_drafts(
-    job: Job, settings: RefinerSettings, loader: FeatureLoader, team: Team
-) -> list[list[Runs]]:
-    """For each training video, its segments according to backbones that never saw it, young and old.
-
-    Folds are consecutive videos, because neighbours in a bundle tend to share a subject.
-    """
-    videos, total = job.videos.train, job.run.settings.epochs
-    folds = np.array_split(np.arange(len(videos)), min(settings.folds, len(videos)))
-    stops = sorted({-(-total * step // SNAPSHOTS) for step in range(1, SNAPSHOTS + 1)})
-    drafts: list[list[Runs]] = [[] for _ in videos]
-    for number, held_out in enumerate(folds, 1):
-        scratch = job.folder / runs.FOLDS / f"fold_{number}"
-        paths = {epoch: scratch.with_name(f"{scratch.name}_epoch_{epoch}.pt") for epoch in stops}
-        missing = team.gather([epoch for epoch, path in paths.items() if not path.exists()])[0]
-        if missing:
-            run = replace(job.run, settings=replace(job.run.settings, seed=settings.seed + number))
-            rest = [*videos[: held_out[0]], *videos[held_out[-1] + 1 :]]
-            trainer = backbone_trainer(run, rest, loader, scratch, team, job.resumed)
-        for epoch in missing:
-            trainer.train_until(epoch, f"fold {number}/{len(folds)}, epoch")
-            with team.together():
-                if team.leads:
-                    _write_drafts(paths[epoch], trainer.model, [videos[i] for i in held_out], loader)
-        for path in paths.values():
-            stored = read_tensors(path, *(videos[index].name for index in held_out))
-            for index in held_out:
-                drafts[index].append(Runs(*stored[videos[index].name].numpy()))
-        if team.leads and scratch.exists():
-            shutil.rmtree(scratch)
-    return drafts
+@torch.no_grad()
+def _check_segments(job: Job, backbone: Any, loader: FeatureLoader) -> None:
+    """The refiner would refuse such a video only after all the training."""
+    videos = [video for video in (*job.videos.train, *job.videos.test) if len(video.labels) > MAX_SEGMENTS]
+    for video, x in zip(videos, loader.batches([video.features] for video in videos), strict=True):
+        logits = recipe_for(job.run.settings).outputs(backbone, x).stages[-1, 0]
+        if (count := len(_draft(logits).starts)) > MAX_SEGMENTS:
+            raise InputError(
+                f"{video.features.path}: the backbone finds {count:,} segments in it, and the refiner takes "
+                f"at most {MAX_SEGMENTS:,}; split the video, or train with a higher --sample-rate"
+            )
 
 
 @torch.no_grad()
-def _write_drafts(path: Path, model: nn.Module, videos: Sequence[Video], loader: FeatureLoader) -> None:
-    """Keeps only the runs of the logits' argmax: this model's features have a basis of their own."""
-    drafts = {}
-    for video, x in zip(videos, loader.batches([video.features] for video in videos), strict=True):
-        logits = model(x)[-1, 0]
-        if not logits.isfinite().all():
-            video.features.check_finite(loader.step)
-        drafts[video.name] = torch.from_numpy(np.stack(_draft(logits)))
-    write_tensors(path, drafts)
+def _start_from_backbone(
+    refiner: TemporalSegmentTransformer, job: Job, backbone: Any, loader: FeatureLoader
+) -> None:
+    """The frame head starts as the backbone's last layer, so that it need only learn to do better."""
+    if refiner.frame_head is not None:
+        batches = loader.batches([video.features] for video in some_of(job.videos.train))
+        outputs = (recipe_for(job.run.settings).outputs(backbone, x) for x in batches)
+        linear = fit_linear((one.features[0], one.stages[-1, 0]) for one in outputs)
+        refiner.frame_head.classifier.load_state_dict(linear._asdict())
+    if refiner.order is not None:
+        refiner.order.count([runs_of(video.labels) for video in job.videos.train])
 
 
 class RefinerTask(Task):
-    """Each epoch pairs every video's final features with one draft of its segments.
+    """Each epoch shows every video as one of the backbones that never saw it does.
 
-    The frozen backbone fits its training videos so well that the refiner would learn to trust its
-    features blindly. So it runs with dropout, and half of the drafts are its own noisy prediction.
+    The final backbone knows its training videos by heart, so the refiner would learn to trust it blindly.
     """
 
     def __init__(
         self,
         videos: Sequence[Video],
         loader: FeatureLoader,
-        backbone: nn.Module,
-        drafts: Sequence[list[Runs]],
+        refiner: TemporalSegmentTransformer,
+        snapshots: Sequence[Sequence[Snapshot]],
     ) -> None:
-        # A sample is a video with a draft, where None stands for the backbone's own.
-        self.drafts = [draft for held_out in drafts for draft in [*held_out, *[None] * len(held_out)]]
-        self.backbone, self.choices = backbone, len(self.drafts) // len(videos)
-        super().__init__([video for video in videos for _ in range(self.choices)], loader)
-
-    def epoch_samples(self, random: np.random.Generator) -> list[int]:
-        videos = random.permutation(len(self.drafts) // self.choices)
-        return (videos * self.choices + random.integers(self.choices, size=len(videos))).tolist()
+        super().__init__(videos, loader)
+        self.refiner, self.snapshots = refiner, snapshots
 
     def step(self, model: nn.Module, samples: Sequence[int], x: Tensor) -> tuple[Tensor, Tensor, int]:
+        if self.refiner.order is not None:
+            self.refiner.order.eval()  # it has counted every video once
         truth = [self.videos[sample].labels for sample in samples]
-        lengths = [len(labels) for labels in truth] if len(samples) > 1 else None
-        with torch.no_grad():
-            stages, features = self.backbone(x, lengths=lengths, return_features=True)
-        drafts = [
-            self.drafts[sample] or _draft(logits[:, : len(labels)])
-            for sample, logits, labels in zip(samples, stages[-1], truth, strict=True)
+        views = [
+            self._view(sample, row[None, :, : len(labels)])
+            for sample, row, labels in zip(samples, x, truth, strict=True)
         ]
-        segments = pack(drafts, x.shape[2], x.device)
-        targets = match(segments, [runs_of(labels) for labels in truth])
-        _, logits, offsets = model(features, segments)
-        correct = (logits.detach().argmax(1) == targets.classes).sum()
-        return segment_loss(logits, offsets, targets), correct, len(segments)
+        drafts, features = zip(*views, strict=True)
+        proposals = model(pad_batch(features), pack(drafts, x.shape[2], x.device))
+        target = pad_batch([torch.from_numpy(labels).long() for labels in truth], NO_LABEL)
+        sizes = np.concatenate([draft.ends - draft.starts for draft in drafts])
+        labels, found = np.concatenate(truth), proposals.logits.argmax(1).cpu().numpy().repeat(sizes)
+        correct = torch.tensor((found == labels).sum())
+        return self.refiner.loss(proposals, target), correct, int((labels != NO_LABEL).sum())
+
+    @torch.no_grad()
+    def _view(self, sample: int, x: Tensor) -> tuple[Runs, Tensor]:
+        """Segments and features. Half of the time the boundaries are shifted, to teach moving them back."""
+        snapshots = self.snapshots[sample]
+        logits, features = snapshots[int(torch.randint(len(snapshots), ()))](x)
+        return shifted(_draft(logits)) if torch.rand(()) < 0.5 else _draft(logits), features
+
+
+def shifted(draft: Runs) -> Runs:
+    """Moves each boundary at random, by up to `MOST_SHIFT` of the shorter segment beside it."""
+    sizes = draft.ends - draft.starts
+    reach = (MOST_SHIFT * np.minimum(sizes[:-1], sizes[1:])).astype(np.int64)
+    cuts = draft.starts[1:] - reach + (torch.rand(len(reach)).numpy() * (2 * reach + 1)).astype(np.int64)
+    return Runs(np.append(0, cuts), np.append(cuts, draft.ends[-1]), draft.labels)
 
 
 def _draft(logits: Tensor) -> Runs:

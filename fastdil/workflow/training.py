@@ -62,7 +62,7 @@ def _prepare(request: Request) -> Job:
         if options.get(name) is not None:
             options[name] = as_text(options[name])
     earlier = runs.earlier_run(request.out, request.resume)
-    run, videos = _continued_run(request, earlier, options) if earlier else _new_run(request, options)
+    run, videos = _continued_run(request, earlier, options) if earlier else new_run(request, options)
     run = replace(
         run, transposed=videos.transposed, fingerprints=[video.fingerprint() for video in videos.train]
     )
@@ -80,7 +80,7 @@ def _continued_run(request: Request, earlier: runs.Run, options: dict[str, Any])
     return run, videos_of_run(request.data, out, run, request.split)
 
 
-def _new_run(request: Request, options: dict[str, Any]) -> tuple[runs.Run, Split]:
+def new_run(request: Request, options: dict[str, Any]) -> tuple[runs.Run, Split]:
     data = request.data
     if not data.mapping.exists():
         raise InputError(

@@ -13,9 +13,12 @@ segment_sizes = st.lists(st.sampled_from([1, 1, 2, 3, 7, 64, 65, 150]), min_size
 
 
 def small_refiner(**options):
-    """In evaluation mode, with an offset head that moves boundaries."""
+    """In evaluation mode, with heads that are not constant."""
     refiner = TemporalSegmentTransformer(FEATURES, CLASSES, width=16, frame_width=8, heads=2, **options)
-    torch.nn.init.normal_(refiner.offset_head.weight, std=0.1)
+    for head in filter(None, (refiner.class_head, refiner.offset_head)):
+        torch.nn.init.normal_(head.weight, std=0.1)
+    if refiner.frame_head:
+        refiner.frame_head.correction.reset_parameters()
     return refiner.eval()
 
 

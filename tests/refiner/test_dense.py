@@ -9,14 +9,15 @@ from hypothesis import strategies as st
 
 from bench.cases.refiner import dense_proposals, dense_votes
 from fastdil.refiner.attention import NeighbourAttention
-from fastdil.refiner.voting import refined_bounds, vote
+from fastdil.refiner.voting import refined_bounds, shares, vote
 from tests.refiner.support import CLASSES, packed, segment_sizes, small_refiner, video
 from tests.support import relative_error
 
 
 def values_and_gradients(propose, refiner, features, logits):
     features = features.clone().requires_grad_()
-    heads = torch.cat(propose(refiner, features, logits)[1:], 1)
+    segments, *heads = propose(refiner, features, logits)
+    heads = torch.cat([x.flatten() for x in (*heads, segments.frame_logits) if x is not None])
     weights = torch.arange(heads.numel()).cos().view_as(heads).to(heads)
     first, *rest = torch.autograd.grad(heads, [features, *refiner.parameters()], weights)
     return heads, first, torch.cat([gradient.flatten() for gradient in rest])
@@ -27,10 +28,10 @@ def linear_proposals(refiner, features, logits):
 
 
 @settings(derandomize=True, deadline=None, max_examples=25)
-@given(segment_sizes)
-def test_values_and_gradients_equal_the_dense_ones(sizes):
+@given(segment_sizes, st.booleans())
+def test_values_and_gradients_equal_the_dense_ones(sizes, frame_head):
     torch.manual_seed(0)
-    arguments = small_refiner().double(), *video(sizes, torch.float64)
+    arguments = small_refiner(frame_head=frame_head).double(), *video(sizes, torch.float64)
     ours, dense = (values_and_gradients(way, *arguments) for way in (linear_proposals, dense_proposals))
     torch.testing.assert_close(ours, dense, rtol=1e-9, atol=1e-11)
 
@@ -63,11 +64,14 @@ def test_votes_equal_the_dense_ones(videos, spread, seed):
     probabilities = torch.randn(len(segments), CLASSES, dtype=torch.float64).softmax(1)
     offsets = (spread * torch.randn(len(segments), 2, dtype=torch.float64)).clamp(max=25)
     labels, confidence = vote(segments, probabilities, *refined_bounds(segments, offsets))
+    same_labels, parts = shares(segments, probabilities, *refined_bounds(segments, offsets))
+    assert torch.equal(same_labels, labels)
     for index, sizes in enumerate(videos):
         own, frames = segments.video == index, sum(sizes)
         dense = dense_votes(segments.starts[own], segments.ends[own], probabilities[own], offsets[own])
         assert torch.equal(labels[index, :frames], dense.argmax(1))
         torch.testing.assert_close(confidence[index, :frames], (dense.amax(1) / dense.sum(1)).float())
+        torch.testing.assert_close(parts[index, :, :frames].T, (dense / dense.sum(1, keepdim=True)).float())
         assert not labels[index, frames:].any()
 
 

@@ -28,14 +28,15 @@ def test_the_matching_has_the_highest_total_iou_and_its_offsets_lead_to_the_trut
 
     targets = match(packed(ours), [truth])
     starts, ends = refined_bounds(packed(ours), targets.offsets)
-    assert set(targets.offsets.nonzero()[:, 0].tolist()) <= set(rows)
+    assert set(targets.matched.nonzero()[:, 0].tolist()) == set(rows)
+    assert not targets.offsets[~targets.matched].any()
     for found, expected in zip((starts, ends, targets.classes), truth, strict=True):
         assert found[rows].tolist() == expected[columns].tolist()
 
 
 def test_an_unmatched_segment_should_take_the_class_that_it_overlaps_most_and_stay():
     predicted, truth = runs_of(np.repeat([1, 3, 2], [9, 4, 7])), runs_of(np.repeat([1, 2], [10, 10]))
-    classes, offsets = video_targets(predicted, truth)
+    classes, offsets, _ = video_targets(predicted, truth)
     assert classes.tolist() == [1, 2, 2]
     assert offsets[1].tolist() == [0, 0]
     np.testing.assert_allclose(offsets[2], [-1.5 / 7, math.log(10 / 7)], rtol=1e-6)

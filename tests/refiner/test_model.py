@@ -70,7 +70,7 @@ def test_autocast_stays_close(native):
     torch.testing.assert_close(proposals.logits.float(), refiner(features, logits).logits, rtol=0, atol=0.05)
 
 
-def trained_against(corrupt, steps=150):
+def trained_against(corrupt, steps=80):
     """Drafts, refined labels and the truth of fresh videos, which have five segments of 40 frames."""
     refiner = TemporalSegmentTransformer(FEATURES, CLASSES, width=32, frame_width=8)
     optimizer = torch.optim.Adam(refiner.parameters(), 3e-3)
@@ -107,7 +107,58 @@ def test_it_learns_to_move_boundaries():
         return classes.gather(1, (torch.arange(200)[:, None] >= bounds).sum(2))
 
     drafts, labels, truth = trained_against(shifted)
-    assert (labels != truth).sum() < 0.85 * (drafts != truth).sum()
+    assert (labels != truth).sum() < 0.1 * (drafts != truth).sum()
+
+
+def test_a_short_true_segment_survives_where_a_spurious_one_is_removed():
+    refiner = TemporalSegmentTransformer(FEATURES, CLASSES, width=16, frame_width=8, frame_dropout=0)
+    optimizer = torch.optim.Adam(refiner.parameters(), 3e-3)
+    refiner.frame_head.classifier.weight.data = 4 * torch.eye(CLASSES, FEATURES)[..., None]  # the backbone's
+
+    def examples(count):
+        """Every draft has three frames of another class in its middle, which is true in half of them."""
+        drafts = torch.randint(CLASSES, (count, 1)).repeat(1, 60)
+        truth = drafts.clone()
+        drafts[:, 30:33] = (drafts[:, :1] + torch.randint(1, CLASSES, (count, 1))) % CLASSES
+        truth[::2] = drafts[::2]
+        features, logits = (torch.eye(FEATURES)[x].transpose(1, 2) for x in (truth, drafts))
+        return features + 0.2 * torch.randn_like(features), logits[:, :CLASSES], truth
+
+    for _ in range(60):
+        features, logits, truth = examples(16)
+        optimizer.zero_grad()
+        refiner.loss(refiner(features, logits), truth).backward()
+        optimizer.step()
+    features, logits, truth = examples(200)
+    right = (refiner.predict(features, logits)[:, 31] == truth[:, 31]).view(-1, 2)
+    survived, removed = right.float().mean(0)
+    assert min(survived, removed) > 0.9
+
+
+@pytest.mark.parametrize("frame_head", [True, False])
+@pytest.mark.parametrize("part", ["class_head", "offset_head", "frame_attention", "segment_attention"])
+def test_a_part_can_be_left_out(part, frame_head):
+    whole, refiner = (
+        small_refiner(frame_head=frame_head),
+        small_refiner(frame_head=frame_head, **{part: False}),
+    )
+    name = {"frame_attention": "to_frames", "segment_attention": "to_segments"}.get(part, part)
+    assert [any(name in key for key in one.state_dict()) for one in (whole, refiner)] == [True, False]
+    proposals = refiner(*video([30, 5, 20, 9]))
+    refiner.loss(proposals, torch.arange(64)[None] // 16).backward()
+    assert all(p.grad is not None for p in refiner.parameters() if p.requires_grad)
+    assert part != "class_head" or torch.equal(proposals.logits.argmax(1), proposals.segments.labels)
+    assert part != "offset_head" or not proposals.offsets.any()
+
+
+def test_weights_without_a_frame_head_load_into_the_default_model_and_give_their_labels():
+    saved, inputs = small_refiner(frame_head=False), video([30, 5, 20, 9, 70])
+    loaded = torch.nn.Sequential(small_refiner())
+    loaded.load_state_dict(torch.nn.Sequential(saved).state_dict())
+    assert torch.equal(loaded[0].predict(*inputs), saved.predict(*inputs))
+    assert torch.equal(loaded[0](*inputs).offsets, saved(*inputs).offsets)
+    with pytest.raises(RuntimeError, match="frame_head"):
+        saved.load_state_dict(small_refiner().state_dict())
 
 
 @pytest.mark.parametrize(

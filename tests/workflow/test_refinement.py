@@ -5,7 +5,8 @@ import numpy as np
 import pytest
 import torch
 
-from fastdil.workflow import refinement
+from fastdil.intervals import runs_of
+from fastdil.workflow import folds, refinement
 from fastdil.workflow.evaluation import evaluate
 from fastdil.workflow.prediction import predict
 from fastdil.workflow.refinement import refine
@@ -55,18 +56,96 @@ def test_a_refined_run_predicts_by_itself(command, data, out, clean_run, tmp_pat
     assert all(0.25 <= one["confidence"] <= 1 for one in json.loads((out / "x.json").read_bytes()))
 
 
-def test_drafts_come_from_backbones_that_never_saw_the_video(monkeypatch, data, out, clean_run):
-    trained, build = [], refinement.backbone_trainer
+def test_each_video_is_shown_by_backbones_that_never_saw_it(monkeypatch, data, out, clean_run):
+    trained, shown, build, view = [], [], folds.backbone_trainer, refinement.RefinerTask._view
 
-    def recording(run, videos, *rest):
+    def recording_trainer(run, videos, *rest):
         trained.append({video.name for video in videos})
         return build(run, videos, *rest)
 
-    monkeypatch.setattr(refinement, "backbone_trainer", recording)
+    def recording_view(task, sample, x):
+        shown.append((task.videos[sample].name, task.snapshots[sample][-1](x)[0], x))
+        return view(task, sample, x)
+
+    monkeypatch.setattr(folds, "backbone_trainer", recording_trainer)
+    monkeypatch.setattr(refinement.RefinerTask, "_view", recording_view)
     refine(clean_run, data, out, **TINY_REFINER)
-    drafted = [set(torch.load(out / "folds" / f"fold_{n}_epoch_2.pt", weights_only=True)) for n in (1, 2)]
-    assert sorted(name for fold in drafted for name in fold) == TRAIN
-    assert trained == [set(TRAIN) - fold for fold in drafted]
+    assert {name for name, _, _ in shown} == set(TRAIN)
+    model = load_run(clean_run).backbone
+    for name, logits, x in shown:
+        (number,) = (number for number, seen in enumerate(trained, 1) if name not in seen)
+        model.load_state_dict(torch.load(out / "folds" / f"fold_{number}_epoch_2.model"))
+        torch.testing.assert_close(logits, model(x)[-1, 0])
+
+
+def test_a_linear_map_is_recovered_even_from_channels_that_repeat():
+    weight, bias = torch.randn(3, 5), torch.randn(3, 1)
+    videos = [torch.randn(4, frames)[[0, 1, 2, 3, 3]] for frames in (40, 7, 30)]
+    linear = folds.fit_linear((x, weight @ x + bias) for x in videos[:2])
+    found = torch.nn.functional.conv1d(videos[2], *linear)
+    torch.testing.assert_close(found, weight @ videos[2] + bias, rtol=0, atol=1e-4)
+
+
+def test_the_frame_head_starts_as_the_backbone_and_the_order_counts_each_video_once(data, refined_run):
+    segmenter = load_run(refined_run)
+    logits, features = segmenter.backbone(
+        torch.from_numpy(np.load(data / "features" / "x.npy"))[None], return_features=True
+    )
+    torch.testing.assert_close(
+        segmenter.refiner.frame_head.classifier(features), logits[-1], rtol=0, atol=0.02
+    )
+    assert segmenter.refiner.order.counts.sum() == 4 * len(TRAIN)
+
+
+def test_shifted_boundaries_stay_within_a_fifth_of_the_shorter_neighbour():
+    draft = runs_of(np.repeat([0, 1, 2, 0], [100, 10, 4, 50]))
+    moves = np.stack([refinement.shifted(draft).starts - draft.starts for _ in range(100)])
+    assert [sorted(set(column)) for column in moves.T] == [[0], [-2, -1, 0, 1, 2], [0], [0]]
+
+
+def test_a_model_file_is_refined_as_its_run_would_be(command, data, out, tmp_path):
+    train(data, tmp_path / "run", causal=True, sample_rate=2, **TINY)
+    refine(tmp_path / "run", data, tmp_path / "expected", **TINY_REFINER)
+    path = tmp_path / "epoch-2.model"
+    torch.save(dict(checkpoint(tmp_path / "run")["model"]), path)
+    flags = "--causal", "--sample-rate", 2, "--fold-epochs", 2, *FLAGS
+    command("refine", path, data, "--out", out, *flags, "--epochs", 1)
+    command("refine", path, data, "--out", out, "--resume", *FLAGS)
+    assert_same_weights(out, tmp_path / "expected")
+    assert contents(out / "predictions") == contents(tmp_path / "expected" / "predictions")
+
+    other = tmp_path / "other"
+    command("refine", path, data, "--out", other, *flags, "--split", "all").assert_refused("test videos")
+    command("refine", tmp_path / "run", data, "--out", other, "--sample-rate", 3).assert_refused("its own")
+    edit_features(data.glob("features/*"), lambda x: x[:4])
+    command("refine", path, data, "--out", other, *flags).assert_refused("is for 6 features")
+    assert not other.exists()
+
+
+@pytest.mark.parametrize("part", ["class_head", "offset_head", "frame_head"])
+def test_a_head_and_both_attentions_can_be_left_out(command, data, out, clean_run, part):
+    off = [f"--no-{name}" for name in (part.replace("_", "-"), "frame-attention", "segment-attention")]
+    command("refine", clean_run, data, "--out", out, *off, *FLAGS, "--epochs", 1, "--fold-epochs", 1)
+    refiner = load_run(out).refiner
+    assert getattr(refiner, part) is refiner.decoder[0].to_frames is refiner.decoder[1].to_segments is None
+
+
+def test_what_cannot_work_is_refused_before_any_fold(monkeypatch, command, data, out, clean_run):
+    monkeypatch.setattr(folds, "backbone_trainer", lambda *_: pytest.fail("a fold began"))
+    for flag in ("--width", "--frame-width", "--folds"):
+        command("refine", clean_run, data, "--out", out, flag, 10**6).assert_refused(
+            f"{flag} must be at most"
+        )
+    command("refine", clean_run, data, "--out", out, "--no-class-head", "--no-offset-head").assert_refused(
+        "head"
+    )
+
+    monkeypatch.setattr(refinement, "MAX_SEGMENTS", 90)  # only a test video is longer
+    monkeypatch.setattr(refinement, "_draft", lambda logits: runs_of(np.arange(logits.shape[1])))
+    command("refine", clean_run, data, "--out", out).assert_refused(
+        "y.take.2.npy: the backbone finds 95 segments"
+    )
+    assert not list(out.glob("[!.]*"))
 
 
 def test_the_test_videos_decide_nothing_and_the_backbone_stays_frozen(data, out, clean_run, refined_run):

@@ -3,20 +3,21 @@
 from torch import Tensor
 
 from fastdil import TemporalSegmentTransformer
+from fastdil.asrf.voting import vote_in_pieces
 from fastdil.workflow import runs
 from fastdil.workflow.models.recipe import Outputs, Recipe
+from fastdil.workflow.runs.settings import architecture_fields
 
 
 def build_refiner(run: runs.Run) -> TemporalSegmentTransformer:
     assert run.refiner is not None
-    sizes = run.settings.width, len(run.classes)
-    return TemporalSegmentTransformer(*sizes, width=run.refiner.width, frame_width=run.refiner.frame_width)
+    options = {name: getattr(run.refiner, name) for name in architecture_fields(type(run.refiner))}
+    return TemporalSegmentTransformer(run.settings.width, len(run.classes), **options)
 
 
 def refined_labels(
     refiner: TemporalSegmentTransformer, recipe: Recipe, outputs: Outputs
 ) -> tuple[Tensor, Tensor]:
-    """(B,T) labels and (B,K,T) probabilities: the winner's share of votes, the rest by the backbone."""
-    labels, share = (one[:, None] for one in refiner.vote(outputs.features, outputs.stages))
-    others = outputs.stages[-1].scatter(1, labels, -1e30).softmax(1) * (1 - share)
-    return labels[:, 0], others.scatter(1, labels, share.to(others))
+    """(B,T) labels, and each class's share (B,K,T) of the votes. A backbone's boundaries vote last."""
+    labels, shares = refiner.shares(outputs.features, outputs.stages)
+    return (labels, shares) if outputs.boundaries is None else vote_in_pieces(shares, outputs.boundaries)

@@ -2,10 +2,12 @@
 
 from dataclasses import dataclass
 
-from fastdil.workflow.runs.settings import Schedule, architecture, training
+from fastdil.workflow.runs.settings import Schedule, architecture, hidden_fields, training
+
+MODEL_FILE_OPTIONS = (*hidden_fields(), "sample_rate")  # what a backbone's `.model` file may not record
 
 # What a run of format 1 did, for the fields that it does not record and whose default has changed since.
-IN_FORMAT_1: dict[str, object] = {}
+IN_FORMAT_1: dict[str, object] = {"frame_head": False}
 
 
 @dataclass(frozen=True)
@@ -14,11 +16,20 @@ class RefinerSettings(Schedule):
     learning_rate: float = training(1e-4, "Adam's learning rate.")
     weight_decay: float = training(1e-4, "Adam's weight decay.")
     seed: int = training(0, "As for train.", least=0, shown="the run's")
-    folds: int = training(4, "Extra backbones, each blind to some videos.", least=2)
-    width: int = architecture(256, "Channels of the segment decoder.", least=4)
-    frame_width: int = architecture(64, "Channels of the frame encoder.", least=4)
+    folds: int = training(4, "Extra backbones, each blind to some videos.", least=2, most=1000)
+    fold_epochs: int | None = training(
+        None, "Epochs of each of those.", least=1, most=10**9, shown="the run's"
+    )
+    width: int = architecture(256, "Channels of the segment decoder.", least=4, most=4096)
+    frame_width: int = architecture(64, "Channels of the frame encoder.", least=4, most=4096)
+    class_head: bool = architecture(True, "Correct the segments' classes.")
+    offset_head: bool = architecture(True, "Move the segments' boundaries.")
+    frame_head: bool = architecture(True, "Base both on each frame's class. The paper's model does not.")
+    frame_attention: bool = architecture(True, "Segments attend to nearby frames.")
+    segment_attention: bool = architecture(True, "Segments attend to each other.")
 
     def __post_init__(self) -> None:
         super().__post_init__()
         for name in ("width", "frame_width"):
             self._check(name, getattr(self, name) % 4 == 0, "a multiple of 4")
+        self._check("offset_head", self.class_head or self.offset_head, "on with --no-class-head")

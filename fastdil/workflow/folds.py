@@ -1,0 +1,140 @@
+"""Backbones that never saw some of the training videos, and so err on them as they would on new ones."""
+
+import shutil
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fastdil import freeze
+from fastdil.workflow import runs
+from fastdil.workflow.data.loading import FeatureLoader
+from fastdil.workflow.data.videos import Video
+from fastdil.workflow.models import recipe_for
+from fastdil.workflow.models.recipe import Recipe
+from fastdil.workflow.runs.checkpoints import read_tensors, write_tensors
+from fastdil.workflow.runs.jobs import Job
+from fastdil.workflow.runs.processes import Team
+from fastdil.workflow.segmenter import load_backbone
+from fastdil.workflow.training import backbone_trainer
+
+SNAPSHOTS = 10  # of each fold's backbone, evenly spaced over its epochs
+MOST_FITTED_VIDEOS = 8  # for a linear map, which has few weights
+_RIDGE = 1e-6  # of the mean square of a map's inputs; it settles the weights of channels that repeat others
+
+
+class Linear(NamedTuple):
+    """The parameters of a 1x1 convolution."""
+
+    weight: Tensor
+    bias: Tensor
+
+
+class Snapshot(NamedTuple):
+    """A fold's backbone at one epoch. Its features have a basis of their own, which `to_final` translates."""
+
+    recipe: Recipe
+    model: Any
+    to_final: Linear
+
+    def __call__(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """One video's (K,T) logits, and its (C,T) features as the final backbone might have them."""
+        outputs = self.recipe.outputs(self.model, x)
+        return outputs.stages[-1, 0], F.conv1d(outputs.features, *self.to_final)[0]
+
+
+def fit_linear(pairs: Iterable[tuple[Tensor, Tensor]]) -> Linear:
+    """The least-squares map from each pair's first (C,T) tensor to its second."""
+    gram: Any = 0
+    cross: Any = 0
+    for inputs, outputs in pairs:
+        inputs = F.pad(inputs, (0, 0, 0, 1), value=1).double()
+        gram, cross = gram + inputs @ inputs.T, cross + inputs @ outputs.double().T
+    gram.diagonal().add_(_RIDGE * gram.diagonal().mean())
+    solution = torch.linalg.solve(gram, cross).float().T
+    return Linear(solution[:, :-1, None].contiguous(), solution[:, -1].contiguous())
+
+
+def some_of(videos: Sequence[Video]) -> Sequence[Video]:
+    """A few that are spread over all."""
+    return videos[:: -(-len(videos) // MOST_FITTED_VIDEOS)]
+
+
+def held_out_snapshots(job: Job, backbone: Any, loader: FeatureLoader, team: Team) -> list[list[Snapshot]]:
+    """For each training video, young and old backbones that never saw it. `backbone` is the final one.
+
+    Folds are consecutive videos, because neighbours in a bundle tend to share a subject.
+    """
+    videos, settings = job.videos.train, job.run.refiner
+    assert settings is not None
+    snapshots = []
+    folds = np.array_split(np.arange(len(videos)), min(settings.folds, len(videos)))
+    for number, held_out in enumerate(folds, 1):
+        run = _fold_run(job.run, settings.seed + number, settings.fold_epochs)
+        rest = [*videos[: held_out[0]], *videos[held_out[-1] + 1 :]]
+        paths = _train_fold(job, run, rest, number, len(folds), loader, team)
+        snapshots += [_load_fold(job.run, backbone, run, paths, some_of(rest), loader)] * len(held_out)
+    return snapshots
+
+
+def _fold_run(run: runs.Run, seed: int, epochs: int | None) -> runs.Run:
+    """Without --boundaries, whose branch the refiner does not read."""
+    settings = replace(run.settings, seed=seed, epochs=epochs or run.settings.epochs)
+    if settings.boundaries:
+        settings = replace(settings, boundaries=False, boundary_stages=type(settings).boundary_stages)
+    return replace(run, settings=settings)
+
+
+def _train_fold(
+    job: Job,
+    run: runs.Run,
+    videos: Sequence[Video],
+    number: int,
+    count: int,
+    loader: FeatureLoader,
+    team: Team,
+) -> list[Path]:
+    """The files of its snapshots. It trains only for those that are missing."""
+    scratch = job.folder / runs.FOLDS / f"fold_{number}"
+    stops = sorted({-(-run.settings.epochs * step // SNAPSHOTS) for step in range(1, SNAPSHOTS + 1)})
+    paths = {epoch: scratch.with_name(f"{scratch.name}_epoch_{epoch}.model") for epoch in stops}
+    missing = team.gather([epoch for epoch, path in paths.items() if not path.exists()])[0]
+    if missing:
+        trainer = backbone_trainer(run, videos, loader, scratch, team, job.resumed)
+    for epoch in missing:
+        trainer.train_until(epoch, f"fold {number}/{count}, epoch")
+        with team.together():
+            if team.leads:
+                write_tensors(paths[epoch], trainer.snapshot().state_dict())
+    if team.leads and scratch.exists():
+        shutil.rmtree(scratch)
+    return list(paths.values())
+
+
+@torch.no_grad()
+def _load_fold(
+    final: runs.Run,
+    backbone: Any,
+    run: runs.Run,
+    paths: Sequence[Path],
+    seen: Sequence[Video],
+    loader: FeatureLoader,
+) -> list[Snapshot]:
+    """Each map is fitted on videos that both backbones `seen`, so it knows nothing of the held-out ones."""
+
+    def features(recipe: Recipe, model: Any) -> Iterable[Tensor]:
+        return (
+            recipe.outputs(model, x).features[0] for x in loader.batches([video.features] for video in seen)
+        )
+
+    recipe, wanted = recipe_for(run.settings), list(features(recipe_for(final.settings), backbone))
+    models = [freeze(load_backbone(run, read_tensors(path), path).to(loader.device)) for path in paths]
+    return [
+        Snapshot(recipe, model, fit_linear(zip(features(recipe, model), wanted, strict=True)))
+        for model in models
+    ]
