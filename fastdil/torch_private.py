@@ -14,6 +14,7 @@ from torch.autograd import forward_ad
 from torch.nn.modules import module as torch_module
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 from torch.utils import _pytree as pytree  # noqa: F401
+from torch.utils._device import DeviceContext
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 
 _guards: Any = torch._C._dynamo.guards
@@ -197,9 +198,13 @@ def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
 
 
 def is_intercepted() -> bool:
-    """Whether this thread's operations are being traced, transformed, checked or hooked."""
+    """Whether this thread's operations are being traced, transformed, checked or hooked.
+
+    A default device does not count.
+    """
     return (
-        torch._C._is_torch_function_mode_enabled()
+        any(type(mode) is not DeviceContext for mode in torch.overrides._get_current_function_mode_stack())
+        or count_dispatch_modes() > 0
         or torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
         or torch.is_anomaly_enabled()
         or is_under_torch_func()

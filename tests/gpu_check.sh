@@ -14,9 +14,11 @@ if ! "$python" -c 'import fastdil.kernels' 2>/dev/null; then
 fi
 pytest=("$python" -m pytest -q --tb=short -p no:benchmark)
 
-# Compiling dominates all three parts, so what is not timed runs side by side.
-"$python" -m bench --suite gpu --compile-only --jobs 5 >"$results/compile.log" 2>&1 &
+# Compiling dominates every part, so what is not timed runs side by side.
+"$python" -m bench --suite gpu --compile-only --jobs 6 >"$results/compile.log" 2>&1 &
 compiling=$!
+OMP_NUM_THREADS=1 timeout 270 "${pytest[@]}" -n 4 tests/replay tests/test_torch_private.py >"$results/replay.log" 2>&1 &
+replaying=$!
 OMP_NUM_THREADS=1 timeout 200 "${pytest[@]}" -n auto --maxprocesses 11 -k 'triton or test_gpu' \
   tests/ops tests/modules tests/kernels/test_{gpu,other_chips}.py 2>&1 | tee "$results/tests.log" | tail -n 15 || failed+=(tests)
 
@@ -35,6 +37,8 @@ else
   echo "compute-sanitizer is not on the PATH: skipped"
 fi
 
+wait $replaying || failed+=(replay)
+tail -n 15 "$results/replay.log"
 wait $compiling
 "$python" -m bench --suite gpu --jobs 0 --limit $((440 - SECONDS)) --out "$results/bench.json" \
   2>"$results/bench.log" | tee "$results/bench.txt" || failed+=(benchmark)

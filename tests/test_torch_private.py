@@ -264,7 +264,8 @@ def test_an_optimisers_hooks_are_told_from_a_schedulers_wrapper():
 def test_interception_is_recognised(context):
     with context():
         assert torch_private.is_intercepted()
-    assert not torch_private.is_intercepted()
+    with torch.device("cpu"):
+        assert not torch_private.is_intercepted()
 
 
 def test_each_setting_that_chooses_kernels_shows():

@@ -27,6 +27,10 @@ class Results(NamedTuple):
     def copy(self) -> "Results":
         return torch_private.pytree.tree_map_only(Tensor, Tensor.clone, self)
 
+    def has_nan(self) -> bool:
+        leaves = torch_private.pytree.tree_leaves(self.outputs)
+        return any(isinstance(leaf, Tensor) and leaf.isnan().any() for leaf in leaves)
+
     def agrees_with(self, expected: "Results", tolerance: float) -> bool:
         """By relative error in norm. `shared` counts as one tensor, since one gradient may be all noise."""
         (mine, tree), (theirs, their_tree) = (

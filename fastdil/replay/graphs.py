@@ -88,7 +88,7 @@ class Graphs:
 
     def _follow_stream(self) -> None:
         stream = torch.cuda.current_stream(self._device)
-        if self._stream is not None and stream != self._stream:
+        if self._stream is not None and stream.cuda_stream != self._stream.cuda_stream:
             stream.wait_stream(self._stream)
             for buffer in self._buffers.values():
                 buffer.record_stream(stream)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from fastdil.replay.capture import Results
-from fastdil.replay.replayer import Replayer, is_replayable
+from fastdil.replay.replayer import Replayer, call_obstacle, is_worth_replaying
 
 
 class ReplayedModel:
@@ -16,16 +16,15 @@ class ReplayedModel:
         self.model, self.replayer = model, Replayer("freeze", follows_changes=False)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if args and is_replayable(args[:1]):
+        if args and is_worth_replaying(args[0]):
             job = _Forward(self.model, dict(kwargs), names_mask=kwargs.get("mask") is not None)
             lengths, sequences = job.switches.pop("lengths", None), args
             if job.names_mask:
                 sequences = (*args, job.switches.pop("mask"))
             elif len(args) == 2 and args[1] is None:
                 sequences, job = args[:1], job._replace(rest=(None,))
-            if all(isinstance(value, bool | None) for value in job.switches.values()) and is_replayable(
-                sequences
-            ):
+            are_switches = all(isinstance(value, bool | None) for value in job.switches.values())
+            if are_switches and call_obstacle(sequences) is None:
                 results = self.replayer.run(job, sequences, lengths)
                 if results is not None:
                     return results.outputs

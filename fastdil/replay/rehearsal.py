@@ -64,6 +64,7 @@ def rehearse(
     """
     x, tolerance = sequences[0], _OWN_TOLERANCE if watch.has_own_code else _LIBRARY_TOLERANCE
     batch, _, frames = x.shape
+    extra = frames // 2 + 7
 
     def run(inputs: Sequence[Tensor], counts: Lengths | None) -> Results:
         restore()
@@ -73,7 +74,7 @@ def rehearse(
 
     def with_padding(unpadded: Results) -> Sequence[bool] | None:
         inputs = [
-            F.pad(one, (0, frames + 7), value=math.nan if one.is_floating_point() else 0) for one in sequences
+            F.pad(one, (0, extra), value=math.nan if one.is_floating_point() else 0) for one in sequences
         ]
         padded = run(inputs, [frames] * batch if lengths is None else lengths)
         leaves, tree = torch_private.pytree.tree_flatten(padded.outputs)
@@ -89,8 +90,7 @@ def rehearse(
     for leaf in known_leaves:
         if not isinstance(leaf, Tensor | None):
             raise Uncapturable(f"its output holds a {type(leaf).__name__}")
-    is_finite = all(leaf is None or leaf.isfinite().all() for leaf in known_leaves)  # or NaN proves nothing
-    if is_finite and all(one.dim() > 1 and one.shape[-1] == frames for one in sequences):
+    if all(one.dim() > 1 and one.shape[-1] == frames for one in sequences):
         with suppress(Exception):  # as when it takes no `lengths`
             if (along_frames := with_padding(expected)) is not None:
                 return along_frames

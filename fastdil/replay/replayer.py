@@ -41,20 +41,27 @@ class Job(Protocol):
         """The same, with `Results.shared` at the same addresses in every call."""
 
 
-def is_replayable(sequences: Sequence[Any]) -> bool:
-    """Whether these are plain tensors on one GPU, the first (B,D,T), and nothing intercepts torch."""
-    x = sequences[0]
+def is_worth_replaying(x: Any) -> bool:
     return (
-        type(x) is Tensor
+        isinstance(x, Tensor)
         and backends.device_type(x) == DEVICE_TYPE
-        and are_plain(sequences)
-        and all(one is not None and one.device == x.device and not one.requires_grad for one in sequences)
+        and not torch.compiler.is_compiling()
         and x.dim() == 3
         and x.numel() > 0
         and x.shape[0] * x.shape[2] <= MAX_FRAMES
-        and not torch_private.is_intercepted()
         and not torch.cuda.is_current_stream_capturing()
     )
+
+
+def call_obstacle(sequences: Sequence[Any]) -> str | None:
+    """Why this call cannot be replayed, whatever the model."""
+    if torch_private.is_intercepted():
+        return "a mode of torch, such as anomaly detection or saved-tensor hooks, must see each operation"
+    if not are_plain(sequences) or any(
+        one is None or one.device != sequences[0].device or one.requires_grad for one in sequences
+    ):
+        return "its inputs must be plain tensors on one device that require no gradient"
+    return None
 
 
 def _settings(device_type: str) -> Hashable:
@@ -77,7 +84,7 @@ class Replayer:
         return Replayer, (self.caller, self.follows_changes)
 
     def run(self, job: Job, sequences: Sequence[Tensor], lengths: Lengths | None) -> Results | None:
-        """For sequences that are `is_replayable`. None means that the caller must run the job itself."""
+        """For a call that has passed the two tests above. None means that the caller must run the job."""
         with LOCK:
             watch = self._current_watch(job)
             if watch is None:
@@ -117,6 +124,8 @@ class Replayer:
                 results = job.ordinary(sequences, lengths)
                 if not watch.is_current(job.roots()):  # it has effects in Python, which cannot be undone
                     self._watch = None
+                    return results
+                if results.has_nan():  # which would hide what a rehearsal looks for
                     return results
                 try:
                     self._along_frames[kind] = rehearse(

@@ -14,7 +14,7 @@ from fastdil.backends import device_type
 from fastdil.checks import Lengths
 from fastdil.replay import updates
 from fastdil.replay.capture import Results
-from fastdil.replay.replayer import Replayer, is_replayable
+from fastdil.replay.replayer import Replayer, call_obstacle, is_worth_replaying
 from fastdil.replay.watch import are_same
 
 _grad = attrgetter("grad")
@@ -58,11 +58,9 @@ class TrainStep:
         job = _Gradients(
             self.model, self.criterion, self.optimizer, self.max_grad_norm, parameters, self._gradients
         )
-        if is_replayable(sequences) and torch.is_grad_enabled():
-            if torch_private.has_gradient_hooks(parameters) or updates.has_own_zero_grad(self.optimizer):
-                self._replayer.notice(
-                    "a parameter's hook, or the optimizer's own zero_grad, must run at every step"
-                )
+        if is_worth_replaying(features) and torch.is_grad_enabled():
+            if reason := call_obstacle(sequences) or job.obstacle():
+                self._replayer.notice(reason)
             else:
                 results = self._replayer.run(job, sequences, lengths)
         if results is None:
@@ -94,6 +92,11 @@ class _Gradients(NamedTuple):
     def trained(self) -> Sequence[Tensor]:
         return self.parameters
 
+    def obstacle(self) -> str | None:
+        if torch_private.has_gradient_hooks(self.parameters) or updates.has_own_zero_grad(self.optimizer):
+            return "a parameter's hook, or the optimizer's own zero_grad, must run at every step"
+        return None
+
     def ordinary(self, sequences: Sequence[Any], lengths: Any) -> Results:
         features, target = sequences
         if updates.has_own_zero_grad(self.optimizer):
@@ -122,7 +125,7 @@ class _Gradients(NamedTuple):
 
     def recorded(self, sequences: Sequence[Tensor], lengths: Any) -> Results:
         outputs, fresh = self.ordinary(sequences, lengths)
-        kept = [None if grad is None else self._buffer(index, grad) for index, grad in enumerate(fresh)]
+        kept = [None if grad is None else self._buffer(index) for index, grad in enumerate(fresh)]
         if any(grad is not None for grad in fresh):
             torch_private.copy_each(*([grad for grad in side if grad is not None] for side in (kept, fresh)))
         self.attach(kept)
@@ -132,10 +135,10 @@ class _Gradients(NamedTuple):
         for parameter, gradient in zip(self.parameters, gradients, strict=True):
             parameter.grad = gradient
 
-    def _buffer(self, index: int, gradient: Tensor) -> Tensor:
-        known = self.buffers.get(index)
-        if known is None or _layout(known) != _layout(gradient):
-            known = self.buffers[index] = torch.empty_like(gradient)
+    def _buffer(self, index: int) -> Tensor:
+        known, parameter = self.buffers.get(index), self.parameters[index]
+        if known is None or _layout(known) != _layout(parameter):
+            known = self.buffers[index] = torch.empty_like(parameter)
         return known
 
 

@@ -1,17 +1,18 @@
 """What only a GPU can show."""
 
-import copy
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 import torch
 
 import fastdil
+from tests.replay.support import twins
 from tests.support import (
     FORMS,
+    FULL_SIZE_GRADIENT_BOUND,
     StageCase,
+    assert_agree,
     assert_identical,
     assert_within_twice_eagers_error,
     whole_stage,
@@ -116,30 +117,43 @@ def test_one_graph_serves_any_shorter_length():
     assert_identical(results, step())
 
 
-def test_the_manuals_graphed_loop_trains_as_a_plain_loop_does():
-    manual = (Path(__file__).parents[2] / "docs/gpu.md").read_text()
-    videos = [
-        (torch.randn(2048, n, device="cuda"), torch.randint(19, (n,), device="cuda")) for n in (300, 500, 77)
+def full_size_videos(lengths):
+    return [
+        (torch.randn(1, 2048, n, device="cuda"), torch.randint(19, (1, n), device="cuda")) for n in lengths
     ]
-    model, criterion = fastdil.MS_TCN2(11, 10, 3, 64, 2048, 19).cuda().eval(), fastdil.SegmentationLoss()
-    names = {
-        "torch": torch,
-        "model": copy.deepcopy(model),
-        "criterion": criterion,
-        "videos": videos,
-        "longest": 500,
-    }
-    exec(manual.split("```python")[1].split("```")[0], names)
 
-    optimizer = torch.optim.Adam(model.parameters(), 5e-4, fused=True, capturable=True)
-    for video in (videos[0], *videos):
-        names["load"](*video)
-        optimizer.zero_grad()
-        criterion(
-            model(names["x"], lengths=names["lengths"]), names["target"], lengths=names["lengths"]
-        ).backward()
-        optimizer.step()
-    assert_identical(names["model"].state_dict(), model.state_dict())
+
+def test_replayed_steps_never_wait_and_equal_plain_ones_at_full_size():
+    step, plain = twins(fastdil.MS_TCN2(11, 10, 3, 64, 2048, 19).cuda(), max_grad_norm=1.0)
+    videos = full_size_videos([6000, 5500, 4000, 3900])
+    for one in (plain, step):
+        torch.manual_seed(1)
+        for video in videos:
+            one(*video)
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            for video in videos:
+                one(*video)
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+    assert step.replays == 6
+    assert_agree(step.model.state_dict(), plain.model.state_dict(), FULL_SIZE_GRADIENT_BOUND)
+
+
+def test_all_graphs_together_take_less_memory_than_eagers_longest_step():
+    step, plain = twins(fastdil.MS_TCN2(11, 10, 3, 64, 2048, 19).cuda())
+    videos = full_size_videos(range(1000, 9001, 1000))
+    torch.cuda.empty_cache()
+    reserved = torch.cuda.memory_reserved()
+    for video in videos * 3:
+        step(*video)
+    torch.cuda.empty_cache()
+    held, allocated = torch.cuda.memory_reserved() - reserved, torch.cuda.memory_allocated()
+    torch.cuda.reset_peak_memory_stats()
+    with fastdil.use_backend("reference"):
+        plain(*videos[-1])
+    assert step.replays == 18
+    assert held < torch.cuda.max_memory_allocated() - allocated
 
 
 def test_kernels_run_on_the_current_stream():

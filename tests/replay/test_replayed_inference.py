@@ -42,6 +42,16 @@ def test_results_are_the_models_and_stay_valid(device, kind, replays):
     assert frozen.replays == replays
 
 
+def test_a_nan_spoils_only_its_own_call(device):
+    model = small_model().to(device).eval()
+    frozen = fastdil.freeze(model)
+    for frames in (40, 30, 20):
+        assert frozen(video(frames + 1, device=device)[0] * torch.nan).isnan().all()
+        x = video(frames, device=device)[0]
+        torch.testing.assert_close(frozen(x), model(x))
+    assert frozen.replays == 4
+
+
 def test_an_input_that_needs_a_gradient_gets_one(device):
     frozen, x = fastdil.freeze(small_model().to(device)), video(20, device=device)[0].requires_grad_()
     for _ in range(3):

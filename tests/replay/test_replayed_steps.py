@@ -294,6 +294,13 @@ def test_parameters_outside_the_optimiser_still_get_their_gradients(device):
         assert_same_training(steps, videos_of([20] * 3, device))
 
 
+def test_an_input_that_needs_a_gradient_gets_it_from_ordinary_steps(device):
+    (step, _), (features, target) = twins(small_model().to(device)), video(20, device=device)
+    with pytest.warns(match="require no gradient"):
+        train(step, [(features.requires_grad_(), target)] * 3)
+    assert features.grad.abs().sum() > 0
+
+
 def test_a_parallel_wrapper_takes_ordinary_steps(device):
     step, _ = twins(nn.DataParallel(small_model().to(device), [0] if device == "cuda" else None))
     with pytest.warns(match="a DataParallel is not replayed"):

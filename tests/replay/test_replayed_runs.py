@@ -1,0 +1,35 @@
+"""`fastdil train` replays its steps, and still resumes exactly."""
+
+from unittest import mock
+
+import pytest
+
+from fastdil.replay.graphs import Graphs
+
+training = pytest.importorskip("fastdil.workflow.training")
+support = pytest.importorskip("tests.workflow.support")
+
+
+@pytest.mark.parametrize(("model", "batch_size"), [("ms-tcn++", 1), ("ms-tcn", 2), ("asformer", 1)])
+def test_a_resumed_run_repeats_an_unbroken_one(device, tmp_path, model, batch_size):
+    data, replayed = support.write_data(tmp_path / "data"), []
+    options = {
+        "model": model,
+        "batch_size": batch_size,
+        "layers": 2,
+        "stages": 2,
+        "width": 8,
+        "device": device,
+    }
+
+    def counted(graphs, *args, run=Graphs.run):
+        results = run(graphs, *args)
+        replayed.append(graphs.has_replayed and len(results.shared) > 0)
+        return results
+
+    with mock.patch.object(Graphs, "run", counted):
+        training.train(data, tmp_path / "unbroken", epochs=2, **options)
+    assert sum(replayed) == (9 if batch_size == 1 else 4), "all steps but the first of each batch size"
+    training.train(data, tmp_path / "resumed", epochs=1, **options)
+    training.train(data, tmp_path / "resumed", epochs=2, resume=True, **options)
+    support.assert_same_weights(tmp_path / "unbroken", tmp_path / "resumed")
