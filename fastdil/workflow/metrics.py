@@ -35,9 +35,15 @@ def score(predictions: Any, targets: Any, *, background: Any = ()) -> Scores:
     """F1@10, F1@25, F1@50, Edit and Acc, in percent.
 
     Each argument is one video's labels, or a list or padded batch of videos, as tensors, arrays or lists.
-    A target of -100 is no label. Edit and F1 leave out the classes in `background`.
+    Labels are class indices or names. A target of -100 is no label.
+    Edit and F1 leave out the classes in `background`.
     """
     ours, theirs = _videos(predictions), _videos(targets)
+    if all(video.dtype.kind == "U" for video in ours + theirs):
+        names = np.unique(np.concatenate(ours + theirs))
+        ours, theirs = ([names.searchsorted(video) for video in side] for side in (ours, theirs))
+        background = np.flatnonzero(np.isin(names, _flat(background)))
+    ours, theirs = ([_labels(video) for video in side] for side in (ours, theirs))
     if len(ours) != len(theirs):
         raise InputError(f"got predictions for {len(ours)} videos, but targets for {len(theirs)}")
     in_one_batch = len(ours) > 1 and len({len(one) for one in ours}) == 1
@@ -51,17 +57,21 @@ def score(predictions: Any, targets: Any, *, background: Any = ()) -> Scores:
     return scores_of([tally(*pair, background) for pair in zip(ours, theirs, strict=True)])
 
 
-def _videos(value: Any) -> list[Labels]:
+def _videos(value: Any) -> list[np.ndarray]:
     if not isinstance(value, list | tuple):
         value = np.atleast_1d(_array(value))
     is_batch = len(value) > 0 and _array(value[0]).ndim > 0
-    return [_labels(video) for video in (value if is_batch else [value])]
+    return [_array(video) for video in (value if is_batch else [value])]
 
 
 def _array(value: Any) -> np.ndarray:
     if isinstance(value, list | tuple) and value and hasattr(value[0], "detach"):
         return np.array([_array(one) for one in value])
     return np.asarray(value.detach().cpu() if hasattr(value, "detach") else value)
+
+
+def _flat(classes: Any) -> np.ndarray:
+    return _array(list(classes) if isinstance(classes, Set) else classes).ravel()
 
 
 def _labels(value: Any) -> Labels:
@@ -80,7 +90,7 @@ def tally(predicted: Any, truth: Any, background: Any = ()) -> Tally:
     from rapidfuzz.distance import Levenshtein  # training with no test videos does without it
 
     predicted, truth = _labels(predicted), _labels(truth)
-    ignored = _labels(_array(list(background) if isinstance(background, Set) else background).ravel())
+    ignored = _labels(_flat(background))
     duration = min(len(predicted), len(truth))
     labelled = np.flatnonzero(truth[:duration] != NO_LABEL)
     ours, theirs = runs_of(predicted[labelled]), runs_of(truth[labelled])

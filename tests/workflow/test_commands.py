@@ -6,6 +6,7 @@ import torch
 import typer
 
 import fastdil
+from fastdil import backends
 from fastdil.backends import cpu
 from fastdil.cli import app
 from fastdil.workflow.evaluation import evaluate
@@ -43,3 +44,10 @@ def test_the_version_is_printed(command):
 
 def test_an_unwritable_out_is_one_message(command, data, clean_run):
     command("predict", clean_run, data, "--out", data / "mapping.txt" / "out").assert_refused("mapping.txt")
+
+
+def test_info_says_why_a_gpu_is_not_served(command, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    monkeypatch.setattr(torch.cuda, "get_device_name", ["Tesla T4", "A100"].__getitem__)
+    monkeypatch.setattr(backends.load("triton"), "refusal", lambda device: ["too old", None][device.index])
+    assert "unavailable (too old) on cuda:0, Tesla T4; ready on cuda:1, A100" in command("info").out

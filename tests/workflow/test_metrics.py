@@ -125,3 +125,9 @@ def test_each_class_gets_its_own_scores():
         "c": [None, 0, 0, 0, 0],
         "d": [None] * 5,
     }
+
+
+def test_class_names_score_like_their_indices():
+    predicted, truth, names = [0, 0, 1, 0, 2, 2], [0, 1, 1, 1, 2, 2], np.array(["none", "cut", "mix"])
+    found = score(names[predicted].tolist(), names[truth], background=["none"])
+    assert found == score(predicted, truth, background=[0]) != score(predicted, truth)

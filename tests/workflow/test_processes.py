@@ -10,7 +10,7 @@ from fastdil.workflow.runs.fitting import plan_steps
 from fastdil.workflow.runs.processes import Team
 from fastdil.workflow.training import train
 from tests.processes import assert_clean_exit, torchrun
-from tests.workflow.support import TINY, TINY_FLAGS, checkpoint, edit_features, edit_text, poison
+from tests.workflow.support import TINY, TINY_FLAGS, as_flags, checkpoint, edit_features, edit_text, poison
 
 
 @pytest.mark.parametrize(("samples", "batch_size", "size"), [(5, 1, 2), (7, 2, 3), (1, 4, 3), (8, 2, 2)])
@@ -28,11 +28,12 @@ def test_two_processes_train_like_one_with_twice_the_batch(data, out, tmp_path):
     # With equal lengths, the mean of two videos' losses is the loss of their batch.
     edit_features(data.glob("features/*"), lambda x: x[:, :60])
     edit_text(data.glob("groundTruth/*"), lambda text: "\n".join(text.split()[:60]))
-    result = torchrun("train", data, "--out", out, *TINY_FLAGS, "--dropout", 0)
+    options = {"dropout": 0.0, "validation": 0.4, "patience": 2, "standardize": True}
+    result = torchrun("train", data, "--out", out, *TINY_FLAGS, *as_flags(options)[:-1])
     assert result.returncode == 0, result.stderr
     assert result.stdout.count("F1@50") == 1
     assert f"{evaluate(data, out)['Acc']:.2f}" in result.stdout
-    train(data, tmp_path / "single", batch_size=2, dropout=0.0, **TINY)
+    train(data, tmp_path / "single", batch_size=2, **options, **TINY)
     # Adam's moments show a wrongly scaled gradient, which the weights would hide.
     ours, theirs = (checkpoint(run)["optimizer"]["state"] for run in (out, tmp_path / "single"))
     torch.testing.assert_close(ours, theirs, rtol=1e-4, atol=1e-7)
