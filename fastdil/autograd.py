@@ -67,13 +67,15 @@ class _FusedStage(torch.autograd.Function):
         if incoming[0] is None and (unused := table_of(stage, parameters).output) is not None:
             wanted[unused.weight] = wanted[unused.bias] = False  # zeros would let weight decay move it
         call = StageCall(stage, x, parameters, mask, lengths, seed, dtype, context)
-        grad_x, grad_context, flat = operators.stage_backward(
+        found = operators.stage_backward(
             plain, call, backend, saved, *named_outputs(stage, incoming), x_wanted, context_wanted, wanted
         )
-        grads: Sequence[Tensor | None] = _split_like(flat, parameters, plain) if any(wanted) else parameters
+        grads: Sequence[Tensor | None] = (
+            _split_like(found[-1], parameters, plain) if any(wanted) else parameters
+        )
         if not all(wanted):
             grads = [grad if keep else None for grad, keep in zip(grads, wanted, strict=True)]
-        inputs = grad_x if x_wanted else None, grad_context if context_wanted else None
+        inputs = found[0] if x_wanted else None, found[x_wanted] if context_wanted else None
         return None, None, None, None, *inputs, *grads
 
 

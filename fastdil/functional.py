@@ -49,6 +49,20 @@ class LayerOptions(TypedDict, total=False):
     dual_form: str
 
 
+class Seeds:
+    """The dropout seeds of `count` stages, in one draw when the first needs one: a draw is a GPU launch."""
+
+    def __init__(self, count: int) -> None:
+        self._count = count
+        self._left: list[Tensor] = []
+
+    def take(self, device: torch.device) -> Tensor:
+        if not self._left or self._left[0].device != device:
+            drawn = torch.randint(2**62, (self._count,), device=device)
+            self._left = [drawn] if self._count == 1 else list(drawn.chunk(self._count))
+        return self._left.pop(0)
+
+
 def stage(
     x: Tensor,
     spec: AnyStage,
@@ -57,6 +71,7 @@ def stage(
     *,
     lengths: Lengths | None = None,
     context: Tensor | None = None,
+    seeds: Seeds | None = None,
 ) -> StageOutputs:
     """The stack of layers and the projections that `spec` describes, as one fused call.
 
@@ -78,7 +93,8 @@ def stage(
         checks.assert_length_values(lengths, x.shape[2])
         outputs = reference.stage(spec, x, parameters, mask, lengths, context)
     else:
-        outputs = autograd.stage(backend, _stage_call(x, spec, parameters, mask, lengths, context, low))
+        seed = (seeds or Seeds(1)).take(x.device) if max(spec.dropout) > 0 else None
+        outputs = autograd.stage(backend, _stage_call(x, spec, parameters, mask, lengths, seed, context, low))
     if low is None:
         return outputs
 
@@ -104,6 +120,7 @@ def _stage_call(
     parameters: Sequence[Tensor],
     mask: Tensor | None,
     lengths: Tensor | None,
+    seed: Tensor | None,
     context: Tensor | None,
     low: torch.dtype | None,
 ) -> StageCall:
@@ -114,7 +131,6 @@ def _stage_call(
         if any(parameter.dtype != parameters[0].dtype for parameter in parameters):
             parameters = [parameter.float() for parameter in parameters]
     parameters = [parameter.contiguous() for parameter in parameters]
-    seed = torch.randint(2**62, (1,), device=x.device) if max(spec.dropout) > 0 else None
     return StageCall(spec, x, parameters, dense_float32(mask), lengths, seed, dtype, context)
 
 

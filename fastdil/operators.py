@@ -120,7 +120,7 @@ def stage_forward(run: bool, call: StageCall, backend: str, save: bool) -> tuple
     Stage,
     "str backend, Tensor[] saved, Tensor? grad_logits, Tensor? grad_features, "
     "bool x_wanted, bool context_wanted, bool[] wanted",
-    "(Tensor, Tensor, Tensor)",
+    "Tensor[]",
 )
 def stage_backward(
     run: bool,
@@ -132,23 +132,18 @@ def stage_backward(
     x_wanted: bool,
     context_wanted: bool,
     wanted: list[bool],
-) -> tuple[Tensor, Tensor, Tensor]:
-    """Returns the gradients of x, the context and the flat parameters. One that is not wanted is empty."""
-    any_wanted, x, context = any(wanted), call.x, call.context
-    grad_x = x.new_empty(x.shape if x_wanted else 0)
-    grad_context = (
-        context.new_empty(context.shape) if context is not None and context_wanted else x.new_empty(0)
+) -> list[Tensor]:
+    """Returns those that are wanted of the gradients of x, the context and the flat parameters."""
+    x, context, parameters = call.x, call.context, call.parameters
+    grads = StageGradients(
+        x=x.new_empty(*x.shape) if x_wanted else None,
+        parameters=parameters[0].new_empty(table_of(call.stage, parameters).size) if any(wanted) else None,
+        wanted=wanted,
+        context=context.new_empty(*context.shape) if context is not None and context_wanted else None,
     )
-    flat = call.parameters[0].new_empty(table_of(call.stage, call.parameters).size if any_wanted else 0)
     if run:
-        grads = StageGradients(
-            grad_x if x_wanted else None,
-            flat if any_wanted else None,
-            wanted,
-            grad_context if context_wanted else None,
-        )
         backends.load(backend).stage_backward(call, saved, StageOutputs(grad_logits, grad_features), grads)
-    return grad_x, grad_context, flat
+    return [grad for grad in (grads.x, grads.context, grads.parameters) if grad is not None]
 
 
 @_operator(WindowCall, Window, "str backend", "(Tensor, Tensor)")

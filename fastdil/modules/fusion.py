@@ -28,10 +28,8 @@ class FusedRunner:
     def __init__(self, spec: AnyStage, parameters: list[Tensor]) -> None:
         self.spec, self.parameters = spec, parameters
 
-    def __call__(
-        self, x: Tensor, mask: Tensor | None, lengths: Lengths | None, context: Tensor | None = None
-    ) -> StageOutputs:
-        return functional.stage(x, self.spec, self.parameters, mask, lengths=lengths, context=context)
+    def __call__(self, x: Tensor, mask: Tensor | None, **options: Any) -> StageOutputs:
+        return functional.stage(x, self.spec, self.parameters, mask, **options)
 
 
 class _PreparedRunner(PreparedStage):

@@ -10,7 +10,8 @@ from typing_extensions import Unpack
 
 from fastdil import checks
 from fastdil.checks import Lengths
-from fastdil.modules.fusion import Runner, call_with_padding, probabilities
+from fastdil.functional import Seeds
+from fastdil.modules.fusion import FusedRunner, Runner, call_with_padding, probabilities
 from fastdil.modules.reading import are_untouched
 from fastdil.modules.settings import ModuleWithSettings, merged, settings_of
 from fastdil.modules.stages import Prediction_Generation, Refinement, SingleStageModel, StageModule
@@ -98,10 +99,12 @@ def chain(
     """Runs each stage on the results of the one before. Returns all logits, and the last features."""
     outputs: list[Tensor] = []
     features: Any = None
+    seeds = Seeds(len(runners))
     for runner in runners:
         if outputs and pass_features:
             x = torch.cat([probabilities(x, mask, lengths), features], 1)
-        x, features = runner(x, mask=mask, lengths=lengths)
+        options = {"seeds": seeds} if isinstance(runner, FusedRunner) else {}
+        x, features = runner(x, mask=mask, lengths=lengths, **options)
         outputs.append(x)
     return outputs, features
 

@@ -289,3 +289,14 @@ def test_at_most_a_third_of_eagers_memory_is_saved_for_backward(native):
 
     fused, eager = (saved_bytes(package.MS_TCN2(11, 10, 3, 64, 24, 19).to(x)) for package in (fastdil, plain))
     assert fused < eager / 3
+
+
+def test_a_model_draws_the_seeds_of_all_its_stages_at_once(native, monkeypatch):
+    model, x = fastdil.MS_TCN2(2, 2, 3, 16, 6, 5, share_refinement=True), torch.randn(1, 6, 30)
+    draws, seeds, randint, stage = [], [], torch.randint, fastdil.autograd.stage
+    monkeypatch.setattr(torch, "randint", lambda *args, **kw: (draws.append(args), randint(*args, **kw))[1])
+    monkeypatch.setattr(
+        fastdil.autograd, "stage", lambda name, call: (seeds.append(int(call.seed)), stage(name, call))[1]
+    )
+    model.to(native.device)(x.to(native.device))
+    assert (len(draws), len(set(seeds))) == (1, 4)
