@@ -55,7 +55,7 @@ def predict(
         raise InputError(f"{out}: holds the predictions that the run {owner} scored; choose another --out")
 
     own = load_run(runs.find_run(model, split)) if model.is_dir() else None
-    sources = [file for source in sources for file in _files_in(source, own and own.run)]
+    sources = [file for source in sources for file in _files_in(source, own.run if own else None)]
     folders = [DataFolder(path) for path in dict.fromkeys(filter(None, map(_data_folder_of, sources)))]
     mappings = [Path(mapping)] if mapping else [one.mapping for one in folders if one.mapping.exists()]
     segmenter = own or load_official(model, mappings[0] if mappings else None, built_with)
