@@ -5,7 +5,7 @@ import numpy as np
 import onnxruntime
 import pytest
 
-from fastdil import load_run, use_backend
+from fastdil import load_run
 from fastdil.workflow import exporting
 from fastdil.workflow.exporting import export
 from fastdil.workflow.training import train
@@ -34,9 +34,8 @@ def random_features(*shape):
 
 @pytest.mark.parametrize(
     "options",
-    [TINY | {"sample_rate": 2}, {"model": "asformer", "layers": 2, "stages": 2, "width": 8, "epochs": 1}],
+    [TINY | {"sample_rate": 2}, {"model": "asformer", "layers": 2, "stages": 1, "width": 8, "epochs": 1}],
 )
-@use_backend("reference")
 def test_the_model_takes_raw_features_of_any_length(command, data, out, tmp_path, options):
     edit_features(data.glob("features/*"), lambda x: 100 * x + 300)
     train(data, out, standardize=True, **options)

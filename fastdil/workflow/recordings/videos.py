@@ -48,7 +48,7 @@ def read_pictures(path: Path, timeline: Timeline, size: tuple[int, int]) -> Gene
 
     def picture(frame: Any) -> np.ndarray:
         height, width = size[::-1] if swapped else size
-        pixels = scaler.reformat(frame, width, height, "rgb24", interpolation="BICUBIC").to_ndarray()
+        pixels = scaler.reformat(frame, width, height, "rgb24", interpolation="AREA").to_ndarray()
         return (pixels.swapaxes(0, 1) if swapped else pixels)[::row_step, ::column_step]
 
     with _opened(path) as (container, stream):
