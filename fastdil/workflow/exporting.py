@@ -17,7 +17,7 @@ from fastdil.streaming import StreamStep
 from fastdil.workflow import runs
 from fastdil.workflow.files import PathLike, replacing
 from fastdil.workflow.models import recipe_for
-from fastdil.workflow.reporting import InputError
+from fastdil.workflow.reporting import InputError, log
 from fastdil.workflow.segmenter import load_run
 
 OPSET = 18
@@ -45,6 +45,7 @@ def export(run: PathLike, out: PathLike, *, split: int | None = None, streaming:
         raise InputError(f"{folder}: reads later frames, so it cannot stream; train with --causal")
     model = (_Streaming if streaming else _Whole)(segmenter.run, segmenter.backbone).eval()
 
+    log.info("tracing the model, which may take a minute or more")
     with fastdil.use_backend("reference"), torch.no_grad(), _quiet():
         inputs, shapes = model.example()
         program = torch.onnx.export(

@@ -35,7 +35,9 @@ class ImageModel:
                 self._load(transformers)
             card = (np.indices((*self.size, 3)).T * [3, 5, 70]).sum(-1).T.astype(np.uint8)
             features = self.embed(torch.from_numpy(card)[None])[0]
-        except (OSError, ValueError, TypeError, KeyError, AttributeError, ImportError) as error:
+        except (MemoryError, torch.OutOfMemoryError):
+            raise
+        except Exception as error:  # the hub, the weights' format and each model have errors of their own
             cause = " ".join(str(error).split())[:300]
             raise InputError(f"{name}: cannot be loaded as a transformers image model: {cause}") from error
         self.dim = len(features)

@@ -173,10 +173,11 @@ def test_a_damaged_video_is_refused_before_any_extraction(videos, model, extract
     assert (videos.snapshot(), extracted) == (before, [])
 
 
-def test_a_folder_that_holds_no_model_is_refused(videos):
+def test_a_damaged_model_is_refused(videos, model, tmp_path):
+    write(shutil.copytree(model, tmp_path / "copy") / "model.safetensors", "cut short")
     before = videos.snapshot()
     with pytest.raises(InputError, match="cannot be loaded as a transformers image model"):
-        videos.prepare(image_model=videos.recordings)
+        videos.prepare(image_model=tmp_path / "copy")
     assert videos.snapshot() == before
 
 
