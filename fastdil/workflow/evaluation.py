@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from fastdil.workflow import runs
 from fastdil.workflow.data.alignment import length_mismatch, nearly_equal, report_cuts
-from fastdil.workflow.data.folder import ALL_SPLITS, DataFolder, split_folder, split_number
+from fastdil.workflow.data.folder import ALL_SPLITS, NO_SPLIT, DataFolder, split_folder, split_number
 from fastdil.workflow.data.labels import Labels, class_key, read_prediction
 from fastdil.workflow.files import PathLike, as_stored
 from fastdil.workflow.metrics import Scores, Tally, deviations, mean_scores, scores_of, tally
@@ -61,6 +61,8 @@ def compare(
     """Scores each folder, provided that they agree on the videos and classes that count."""
     dataset, evaluations = DataFolder(data), []
     numbers: Sequence[int | None] = dataset.splits() if split == ALL_SPLITS else [split_number(split)]
+    if NO_SPLIT in numbers:
+        raise InputError("--split none has no test videos to score")
     first_with: dict[str, dict[tuple[int, ...], Path]] = {"--split": {}, "--background": {}}
     for folder in map(Path, folders):
         seeds = [runs.seed_folder(folder, seed) for seed in runs.seeds_in(folder)]

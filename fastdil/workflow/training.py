@@ -23,7 +23,7 @@ from fastdil.workflow.data.videos import Split, Video, load_split, validation_vi
 from fastdil.workflow.files import PathLike
 from fastdil.workflow.metrics import Scores
 from fastdil.workflow.models import recipe_for
-from fastdil.workflow.models.transfer import read_source, transfer
+from fastdil.workflow.models.transfer import plan_transfer, read_source, transfer
 from fastdil.workflow.recordings.record import read_preparation
 from fastdil.workflow.reporting import InputError, log
 from fastdil.workflow.runs.fitting import Step, Stepper, Task, Trainer, Validation, check_not_past, reseed
@@ -95,7 +95,7 @@ def new_run(request: Request, options: dict[str, Any]) -> tuple[runs.Run, Split]
     source = None
     if options.get("init"):
         source = read_source(options["init"], split, options.get("seed", Settings.seed))
-        options = source.architecture(options.get("model")) | options
+        options = source.defaults(options.get("model")) | options
     settings = Settings.for_model(**options)
     held_out = validation_videos(data, split, settings.validation)
     videos = load_split(data, split, settings.sample_rate, validation=held_out)
@@ -112,6 +112,7 @@ def new_run(request: Request, options: dict[str, Any]) -> tuple[runs.Run, Split]
     )
     if source:
         source.check_unseen(run, videos)
+        plan_transfer(source, run)  # which refuses before anything is written
         run = replace(run, started_from=str(source.path))
     return run, videos
 

@@ -175,7 +175,7 @@ def test_fine_tuning_starts_as_the_trained_model(data, out, clean_run, standardi
 def test_parts_that_do_not_fit_start_afresh_and_are_named(command, data, out, clean_run, change, fresh):
     change(data)
     (note,) = command("train", data, "--out", out, "--init", clean_run, "--seed", 1, *as_flags(STILL)).notes
-    assert note.endswith("afresh: " + ", ".join(fresh))
+    assert note.endswith("afresh: " + ", ".join(map(repr, fresh)))
     new, old = checkpoint(out)["model"], checkpoint(clean_run)["model"]
     changed = [key for key in new if new[key].shape != old[key].shape or not new[key].allclose(old[key])]
     assert changed == [f"{part}.{kind}" for part in fresh for kind in ("weight", "bias")]
@@ -197,3 +197,12 @@ def test_fine_tuning_does_not_test_on_what_the_first_run_learnt(command, data, o
     command("train", data, "--out", out, "--init", clean_run, "--model", "ms-tcn").assert_refused(
         "none of its"
     )
+    assert not out.exists()
+
+
+def test_boundaries_can_be_added_to_a_trained_model_and_dropped_again(data, out, clean_run, tmp_path):
+    train(data, out, init=clean_run, boundaries=True, standardize=True, **STILL)
+    train(data, tmp_path / "plain", init=out, boundaries=False, **STILL)
+    assert load_run(tmp_path / "plain").run.settings.standardize
+    weights = [checkpoint(run)["model"] for run in (tmp_path / "plain", clean_run)]
+    torch.testing.assert_close(*weights, rtol=0, atol=1e-6)

@@ -11,11 +11,13 @@ from fastdil.workflow.data.labels import class_key
 from fastdil.workflow.data.videos import Split, aligned
 from fastdil.workflow.models import recipe_for
 from fastdil.workflow.models.official import read_official
+from fastdil.workflow.recordings.sources import listed
 from fastdil.workflow.reporting import InputError, log
 from fastdil.workflow.runs.checkpoints import Weights, read_tensors
 from fastdil.workflow.runs.settings import architecture_fields
 
 _MOST_NAMED = 12
+_WITH_BOUNDARIES = "backbone."  # what --boundaries puts before a backbone's keys
 
 
 class Source(NamedTuple):
@@ -23,10 +25,11 @@ class Source(NamedTuple):
     run: runs.Run  # its classes are blank for a `.model` file
     weights: Weights  # for raw features
 
-    def architecture(self, model: str | None) -> dict[str, Any]:
-        """The defaults of a run that starts from here, unless that is of another `model`."""
+    def defaults(self, model: str | None) -> dict[str, Any]:
+        """The settings that a run which starts from here takes over, unless it is of another `model`."""
         settings = self.run.settings
-        return {n: getattr(settings, n) for n in architecture_fields() if model in (None, settings.model)}
+        names = [*architecture_fields(), "standardize"] if model in (None, settings.model) else []
+        return {name: getattr(settings, name) for name in names}
 
     def check_unseen(self, run: runs.Run, videos: Split) -> None:
         seen = set(zip(self.run.train_videos, self.run.fingerprints, strict=False))
@@ -54,31 +57,37 @@ def read_source(init: str, split: int | None = None, seed: int | None = None) ->
     return Source(path, run, read_tensors(path / runs.CHECKPOINT, "model")["model"])
 
 
-def transfer(source: Source, run: runs.Run, model: nn.Module) -> list[nn.Module]:
-    """Copies every part that fits into `model`, and returns those parts."""
-    own = model.state_dict()
-    names = [list(map(class_key, one.classes)) for one in (source.run, run)]
-    unfit = {
-        key
-        for key, value in own.items()
-        if key not in source.weights or source.weights[key].shape != value.shape
-    }
-    if any(names[0]) and names[0] != names[1]:  # perhaps as many classes as before, but others
+def plan_transfer(source: Source, run: runs.Run) -> tuple[Weights, list[str]]:
+    """The source's weights that fit the run's model, under its keys, and the parts that start afresh."""
+
+    def shapes(num_classes: int) -> dict[str, torch.Size]:
         with torch.device("meta"):
-            other = recipe_for(run.settings).build(run.feature_dim, len(run.classes) + 1).state_dict()
-        unfit |= {key for key, value in own.items() if other[key].shape != value.shape}
-    parts = {key: key.rpartition(".")[0] for key in own}
-    fresh = dict.fromkeys(part for key, part in parts.items() if key in unfit)
-    kept = {key: source.weights[key] for key, part in parts.items() if part not in fresh}
-    if not kept:
+            model = recipe_for(run.settings).build(run.feature_dim, num_classes)
+        return {key: value.shape for key, value in model.state_dict().items()}
+
+    own = shapes(len(run.classes))
+    trained = {key.removeprefix(_WITH_BOUNDARIES): value for key, value in source.weights.items()}
+    found = {key: trained[name] for key in own if (name := key.removeprefix(_WITH_BOUNDARIES)) in trained}
+    unfit = {key for key, shape in own.items() if key not in found or found[key].shape != shape}
+    names = [list(map(class_key, one.classes)) for one in (source.run, run)]
+    if any(names[0]) and names[0] != names[1]:  # perhaps as many classes as before, but others
+        unfit |= {key for key, shape in shapes(len(run.classes) + 1).items() if shape != own[key]}
+    fresh = dict.fromkeys(_part(key) for key in own if key in unfit)
+    if not (kept := {key: value for key, value in found.items() if _part(key) not in fresh}):
         raise InputError(
             f"--init {source.path}: none of its weights fit this model; leave out the model's options"
         )
+    return kept, list(fresh)
+
+
+def transfer(source: Source, run: runs.Run, model: nn.Module) -> list[nn.Module]:
+    """Copies every part that fits into `model`, and returns those parts."""
+    kept, fresh = plan_transfer(source, run)
     model.load_state_dict(kept, strict=False)
-    listed = ", ".join(list(fresh)[:_MOST_NAMED]) + (
-        f" and {len(fresh) - _MOST_NAMED} more" * (len(fresh) > _MOST_NAMED)
-    )
-    log.warning(
-        f"starting from {source.path}; " + (f"these start afresh: {listed}" if fresh else "all of it fits")
-    )
-    return [model.get_submodule(parts[key]) for key in kept]
+    outcome = f"these start afresh: {listed(fresh, _MOST_NAMED)}" if fresh else "all of it fits"
+    log.warning(f"starting from {source.path}; {outcome}")
+    return [model.get_submodule(_part(key)) for key in kept]
+
+
+def _part(key: str) -> str:
+    return key.rpartition(".")[0]
