@@ -1,10 +1,11 @@
 """What refinement does to the scores, beside moving averages and on shifted boundaries.
 
     python -m bench.refinement data HAPT OUT
-    python -m bench.refinement score DATA REFINED_RUN... [--split N]
+    python -m bench.refinement score DATA REFINED_RUN... [--split N] [--asrf RUN]
 
 `data` writes OUT/harder and OUT/generated. Their split 2 has the training videos of split 1, and tests on
-videos that are in neither part of split 1: use it to choose, and split 1 only to report.
+videos that are in neither part of split 1: use it to choose, and split 1 only to report. With `--asrf`, that
+run's boundaries also vote, as in the paper's best row.
 """
 
 import argparse
@@ -19,6 +20,7 @@ from scipy.signal import lfilter
 from torch import Tensor
 
 import fastdil
+from fastdil.asrf import vote
 from fastdil.intervals import Runs, runs_of
 from fastdil.workflow.data.folder import DataFolder
 from fastdil.workflow.data.videos import load_split
@@ -72,12 +74,16 @@ def labels_of(runs: Runs) -> np.ndarray:
 
 
 @torch.no_grad()
-def variants(segmenter: Segmenter, x: Tensor) -> Iterator[tuple[str, np.ndarray]]:
+def variants(segmenter: Segmenter, asrf: Segmenter | None, x: Tensor) -> Iterator[tuple[str, np.ndarray]]:
     """One video's labels, made in each of the ways that are compared."""
     refiner, outputs = segmenter.refiner, recipe_for(segmenter.run.settings).outputs(segmenter.backbone, x)
     assert refiner is not None
     probabilities = outputs.stages[-1, 0].softmax(0).numpy()
     yield "backbone", probabilities.argmax(0)
+    if asrf:
+        boundaries, shares = asrf.backbone(x)[1], refiner.shares(outputs.features, outputs.stages)[1]
+        yield "backbone with boundaries", vote(outputs.stages[-1], boundaries)[0].numpy()
+        yield "refined with boundaries", vote(shares.log(), boundaries)[0].numpy()
     for window in WINDOWS:
         yield f"average of {window}", uniform_filter1d(probabilities, window, mode="nearest").argmax(0)
     draft = runs_of(probabilities.argmax(0))
@@ -93,11 +99,12 @@ def variants(segmenter: Segmenter, x: Tensor) -> Iterator[tuple[str, np.ndarray]
         )
 
 
-def report(data: DataFolder, folder: Path, split: int) -> None:
+def report(data: DataFolder, folder: Path, split: int, asrf: Segmenter | None = None) -> None:
     torch.manual_seed(0)
     segmenter, videos = fastdil.load_run(folder), load_split(data, split, 1).test
     found = [
-        dict(variants(segmenter, torch.tensor(video.features.read(1))[None].float())) for video in videos
+        dict(variants(segmenter, asrf, torch.tensor(video.features.read(1))[None].float()))
+        for video in videos
     ]
     truth, background = [video.labels for video in videos], background_indices(data, segmenter.run.background)
     scores = {
@@ -136,13 +143,14 @@ def main() -> None:
     parser.add_argument("data", type=DataFolder)
     parser.add_argument("folders", type=Path, nargs="+")
     parser.add_argument("--split", type=int, default=1)
+    parser.add_argument("--asrf", type=fastdil.load_run)
     arguments = parser.parse_args()
     for folder in arguments.folders:
         if arguments.command == "data":
             write_harder(arguments.data, folder / "harder")
             write_generated(folder / "generated")
         else:
-            report(arguments.data, folder, arguments.split)
+            report(arguments.data, folder, arguments.split, arguments.asrf)
 
 
 if __name__ == "__main__":

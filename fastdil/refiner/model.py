@@ -193,7 +193,6 @@ class TemporalSegmentTransformer(nn.Module):
         frames = functional.segmentation_loss(
             segments.frame_logits,
             target.to(offsets.device),
-            smoothing=0,
             lengths=_lengths_if_padded(segments),
         )
         return matching.segment_loss(proposals.logits, offsets, targets) + frames

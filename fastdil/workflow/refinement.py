@@ -24,7 +24,7 @@ from fastdil.workflow.models import recipe_for
 from fastdil.workflow.models.official import read_official
 from fastdil.workflow.models.refiner import build_refiner
 from fastdil.workflow.reporting import InputError, log
-from fastdil.workflow.runs.checkpoints import Weights, has_finished, read_tensors, write_tensors
+from fastdil.workflow.runs.checkpoints import Weights, has_finished, load_weights, read_tensors, write_tensors
 from fastdil.workflow.runs.fitting import Task, Trainer, check_not_past, reseed
 from fastdil.workflow.runs.jobs import Command, Job, Request, make_job, score_run, start_run, videos_of_run
 from fastdil.workflow.runs.processes import Team
@@ -159,8 +159,13 @@ def _refine(job: Job, team: Team) -> Scores:
     start_run(job, team)
     if team.leads:
         write_tensors(job.folder / runs.BACKBONE, backbone.state_dict())
-    task = RefinerTask(job.videos.train, loader, refiner, held_out_snapshots(job, frozen, loader, team))
-    Trainer(refiner, task, settings, job.folder, team, job.resumed).train_until(settings.epochs)
+    path = job.folder / runs.CHECKPOINT
+    state = read_tensors(path, "model", "history") if job.resumed and path.exists() else None
+    if state and has_finished(state, settings.epochs):  # it needs no folds, which may have been deleted
+        load_weights(refiner, state["model"], path)
+    else:
+        task = RefinerTask(job.videos.train, loader, refiner, held_out_snapshots(job, frozen, loader, team))
+        Trainer(refiner, task, settings, job.folder, team, job.resumed).train_until(settings.epochs)
     return score_run(job, Segmenter(job.run, backbone, refiner), team)
 
 

@@ -124,7 +124,7 @@ def test_a_short_true_segment_survives_where_a_spurious_one_is_removed():
         features, logits = (torch.eye(FEATURES)[x].transpose(1, 2) for x in (truth, drafts))
         return features + 0.2 * torch.randn_like(features), logits[:, :CLASSES], truth
 
-    for _ in range(60):
+    for _ in range(120):
         features, logits, truth = examples(16)
         optimizer.zero_grad()
         refiner.loss(refiner(features, logits), truth).backward()

@@ -166,6 +166,13 @@ def test_resuming_ends_like_an_unbroken_run(monkeypatch, data, out, clean_run, r
     assert_same_weights(out, refined_run)
 
 
+def test_a_finished_run_is_scored_again_without_its_folds(data, out, clean_run, refined_run):
+    shutil.rmtree(copy_folder(refined_run, out) / "folds")
+    refine(clean_run, data, out, resume=True, device="cpu")
+    assert not (out / "folds").exists()
+    assert contents(out / "predictions") == contents(refined_run / "predictions")
+
+
 def test_every_split_of_a_cross_validation_is_refined(command, data, out, tmp_path):
     cross_validate(data, tmp_path / "backbones", sample_rate=2, **TINY)
     outcome = command(
