@@ -52,4 +52,5 @@ class _Forward(NamedTuple):
             *sequences, keywords["mask"] = sequences
         return Results(self.model(*sequences, *self.rest, **keywords))
 
-    recorded = ordinary
+    def recorded(self, sequences: Sequence[Tensor], lengths: Any) -> Results:
+        return self.ordinary(sequences, lengths)

@@ -170,8 +170,12 @@ def _is_free_to_capture(trained: Sequence[Tensor], notice: _Notice) -> bool:
     """
     for parameter in trained:
         if parameter.requires_grad:
-            get_gradient_edge(parameter).node.metadata["fastdil"] = True
-            if get_gradient_edge(parameter).node.metadata:
+            _marks(parameter)["fastdil"] = True
+            if _marks(parameter):
                 notice("an earlier loss or output of the model is still alive: delete or detach it")
                 return False
     return True
+
+
+def _marks(parameter: Tensor) -> Any:
+    return get_gradient_edge(parameter).node.metadata

@@ -126,8 +126,9 @@ class _Gradients(NamedTuple):
     def recorded(self, sequences: Sequence[Tensor], lengths: Any) -> Results:
         outputs, fresh = self.ordinary(sequences, lengths)
         kept = [None if grad is None else self._buffer(index) for index, grad in enumerate(fresh)]
-        if any(grad is not None for grad in fresh):
-            torch_private.copy_each(*([grad for grad in side if grad is not None] for side in (kept, fresh)))
+        targets, sources = ([grad for grad in side if grad is not None] for side in (kept, fresh))
+        if targets:
+            torch_private.copy_each(targets, sources)
         self.attach(kept)
         return Results(outputs, kept)
 
