@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fastdil import torch_private
 from fastdil.modules.fusion import FusedModule
 from fastdil.modules.models import MultiStageModule
 from fastdil.replay.inference import ReplayedModel
@@ -37,8 +38,11 @@ class Frozen:
         self._model, self._replayed = model, ReplayedModel(model)
         model.eval()
         model.requires_grad_(False)
+        may_change = any(map(_runs_users_code, model.modules()))
         for module in reversed(list(model.modules())):  # a model after its stages
-            if isinstance(module, FusedModule | MultiStageModule):
+            if isinstance(module, FusedModule):
+                module.prepare(may_change)
+            elif isinstance(module, MultiStageModule) and not may_change:
                 module.prepare()
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -51,3 +55,9 @@ class Frozen:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Frozen, (self._model,)
+
+
+def _runs_users_code(module: nn.Module) -> bool:
+    """Such code may hand a stage other weights on each call, as a hypernetwork does."""
+    is_known = type(module).__module__.startswith(("fastdil.", "torch.nn."))
+    return not is_known or "forward" in vars(module) or any(torch_private.hook_tables(module))

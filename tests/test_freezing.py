@@ -112,6 +112,61 @@ def test_it_takes_a_model_built_around_ours_and_a_swapped_one(model, x):
         assert_same(fastdil.freeze(whole)(x), whole.eval()(x))
 
 
+def replace_for_one_call(model, x):
+    return torch.func.functional_call(model, {"PG.conv_out.bias": x.mean((0, 2))[:5]}, x)
+
+
+def replace_data(model, x):
+    model.PG.conv_out.bias.data = x.mean((0, 2))[:5]
+    return model(x)
+
+
+def set_missing_weight(model, x):
+    model.PG.conv_out.weight = x[0, :5, :16, None].contiguous()
+    return model(x)
+
+
+class Wrapper(nn.Module):
+    def __init__(self, model, call):
+        super().__init__()
+        self.model, self.call = model, call
+
+    def forward(self, x):
+        return self.call(self.model, x)
+
+
+@pytest.mark.parametrize("call", [replace_for_one_call, replace_data, set_missing_weight])
+def test_weights_that_a_wrapper_sets_on_each_call_take_effect(model, x, call):
+    if call is set_missing_weight:
+        del model.PG.conv_out.weight
+    wrapper = Wrapper(model, call).eval()
+    fresh = fastdil.freeze(wrapper)
+    wrapper(x)
+    for frozen in (fresh, fastdil.freeze(wrapper)):
+        for scale in (2, 3):
+            assert_same(frozen(scale * x), wrapper(scale * x))
+
+
+def test_a_wrapper_that_changes_nothing_keeps_the_prepared_path(model, x):
+    frozen = fastdil.freeze(Wrapper(model, lambda model, x: model(x)))
+    with mock.patch.object(functional, "stage", side_effect=AssertionError):
+        result = frozen(x)
+    assert_same(result, model.eval()(x))
+
+
+def test_dropout_that_eval_mode_leaves_on_stays_on(x):
+    class AlwaysTraining(fastdil.DilatedResidualLayer):
+        def train(self, mode=True):
+            return self
+
+    assert torch.equal(fastdil.freeze(AlwaysTraining(1, 6, 6, dropout=1.0).to(x))(x), x)
+
+
+def test_a_pickle_holds_each_weight_once():
+    model = MODELS["ms-tcn++"]()
+    assert len(pickle.dumps(fastdil.freeze(model))) < 1.1 * len(pickle.dumps(model))
+
+
 def test_it_follows_autocast_and_gives_the_gradient_of_its_input(native, model, x):
     with torch.inference_mode():
         frozen = fastdil.freeze(model)

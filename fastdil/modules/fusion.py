@@ -41,11 +41,8 @@ class _PreparedRunner(PreparedStage):
 
 
 class _Memo(NamedTuple):
-    snapshot: Snapshot | None  # None for a module that never changes
+    holds: Callable[[], bool]  # whether the module is still as it was read
     runners: dict[tuple[bool, bool], Runner]  # by `softmax` and `return_features`
-
-    def holds(self) -> bool:
-        return self.snapshot is None or self.snapshot.has_same_objects()
 
 
 class FusedModule(ModuleWithSettings):
@@ -78,18 +75,21 @@ class FusedModule(ModuleWithSettings):
             return memo.runners[key]
         reading = self.read()
         runner = _fuse_or_fall_back(reading, partial(self.call_parts, softmax=softmax), *key)
-        # Other tensors last for one call: those of a replica, or of `torch.func.functional_call`.
-        if not compiling and reading and all(type(tensor) is nn.Parameter for tensor in reading.parameters):
-            memo = self._memo = memo or _Memo(Snapshot(self), {})
+        if not compiling and reading and _has_lasting_parameters(reading):
+            memo = self._memo = memo or _Memo(Snapshot(self).has_same_objects, {})
             memo.runners[key] = runner
         return runner
 
-    def prepare(self) -> None:
-        """For inference, on a module that nobody will change: its weights are prepared once, and kept."""
-        if (reading := self.read()) is not None:
+    def prepare(self, may_change: bool) -> None:
+        """For inference: its weights are prepared once, and kept. Nobody may edit their values afterwards.
+
+        With `may_change`, each call first checks that none of its parts has been replaced.
+        """
+        reading = self.read()
+        if reading and _has_lasting_parameters(reading) and not any(reading.spec.dropout):
             keys = product((False, True) if reading.spec.project_in else (False,), (False, True))
             runners = {key: _PreparedRunner(*linked(reading, *key)) for key in keys}
-            self._memo = _Memo(None, dict(runners))
+            self._memo = _Memo(Snapshot(self).is_current if may_change else lambda: True, dict(runners))
 
     def call_parts(
         self, x: Tensor, mask: Tensor | None, lengths: Lengths | None, softmax: bool, context: Any = None
@@ -133,6 +133,11 @@ class LayerModule(FusedModule):
 def in_layout_of(x: Tensor, y: Any) -> Tensor:
     """A layer's result `y`. Replaced parts may have given it another shape than its input's."""
     return y if checks.is_traced(x) or y.shape != x.shape else functional.in_layout_of(x, y)
+
+
+def _has_lasting_parameters(reading: Reading) -> bool:
+    """Other tensors last for one call: those of a replica, or of `torch.func.functional_call`."""
+    return all(type(tensor) is nn.Parameter for tensor in reading.parameters)
 
 
 def _fuse_or_fall_back(

@@ -61,10 +61,13 @@ class MultiStageModule(ModuleWithSettings):
 
     def prepare(self) -> None:
         """For inference, on a model that nobody will change and whose stages are prepared."""
-        self._chains = ()
         if type(self).run_stages is MultiStageModule.run_stages and not self.pass_features:
             runners = (stage_runners(self.all_stages(), False, wanted) for wanted in (False, True))
             self._chains = tuple(map(PreparedChain.of, runners))
+
+    def __getstate__(self) -> dict[str, Any]:
+        """The chains would store each weight a second time."""
+        return {name: value for name, value in super().__getstate__().items() if name != "_chains"}
 
     def run_stages(
         self, x: Tensor, mask: Tensor | None, lengths: Tensor | None, return_features: bool

@@ -136,14 +136,15 @@ def read_convolutions(
     table = parameter_table(spec, convs[0].in_channels, convs[0].out_channels, convs[-1].out_channels)
     parameters = []
     for conv, row in zip(convs, table.convs, strict=True):
-        bias = conv.bias
+        weight, bias = getattr(conv, "weight", None), conv.bias  # a wrapper may set the weight on each call
         if (
-            bias is None
+            weight is None
+            or bias is None
             or (conv.out_channels, conv.in_channels) != (row.outputs, row.inputs)
             or conv.kernel_size != (row.taps,)
             or conv.padding != (anchor(row.taps, causal) * conv.dilation[0],)
             or (conv.stride, conv.groups, conv.padding_mode) != ((1,), 1, "zeros")
         ):
             return None
-        parameters += [conv.weight, bias]
+        parameters += [weight, bias]
     return Reading(spec, parameters)
