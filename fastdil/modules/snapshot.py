@@ -9,7 +9,6 @@ from types import SimpleNamespace
 from typing import Any
 from weakref import ref
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
@@ -120,4 +119,5 @@ def _is_constant(value: Any) -> bool:
 
 
 def _has_address(tensor: Tensor) -> bool:
-    return type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided
+    """A sparse tensor has none, nor does one that a hook kept from a call under `torch.func`."""
+    return type(tensor) in (Tensor, nn.Parameter) and torch_private.has_ordinary_memory(tensor)

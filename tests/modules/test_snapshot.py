@@ -75,6 +75,14 @@ def test_a_training_step_is_no_change(model):
     assert snapshot.is_current()
 
 
+def test_a_model_may_hold_tensors_that_have_no_address():
+    stage, x = fastdil.SingleStageModel(2, 8, 6, 5).eval(), torch.randn(1, 6, 9)
+    stage.graph = torch.eye(2).to_sparse()
+    stage.register_forward_hook(lambda module, _, logits: setattr(module, "last", logits))
+    expected = torch.func.vmap(stage)(x[None])[0]
+    torch.testing.assert_close(stage(x), expected)
+
+
 def test_an_unchanged_model_is_read_once():
     model, x = fastdil.MS_TCN2(2, 2, 1, 8, 6, 5), torch.randn(1, 6, 9)
     with mock.patch.object(fusion, "read_stage", wraps=fusion.read_stage) as read:
