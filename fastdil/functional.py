@@ -131,6 +131,8 @@ def _stage_call(
         if any(parameter.dtype != parameters[0].dtype for parameter in parameters):
             parameters = [parameter.float() for parameter in parameters]
     parameters = [parameter.contiguous() for parameter in parameters]
+    if Tensor in map(type, spec.dropout):  # back ends cache by spec, and would miss an edit in place
+        spec = spec._replace(dropout=tuple(map(float, spec.dropout)))
     return StageCall(spec, x, parameters, dense_float32(mask), lengths, seed, dtype, context)
 
 

@@ -242,6 +242,14 @@ def test_threads_may_share_a_model(model, x, native):
         assert relative_error(result, gradient(frames)) < 1e-6
 
 
+def test_a_dropout_rate_that_is_edited_in_place_takes_effect(x):
+    layer = fastdil.DilatedResidualLayer(1, x.shape[1], x.shape[1]).to(x)
+    layer.dropout.p = torch.tensor(0.5)
+    assert not torch.equal(layer(x), x)
+    layer.dropout.p.fill_(1)
+    assert torch.equal(layer(x), x)
+
+
 def test_a_lazily_negated_input_is_read_negated(model, x):
     negated = torch.complex(x, x).conj().imag
     assert negated.is_neg()
