@@ -116,7 +116,9 @@ def window_attention(
     size = frames if form == "whole" else window.size
     half = size // 2 if form in ("official", "paper") else 0
     starts = torch.arange((frames + size - 1) // size, device=query.device)[:, None] * size
-    own, places = torch.arange(size, device=query.device), torch.arange(size + 2 * half, device=query.device)
+    is_recorded = torch.compiler.is_compiling() or torch.jit.is_tracing()  # a graph must serve any length
+    own = torch.arange(size if is_recorded else min(size, frames), device=query.device)
+    places = torch.arange(size + 2 * half, device=query.device)
 
     def gathered(x: Tensor, offsets: Tensor) -> Tensor:
         """(B,blocks,offsets,channels), where an offset of `half` is the start of the block."""

@@ -85,6 +85,12 @@ def test_a_long_window_serves_one_frame(target, form):
     assert_agree(*({"all": torch.cat(list(results.values()), 1)} for results in (fused, plain)))
 
 
+@pytest.mark.parametrize("form", ["official", "paper", "block"])
+def test_the_reference_takes_a_window_far_longer_than_the_sequence(native, form):
+    """Its square would not fit any memory."""
+    assert_matches(WindowCase.random(Window(2**17, form), 1, 5, 2, 2), native)
+
+
 @pytest.mark.parametrize("form", ["official", "block"])
 def test_excluded_places_stay_in_the_denominator(target, form):
     """Every real score is near -14, so that the places outside the sequence weigh as much as the keys."""
