@@ -20,7 +20,7 @@ def silence(spec: Stage, parameters: Sequence[Tensor], batch: int) -> list[Tenso
     return [parameters[0].new_zeros(batch, len(parameters[0]), reach) for reach in reaches(spec)]
 
 
-class Window:
+class Tail:
     """A layer's last inputs (B,C,reach), oldest first. It edits no tensor, so it can be exported."""
 
     def __init__(self, inputs: Tensor) -> None:
@@ -63,7 +63,7 @@ class Ring:
 
 
 def run_chunk(
-    spec: Stage, parameters: Sequence[Tensor], histories: Sequence[Window | Ring], x: Tensor
+    spec: Stage, parameters: Sequence[Tensor], histories: Sequence[Tail | Ring], x: Tensor
 ) -> StageOutputs:
     table, dilations = table_of(spec, parameters), iter(spec.dilations)
     x = x.softmax(1) if spec.softmax else x

@@ -70,7 +70,7 @@ class Stream:
         if self._interrupted:
             raise RuntimeError("the last chunk did not finish: call reset()")
         self._interrupted = True
-        result = _last_result(self._stages, chunk, self._pass_features)
+        result = _last_result(self._stages, chunk.resolve_neg(), self._pass_features)
         self._interrupted = False
         return result
 
@@ -128,13 +128,13 @@ class StreamStep(nn.Module):
         checks.check_sequences("chunk", chunk, "B,D,t")
         if len(state) != (layers := sum(spec.depth for spec in self.specs)):
             raise ValueError(f"state must hold a tensor for each of the {layers} layers, got {len(state)}")
-        windows, stages, first = [chunks.Window(inputs) for inputs in state], [], 0
+        tails, stages, first = [chunks.Tail(inputs) for inputs in state], [], 0
         for spec, parameters in zip(self.specs, self.stages, strict=True):
             stages.append(
-                partial(chunks.run_chunk, spec, list(parameters), windows[first : first + spec.depth])
+                partial(chunks.run_chunk, spec, list(parameters), tails[first : first + spec.depth])
             )
             first += spec.depth
-        return _last_result(stages, chunk, self.pass_features), [window.inputs for window in windows]
+        return _last_result(stages, chunk, self.pass_features), [tail.inputs for tail in tails]
 
 
 def _last_result(

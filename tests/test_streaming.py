@@ -203,6 +203,10 @@ def test_the_pure_step_exports_with_a_free_batch_and_chunk_length(x):
     assert relative_error(actual, offline(model, x)) < 1e-5
 
 
+def test_a_lazily_negated_chunk_is_read_negated(model, x):
+    assert torch.equal(fastdil.Stream(model)(torch.complex(x, x).conj().imag), fastdil.Stream(model)(-x))
+
+
 def test_a_copy_goes_on_alone(model, x):
     stream = fastdil.Stream(model)
     expected = offline(model, x)[..., 10:]

@@ -20,7 +20,7 @@ torch.fx.wrap("apply_padding")
 torch.fx.wrap("clear_padding")
 torch.fx.wrap("window_attention")
 
-WINDOW_FORMS = ("official", "paper")
+_SLIDING_FORMS = ("official", "paper")
 _FORM_OF_TYPE = {"sliding_att": None, "block_att": "block", "normal_att": "whole"}
 
 
@@ -42,7 +42,7 @@ class AttLayer(nn.Module):
         super().__init__()
         checks.check_choice("att_type", att_type, tuple(_FORM_OF_TYPE))
         checks.check_choice("stage", stage, ("encoder", "decoder"))
-        checks.check_choice("window_form", form, WINDOW_FORMS)
+        checks.check_choice("window_form", form, _SLIDING_FORMS)
         for name, ratio, width in (("r1", r1, inputs), ("r2", r2, outputs)):
             checks.check_count(name, ratio)
             if ratio > width:
