@@ -34,7 +34,18 @@ def random_features(*shape):
 
 @pytest.mark.parametrize(
     "options",
-    [TINY | {"sample_rate": 2}, {"model": "asformer", "layers": 2, "stages": 1, "width": 8, "epochs": 1}],
+    [
+        TINY | {"sample_rate": 2},
+        {
+            "model": "asformer",
+            "boundaries": True,
+            "boundary_stages": 1,
+            "layers": 2,
+            "stages": 1,
+            "width": 8,
+            "epochs": 1,
+        },
+    ],
 )
 def test_the_model_takes_raw_features_of_any_length(command, data, out, tmp_path, options):
     edit_features(data.glob("features/*"), lambda x: 100 * x + 300)
