@@ -19,7 +19,6 @@ _EXTENSION = "fastdil.backends._cpu"
 _extension: Any = import_module(_EXTENSION) if find_spec(_EXTENSION) else None
 
 _chosen: str | None = None
-_parallel_for = cache(torch_private.parallel_for_address)
 
 
 @cache
@@ -63,8 +62,14 @@ def refusal(device: torch.device) -> str | None:
 
 def run(kernel: str, fields: Any) -> bool:
     """False if a stage has to be run again with `is_direct`."""
-    fields.threads = structs.Threads(_parallel_for(), torch.get_num_threads())
-    return getattr(_extension, kernel)(bytes(fields), instruction_sets().index(instruction_set()), _allocate)
+    rank, fields.threads = _runtime(_chosen, torch.get_num_threads())
+    return getattr(_extension, kernel)(bytes(fields), rank, _allocate)
+
+
+@cache
+def _runtime(chosen: str | None, count: int) -> tuple[int, Any]:
+    rank = instruction_sets().index(chosen or _default_instruction_set())
+    return rank, structs.Threads(torch_private.parallel_for_address(), count)
 
 
 def new_kept() -> tuple[int, object]:
