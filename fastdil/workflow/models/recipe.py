@@ -4,14 +4,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from fastdil import SegmentationLoss
-from fastdil.workflow.data.labels import NO_LABEL
+from fastdil.asrf import loss_weights
 from fastdil.workflow.data.videos import Video
 from fastdil.workflow.runs.checkpoints import Weights
 from fastdil.workflow.runs.settings import Settings
@@ -52,7 +51,8 @@ class Recipe:
         """
         smoothing = 0.0 if self.settings.loss == "ce" else self.settings.smoothing
         term = "kl" if self.settings.loss == "kl" else "truncated_mse"
-        weight = class_weights(videos, num_classes) if self.settings.class_weights else None
+        labels = [torch.from_numpy(video.labels) for video in videos]
+        weight = loss_weights(labels, num_classes)[0] if self.settings.class_weights else None
         return SegmentationLoss(smoothing, self.settings.tau, weight, smoothing_term=term)
 
     def scheduler(self, optimizer: Optimizer) -> LRScheduler | None:
@@ -78,14 +78,6 @@ class Recipe:
         """(B,T) labels and (B,K,T) probabilities."""
         probabilities = outputs.stages[-1].softmax(1)
         return probabilities.max(1).indices, probabilities
-
-
-def class_weights(videos: Sequence[Video], num_classes: int) -> Tensor:
-    """The median class's frames over each class's own. Classes with no frame do not count, and get 1."""
-    labels = np.concatenate([video.labels for video in videos])
-    counts = np.bincount(labels[labels != NO_LABEL], minlength=num_classes)
-    median = np.median(counts[counts > 0])
-    return torch.from_numpy(median / np.where(counts > 0, counts, median)).float()
 
 
 def count_modules(weights: Weights, prefix: str) -> int:
