@@ -1,12 +1,14 @@
 """Training on a folder that `prepare` made, and labelling new recordings."""
 
+import json
+
 import numpy as np
 import pytest
 
 from fastdil import load_run
 from fastdil.workflow.training import train
 from tests.workflow.recordings.support import Lab, sensor_table, write
-from tests.workflow.support import TINY, TINY_FLAGS, contents, predicted_names
+from tests.workflow.support import STORED, TINY, TINY_FLAGS, contents, predicted_names
 
 
 @pytest.fixture(scope="module")
@@ -56,3 +58,10 @@ def test_recordings_where_a_data_folder_belongs_point_to_prepare(command, lab, o
     for path in (lab.recordings, lab.recordings / "a.csv"):
         command("train", path, "--out", out).assert_refused(path, "fastdil prepare")
         command("predict", clean_run, path, "--out", out).assert_refused("a.csv", "fastdil prepare")
+
+
+def test_a_stored_run_still_labels_a_recording(command, lab, out):
+    stored = STORED / "format-2"
+    command("predict", stored / "prepared", lab.recordings / "a.csv", "--out", out, "--segments")
+    found, expected = (json.loads(path.read_bytes()) for path in (out / "a.json", stored / "prepared-a.json"))
+    assert found == [pytest.approx(segment, abs=2e-4) for segment in expected]

@@ -12,7 +12,7 @@ import zipfile
 import numpy as np
 import pytest
 
-from fastdil.workflow import training
+from fastdil.workflow import runs, training
 from fastdil.workflow.training import cross_validate, train
 from tests.workflow.support import (
     STORED,
@@ -133,18 +133,21 @@ def test_a_damaged_or_newer_run_is_refused(command, data, out, clean_run, tmp_pa
     command("predict", path.parent, data, "--out", out).assert_refused(path, phrase)
 
 
-@pytest.mark.parametrize("name", ["backbone", "refined"])
-def test_runs_of_format_1_still_predict_and_resume(command, data, out, tmp_path, name):
+@pytest.mark.parametrize(
+    ("version", "name"), [(1, "backbone"), (1, "refined"), (2, "backbone"), (2, "refined"), (2, "asformer")]
+)
+def test_stored_runs_still_predict_and_resume(command, data, out, tmp_path, version, name):
     # These were trained on `write_data`. They stand for users' runs, so they are never regenerated.
-    stored = copy_folder(STORED / "format-1", tmp_path / "stored")
+    stored = copy_folder(STORED / f"format-{version}", tmp_path / "stored")
     command("predict", stored / name, data, "--out", out, "--segments", "--device", "cpu")
     found, expected = (json.loads(path.read_bytes()) for path in (out / "x.json", stored / f"{name}-x.json"))
     assert found == [pytest.approx(segment, abs=2e-4) for segment in expected]
 
     epochs = len(checkpoint(stored / name)["history"]) + 1
-    start = ["train"] if name == "backbone" else ["refine", stored / "backbone"]
+    start = ["train"] if name != "refined" else ["refine", stored / "backbone"]
     assert command(*start, data, "--out", stored / name, "--resume", "--epochs", epochs).status == 0
     assert len(checkpoint(stored / name)["history"]) == epochs
+    assert json.loads((stored / name / "run.json").read_bytes())["format"] == runs.FORMAT
 
 
 def test_an_interrupted_extension_leaves_nothing_to_score(command, monkeypatch, data, out, clean_run):
