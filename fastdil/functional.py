@@ -131,7 +131,7 @@ def _stage_call(
         if any(parameter.dtype != parameters[0].dtype for parameter in parameters):
             parameters = [parameter.float() for parameter in parameters]
     parameters = [parameter.contiguous() for parameter in parameters]
-    if Tensor in map(type, spec.dropout):  # back ends cache by spec, and would miss an edit in place
+    if any(isinstance(rate, Tensor) for rate in spec.dropout):  # a cached spec would miss its edits
         spec = spec._replace(dropout=tuple(map(float, spec.dropout)))
     return StageCall(spec, x, parameters, dense_float32(mask), lengths, seed, dtype, context)
 
