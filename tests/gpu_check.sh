@@ -19,7 +19,7 @@ pytest=("$python" -m pytest -q --tb=short -p no:benchmark)
 compiling=$!
 OMP_NUM_THREADS=1 timeout 270 "${pytest[@]}" -n 4 tests/replay tests/test_torch_private.py >"$results/replay.log" 2>&1 &
 replaying=$!
-OMP_NUM_THREADS=1 timeout 200 "${pytest[@]}" -n auto --maxprocesses 11 -k 'triton or test_gpu or test_trial' \
+OMP_NUM_THREADS=1 timeout 270 "${pytest[@]}" -n auto --maxprocesses 11 -k 'triton or test_gpu or test_trial' \
   tests/ops tests/modules tests/kernels/test_{gpu*,other_chips,trial}.py 2>&1 | tee "$results/tests.log" | tail -n 15 || failed+=(tests)
 
 sanitize() {

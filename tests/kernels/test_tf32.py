@@ -6,7 +6,7 @@ from unittest import mock
 import pytest
 import torch
 
-from bench.accuracy import ConvolutionsInTF32
+from bench.accuracy import ProductsInTF32
 from fastdil import functional
 from fastdil.kernels.host import chip
 from tests.support import FORMS, StageCase, assert_agree, relative_error, stack
@@ -22,7 +22,7 @@ def test_operands_are_rounded_to_nearest_and_the_residual_is_not(triton_target):
     case = StageCase.steady(stack("residual", [2]), 1, 70, 16)
     with tf32():
         fused = case.fused("cpu", wanted=lambda name: False)
-    with ConvolutionsInTF32():
+    with ProductsInTF32():
         assert_agree(fused, case.plain(dtype=torch.float32, wanted=lambda name: False))
     assert relative_error(fused["features"], case.plain()["features"]) > 2e-5
 
