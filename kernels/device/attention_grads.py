@@ -234,6 +234,32 @@ def attend_bwd_kernel(
 
 
 @triton.jit
+def _back_to_convolution(
+    job: Job,
+    statistics_ptr: tl.tensor,
+    means_ptr: tl.tensor,
+    columns: tl.tensor,
+    DECODER: tl.constexpr,
+    LAYER: tl.constexpr,
+) -> None:
+    """Back through the three projections, the norm and the ReLU."""
+    TILES: tl.constexpr = LAYER.tiles
+    SLOTS: tl.constexpr = LAYER.slots
+    grad_ptr = slot(job.memory.scratch, job.layer.grads, job.batch, TILES.width.padded)
+    # Loads come first: a small launch is bound by their latency.
+    direct = load_slot(grad_ptr, job.rows, columns, TILES)
+    hidden = load_slot(working_slot(job, SLOTS.hidden), job.rows, columns, TILES)
+    grad = _back_through(job, None, SLOTS.query_grad, columns, LAYER.queries, LAYER)
+    grad += _back_through(job, None, SLOTS.key_grad, columns, LAYER.keys, LAYER)
+    if not DECODER:
+        grad += _back_through(job, None, SLOTS.value_grad, columns, LAYER.values, LAYER)
+    mean, factor = load_pair(statistics_ptr, columns, TILES)
+    grad_mean, product_mean = load_pair(means_ptr, columns, TILES)
+    grad = direct + factor * (grad - grad_mean - (hidden - mean) * factor * product_mean)
+    store_slot(grad_ptr, job.rows, columns, tl.where(hidden == 0, 0.0, grad), TILES)
+
+
+@triton.jit
 def heads_bwd_kernel(
     layer: LayerArgs,
     top: tl.tensor,
@@ -247,36 +273,24 @@ def heads_bwd_kernel(
     DECODER: tl.constexpr,
     LAYER: tl.constexpr,
 ) -> None:
-    """Back through the three projections, the norm and the ReLU. Grid: (tiles, blocks of the width).
+    """Grid: (tiles, blocks of the width, and those again for the context's gradient if it is wanted).
 
-    Layer `top` is the first to reach the context's gradient, and the others add to it.
+    Layer `top` is the first to reach that gradient, and the others add to it.
     """
     TILES: tl.constexpr = LAYER.tiles
-    SLOTS: tl.constexpr = LAYER.slots
-    tile, columns = own_tile(batch, TILES.rows), block_range(tl.program_id(1), TILES.columns)
+    tile = own_tile(batch, TILES.rows)
+    columns = block_range(tl.program_id(1) % TILES.width.blocks, TILES.columns)
     if tile.start < tile.length:
-        rows, own_ptr = (
-            rows_from(batch, tile, tile.start, TILES.rows),
-            working_slots_of(working_ptr, layer.index, batch, LAYER),
-        )
-        job = Job(Memory(weights_ptr, None, None, None, None), layer, own_ptr, batch, rows)
-        grad_ptr = slot(scratch_ptr, layer.grads, batch, TILES.width.padded)
-        # Loads come first: a small launch is bound by their latency.
-        direct = load_slot(grad_ptr, rows, columns, TILES)
-        hidden = load_slot(working_slot(job, SLOTS.hidden), rows, columns, TILES)
-        mean, factor = load_pair(
-            statistics_of(statistics_ptr, layer.hidden, batch, tile.sequence, TILES), columns, TILES
-        )
-        grad_mean, product_mean = load_pair(pair(means_ptr, tile.sequence, TILES), columns, TILES)
-
-        grad = _back_through(job, None, SLOTS.query_grad, columns, LAYER.queries, LAYER)
-        grad += _back_through(job, None, SLOTS.key_grad, columns, LAYER.keys, LAYER)
-        if not DECODER:
-            grad += _back_through(job, None, SLOTS.value_grad, columns, LAYER.values, LAYER)
-        grad = direct + factor * (grad - grad_mean - (hidden - mean) * factor * product_mean)
-        store_slot(grad_ptr, rows, columns, tl.where(hidden == 0, 0.0, grad), TILES)
-        if grad_context_ptr is not None:
-            total = _back_through(job, None, SLOTS.value_grad, columns, LAYER.values, LAYER)
+        rows = rows_from(batch, tile, tile.start, TILES.rows)
+        own_ptr = working_slots_of(working_ptr, layer.index, batch, LAYER)
+        job = Job(Memory(weights_ptr, None, None, None, scratch_ptr), layer, own_ptr, batch, rows)
+        if tl.program_id(1) < TILES.width.blocks:
+            norm_ptr = statistics_of(statistics_ptr, layer.hidden, batch, tile.sequence, TILES)
+            _back_to_convolution(
+                job, norm_ptr, pair(means_ptr, tile.sequence, TILES), columns, DECODER, LAYER
+            )
+        elif grad_context_ptr is not None:
+            total = _back_through(job, None, LAYER.slots.value_grad, columns, LAYER.values, LAYER)
             if layer.index != top:
                 total += load_slot(grad_context_ptr, rows, columns, TILES)
             store_slot(grad_context_ptr, rows, columns, total, TILES)

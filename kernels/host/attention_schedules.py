@@ -35,7 +35,7 @@ class _Attending(Schedule):
         super().__init__(shape, tiles, chip, *options)
 
     def add(self, kernel: Any, grid_y: int = 1, options: Options | None = None, **given: Any) -> None:
-        options = options or Options(8 if self.cut.tiles.columns == 64 else 4, 3)
+        options = options or Options(8 if self.cut.tiles.rows == self.cut.tiles.columns == 64 else 4, 3)
         grid = (AT.sequence_tiles, grid_y, 1)
         self.program.add(kernel, options, grid, LAYER=self.cut, alpha=self.shape.stage.alpha, **given)
 
@@ -113,7 +113,7 @@ class AttentionBackward(_Attending, Backward):
             self.add_output(roles, above=above, below=layer, again=placed[index], first_role=0)
             self.add_attention(attention_grads.attend_bwd_kernel, 3, layer, DECODER=self.decoder)
             self.add_norm(norm.norm_bwd_kernel, parts=self.parts)
-            blocks = self.shape.width.blocks
+            blocks = self.shape.width.blocks * (1 + self.context_wanted)
             self.add(attention_grads.heads_bwd_kernel, blocks, layer=layer, top=top, DECODER=self.decoder)
             if index % 2 == 0 or index == lowest:
                 self.layer_weight_grads([one for one in placed[index : (index | 1) + 1] if wanted[one.index]])
