@@ -200,7 +200,7 @@ def attention_grad(
     Each has programs of its own, which work out the scores again. So no sum is shared between programs.
     """
     KEY_AXIS: tl.constexpr = 1 if OF == "query" else 0
-    STEP: tl.constexpr = HEAD.step if ALIGNED else 32  # a test on each pair takes registers
+    STEP: tl.constexpr = HEAD.step if ALIGNED else min(HEAD.step, 32)  # a test on each pair takes registers
     own = rows_from(batch, tile, tile.start, HEAD.rows)
     if OF == "query":
         first, end = _keys_seen_by(window, tile, HEAD.rows)

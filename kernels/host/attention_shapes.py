@@ -36,8 +36,8 @@ def _tiles(width: int, precision: str, rows: int) -> Tiles:
 @cache
 def head(key_width: int, value_width: int, precision: str, hopper: bool) -> Head:
     """64 rows are one wgmma. Registers run short with three products a step, and on other chips."""
-    is_split = precision == "tf32x3"
-    rows, step = 32 if is_split and not hopper else 64, 32 if is_split or not hopper else 64
+    shortages = (precision == "tf32x3") + (not hopper)
+    rows, step = [(64, 64), (64, 32), (32, 16)][shortages]
     keys, values = _tiles(key_width, precision, rows), _tiles(value_width, precision, rows)
     return Head(keys, values, rows, step, 1 / math.sqrt(key_width))
 

@@ -19,9 +19,9 @@ from triton.backends.compiler import GPUTarget
 import fastdil
 from fastdil import functional
 from fastdil.kernels.host import chip
-from fastdil.spec import parameter_table
+from fastdil.spec import Window, parameter_table
 from tests.kernels.recording import name_of, recorded_launches
-from tests.support import stack
+from tests.support import AttentionCase, WindowCase, attention_stack, stack
 
 CHIPS = {80: chip.Chip(108, 166912, False), 86: chip.Chip(84, 101376, False), 90: chip.H100}
 
@@ -62,6 +62,28 @@ SCENARIOS = {
 }
 
 
+def attention_stage(width, windows=(2, 64), dtype=torch.float32, trains=True, **options):
+    """Windows of 2 and of 64 take the two compiled forms of attention."""
+    spec = attention_stack("official", windows, max(width // 2, 1), max(width // 2, 1), dropout=0.5 * trains)
+    AttentionCase.random(spec, 2, 9, width, **options).fused("cpu", dtype, wanted=lambda name: trains)
+
+
+def window_attention():
+    for size, dtype, padding in [(2, torch.float32, "lengths"), (64, torch.bfloat16, "bool mask")]:
+        WindowCase.random(Window(size, "official"), 2, 9, 32, 32, padding).fused("cpu", dtype)
+
+
+ATTENTION_SCENARIOS = {
+    "attention-tf32": lambda: attention_stage(64, padding="lengths", decoder=True),
+    "attention-float32": lambda: attention_stage(64),
+    "attention-bf16": lambda: attention_stage(64, dtype=torch.bfloat16, padding="bool mask"),
+    "attention-fp16-inference": lambda: attention_stage(64, dtype=torch.float16, trains=False, decoder=True),
+    "attention-narrow": lambda: attention_stage(1, [2]),
+    "attention-wide": lambda: attention_stage(256, [2], decoder=True),
+    "attention-alone": window_attention,
+}
+
+
 def resources(recorded, architecture):
     compiled = recorded.compile(GPUTarget("cuda", architecture, 32))
     ptx = compiled.asm["ptx"]
@@ -83,9 +105,9 @@ def main(architecture, scenarios):
         with (
             recorded_launches() as launches,
             mock.patch.object(chip, "of", return_value=CHIPS[architecture]),
-            mock.patch.object(chip, "convolutions_use_tf32", return_value=scenario != "float32"),
+            mock.patch.object(chip, "convolutions_use_tf32", return_value=not scenario.endswith("float32")),
         ):
-            SCENARIOS[scenario]()
+            (SCENARIOS | ATTENTION_SCENARIOS)[scenario]()
         for recorded in {recorded.key(): recorded for recorded in launches}.values():
             print(json.dumps({"scenario": scenario, **resources(recorded, architecture)}), flush=True)
 

@@ -3,7 +3,16 @@
 import torch
 
 import fastdil
-from tests.support import StageCase, assert_agree, stack, whole_stage
+from fastdil.spec import Window
+from tests.support import (
+    AttentionCase,
+    StageCase,
+    WindowCase,
+    assert_agree,
+    attention_stack,
+    stack,
+    whole_stage,
+)
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
@@ -20,6 +29,12 @@ if __name__ == "__main__":
             assert_agree(case.fused(DEVICE), case.plain(), 2**-9)  # in TF32, torch's default
         case = StageCase.steady(stack("official", [1, 200]), 3, 300, 64, padding="lengths")  # a lone layer
         assert_agree(case.fused(DEVICE), case.plain(), 2**-9)
+        for width, padding, decoder in [(64, "lengths", True), (70, "float mask", False)]:
+            spec = attention_stack("official", [6, 64], width // 2, width // 2)
+            case = AttentionCase.steady(spec, 2, 75, width, padding=padding, decoder=decoder)
+            assert_agree(case.fused(DEVICE), case.plain(), 2**-6)
+        case = WindowCase.random(Window(6, "paper"), 2, 75, 17, 70, "lengths")
+        assert_agree(case.fused(DEVICE), case.plain())
         logits = torch.randn(2, 3, 19, 45, device=DEVICE, requires_grad=True)
         labels = torch.randint(19, (3, 45), device=DEVICE)
         fastdil.SegmentationLoss()(logits, labels, lengths=[45, 1, 20]).backward()

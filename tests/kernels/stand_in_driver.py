@@ -22,6 +22,8 @@ from triton.backends.nvidia.driver import CudaDriver
 import fastdil
 from fastdil.kernels import backend
 from fastdil.kernels.host import launch
+from fastdil.spec import Window
+from tests.support import AttentionCase, WindowCase, attention_stack
 
 STREAM = 0x57EA
 FORMATS = {launch.Wide: "<q", int: "<i", float: "<f"}
@@ -130,8 +132,17 @@ def steps_of_changing_size():
         model.conv_out.bias.data = torch.zeros(3)  # a new address
 
 
+@fastdil.use_backend("triton")
+def attention_steps():
+    for frames in (70, 1):
+        spec = attention_stack("paper", [2], dropout=0.5)
+        AttentionCase.random(spec, 2, frames, 8, decoder=True).fused("cpu", torch.bfloat16)
+    WindowCase.random(Window(64, "block"), 2, 70, 8, 8).fused("cpu", torch.bfloat16)
+
+
 if __name__ == "__main__":
     with stand_in_driver() as library, checked_launches(library) as names:
         first_calls_together(library)
         steps_of_changing_size()
+        attention_steps()
     print(len(names), *sorted(set(names)))

@@ -9,14 +9,14 @@ pytest.importorskip("triton")
 
 import triton.language as tl
 
-from bench.accuracy import ConvolutionsInTF32
-from fastdil import functional
 from fastdil.asformer import MyTransformer
 from fastdil.kernels.device import norm
 from fastdil.kernels.host import chip, windows
 from fastdil.prepared import PreparedStage
 from fastdil.spec import Window
+from tests.kernels.ahead_of_time import CHIPS
 from tests.kernels.recording import name_of, recorded_launches
+from tests.kernels.test_compilation import compiled_kernels
 from tests.kernels.test_launches import TorchLaunches, step
 from tests.kernels.test_memory_access import checked_launches, interpreter
 from tests.modules import test_asformer
@@ -88,6 +88,23 @@ def test_a_prepared_stage_packs_once(triton_target):
     with recorded_launches() as launches:
         prepared(x, None, None)
     assert [name_of(launch) for launch in launches][:2] == ["enter_kernel", "convolve_fwd_kernel"]
+
+
+def assert_fit(architecture, scenario):
+    kernels = compiled_kernels(architecture, scenario)
+    attending = [
+        kernel for kernel in kernels if kernel["name"].startswith(("attend_", "window_fwd", "window_bwd"))
+    ]
+    assert {kernel["tensor_cores"] for kernel in attending} == {True}
+    assert not [kernel for kernel in kernels if kernel["shared"] > CHIPS[architecture].shared_memory]
+    assert not [kernel for kernel in kernels if kernel["atomics"]]
+    if scenario != "attention-wide":
+        assert not [kernel for kernel in kernels if kernel["spilled"]]
+
+
+def test_the_default_kernels_fit_an_h100():
+    """slow_attention.py has the other chips and dtypes."""
+    assert_fit(90, "attention-tf32")
 
 
 def test_too_many_frames_are_refused():

@@ -24,16 +24,20 @@ WITHOUT_PRODUCTS = (
 )
 
 
-@pytest.mark.parametrize("scenario", SCENARIOS)
-@pytest.mark.parametrize("architecture", CHIPS)
-def test_kernels_fit_the_chip(architecture, scenario):
+def compiled_kernels(architecture, scenario):
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     command = [sys.executable, "-m", "tests.kernels.ahead_of_time", str(architecture), scenario]
     run = subprocess.run(
         command, env=environment, cwd=Path(__file__).parents[2], capture_output=True, text=True
     )
     assert run.returncode == 0, run.stderr
-    kernels = [json.loads(line) for line in run.stdout.splitlines()]
+    return [json.loads(line) for line in run.stdout.splitlines()]
+
+
+@pytest.mark.parametrize("scenario", SCENARIOS)
+@pytest.mark.parametrize("architecture", CHIPS)
+def test_kernels_fit_the_chip(architecture, scenario):
+    kernels = compiled_kernels(architecture, scenario)
     assert {"layer_fwd_kernel", "layer_bwd_kernel"} <= {kernel["name"] for kernel in kernels}
     assert not [kernel for kernel in kernels if kernel["shared"] > CHIPS[architecture].shared_memory]
     assert not [kernel for kernel in kernels if kernel["atomics"]]

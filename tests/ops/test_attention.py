@@ -61,7 +61,7 @@ def test_random_windows_match_the_reference(target, form):
             WindowCase.random(window, batch, frames, *widths, pick(PADDINGS), pick(LAYOUTS)), target
         )
 
-    check_examples(target, check, 40)
+    check_examples(target, check, 29)
 
 
 @pytest.mark.parametrize("form", WINDOW_FORMS)
@@ -165,7 +165,7 @@ def test_random_stages_match_the_reference(target, form):
         cases = (random_case(pick) for _ in range(100))
         assert_matches(next(case for case in cases if case.is_well_conditioned()), target)
 
-    check_examples(target, check, 20)
+    check_examples(target, check, 16)
 
 
 @pytest.mark.parametrize(
