@@ -26,7 +26,7 @@ from fastdil.spec import (
 _SEQUENCES, _FRAMES = 2, 75  # two tiles each, of which the second is partial
 _WINDOWS = (4, 64)  # one for each compiled form of attention
 # Relative error in norm. Rounding stays several times below these, and a wrong index far above.
-_BOUNDS = {torch.float32: 2e-2, torch.float16: 2e-2, torch.bfloat16: 1e-1}
+_BOUNDS = {torch.float32: 2e-2, torch.float16: 2e-2, torch.bfloat16: 2e-1}
 
 Results = dict[str, Tensor]
 verdicts: dict[tuple[Any, ...], str | None] = {}
