@@ -23,7 +23,10 @@ inline bool has_mix(const StageCall& call) { return call.attention.key_width == 
 // Whether threads should divide the channels rather than the frames. The first limit is where the two break
 // even at small widths, and grows with the threads. The second counts once weights outgrow the caches.
 inline bool divides_channels(const StageCall& call) {
-  if (!has_mix(call) || (call.kept && call.width <= kWidestCached)) return false;
+  if (!has_mix(call)) return false;
+  // Inference prepares small weights sooner than it could share them, unless the frames are very few.
+  if (call.width <= kWidestCached && !call.saved.activations && (call.kept || call.batch.rows > 12))
+    return false;
   const int64_t width = call.width, threads = clamp(min(call.threads.count, width / 64), 2, 8);
   return call.batch.rows <= max(width * threads / 6, min(width * width / 256, 2 * width));
 }
