@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import ExponentialLR
 
 from fastdil import TemporalSegmentTransformer, freeze
 from fastdil.intervals import Runs, runs_of
@@ -33,6 +35,7 @@ from fastdil.workflow.runs.settings import architecture_fields, option
 from fastdil.workflow.segmenter import Segmenter, load_backbone
 from fastdil.workflow.training import new_run
 
+RATE_DECAY = 0.95  # in each epoch; at a constant rate the refiner learns a small data set by heart
 MOST_SHIFT = 0.2  # of a boundary in a training draft, as a share of the shorter segment beside it
 
 
@@ -211,6 +214,9 @@ class RefinerTask(Task):
     ) -> None:
         super().__init__(videos, loader)
         self.refiner, self.snapshots = refiner, snapshots
+
+    def scheduler(self, optimizer: Optimizer) -> ExponentialLR:
+        return ExponentialLR(optimizer, RATE_DECAY)
 
     def step(self, model: nn.Module, samples: Sequence[int], x: Tensor) -> tuple[Tensor, Tensor, int]:
         if self.refiner.order is not None:

@@ -13,7 +13,7 @@ IN_FORMAT_1: dict[str, object] = {"frame_head": False}
 @dataclass(frozen=True)
 class RefinerSettings(Schedule):
     epochs: int = training(60, "Passes over the training videos.", least=1)
-    learning_rate: float = training(1e-4, "Adam's learning rate.")
+    learning_rate: float = training(1e-4, "Adam's first learning rate, which falls by 5% each epoch.")
     weight_decay: float = training(1e-4, "Adam's weight decay.")
     seed: int = training(0, "As for train.", least=0, shown="the run's")
     folds: int = training(4, "Extra backbones, each blind to some videos.", least=2, most=1000)
