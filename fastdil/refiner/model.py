@@ -85,6 +85,7 @@ class TemporalSegmentTransformer(nn.Module):
         self.offset_head = nn.Linear(width, 2) if offset_head else None
         self.frame_head = FrameHead(feature_dim, frame_width, num_classes) if frame_head else None
         self.order = ClassOrder(num_classes) if frame_head and class_head else None
+        self._additions: tuple[Any, Any] = self.frame_head, self.order  # loading may set them aside
         # Training starts from what the frames say or, without their head, from the backbone's boundaries.
         _set_output(self.offset_head, 1.0 if frame_head else 0.0)
         _set_output(self.class_head if frame_head else None, 0.0)
@@ -201,7 +202,14 @@ class TemporalSegmentTransformer(nn.Module):
         self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any
     ) -> None:
         # The heads of a refiner without a frame head mean something else, so this one becomes such a refiner.
-        if f"{prefix}norm.weight" in state_dict and f"{prefix}frame_head.classifier.weight" not in state_dict:
+        # Weights that lack a head too are a part of some refiner, as for other classes, and change nothing.
+        parts = {key.removeprefix(prefix).split(".")[0] for key in state_dict if key.startswith(prefix)}
+        heads = {name for name in ("class_head", "offset_head") if getattr(self, name) is not None}
+        if "frame_head" in parts:
+            self.frame_head, self.order = (
+                part and part.to(self.norm.weight).train(self.training) for part in self._additions
+            )
+        elif heads <= parts:
             self.frame_head = self.order = None
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 

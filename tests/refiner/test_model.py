@@ -160,6 +160,17 @@ def test_weights_without_a_frame_head_load_into_the_default_model_and_give_their
     with pytest.raises(RuntimeError, match="frame_head"):
         saved.load_state_dict(small_refiner().state_dict())
 
+    current = small_refiner().double()
+    loaded[0].double().load_state_dict(current.state_dict())
+    assert torch.equal(*(one(*(x.double() for x in inputs)).logits for one in (loaded[0], current)))
+
+
+def test_loading_all_but_the_weights_of_the_classes_keeps_the_frame_head():
+    refiner, other = small_refiner(), small_refiner().state_dict()
+    parts = ("class_head", "frame_head", "order", "segment_encoder.category")
+    refiner.load_state_dict({key: other[key] for key in other if not key.startswith(parts)}, strict=False)
+    assert refiner.state_dict().keys() == other.keys()
+
 
 @pytest.mark.parametrize(
     ("change", "message"),
