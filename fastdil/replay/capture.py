@@ -81,6 +81,8 @@ def _side_stream(device: torch.device) -> Any:
 def capture(function: Callable[[], Results], device: torch.device, pool: Any) -> tuple[Any, Results]:
     """Runs the function's Python, but none of its work on the device. It must have run before."""
     graph, stream, collecting = torch.cuda.CUDAGraph(), _side_stream(device), gc.isenabled()
+    torch.cuda.synchronize(device)  # to begin a capture overwrites the random state that running graphs read
+    _capture_nothing(device)
     gc.disable()  # to free an older graph would end this capture
     try:
         # The outer context restores the stream, which `torch.cuda.graph` fails to do after an error.
@@ -102,6 +104,17 @@ def _recover(graph: Any, device: torch.device, pool: Any) -> None:
     _failed_graphs.append(graph)
     with suppress(RuntimeError):
         torch_private.stop_allocating_to_pool(device.index, pool)
+    _capture_nothing(device)
+    with suppress(RuntimeError):
+        graph.reset()  # frees its pool: ordinary steps now need that memory
+
+
+def _capture_nothing(device: torch.device) -> None:
+    """Makes a graph on the side stream, and frees it.
+
+    Recent versions of torch then free that stream's cuBLAS workspace, although other graphs may hold its
+    address. Doing so before each capture makes the graph allocate one in its own pool, where it stays valid.
+    """
     with torch.cuda.stream(_side_stream(device)):
         trivial = torch.cuda.CUDAGraph()
         trivial.capture_begin(capture_error_mode="thread_local")

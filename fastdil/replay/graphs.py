@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Hashable, Sequence
 from math import prod
+from threading import local
 from typing import Any, NamedTuple
 
 import torch
@@ -48,7 +49,7 @@ class Graphs:
         self._seen: set[Hashable] = set()
         self._pool: Any = None
         self._stream: Any = None
-        self._is_checked = False
+        self._thread = local()  # each needs a plain run first: no capture can set up its cuDNN and cuBLAS
         self.has_replayed = False  # in the last call
 
     def run(
@@ -71,7 +72,11 @@ class Graphs:
         known = self._graphs.get(key)
         inputs = known.inputs if known else self._inputs(sequences, shapes, transposed)
         for buffer, given in zip(inputs, sequences, strict=False):
-            (buffer[..., :frames] if padded else buffer).copy_(given)
+            if padded:
+                buffer[..., :frames].copy_(given)
+                buffer[..., frames:].zero_()  # as in the rehearsal, and not what an earlier video left
+            else:
+                buffer.copy_(given)
         if lengths is not None:
             inputs[-1].copy_(_checked_lengths(x, lengths))
         elif padded:
@@ -122,12 +127,12 @@ class Graphs:
             self._pool = torch.cuda.graph_pool_handle()  # a pool ends with its last graph
         if key not in self._seen or len(self._graphs) >= MAX_GRAPHS or not self._before_capture():
             graph, results = None, run()
-        elif self._is_checked:
+        elif hasattr(self._thread, "is_checked"):
             graph, results = capture(run, self._device, self._pool)
         else:
             state = [*self._state, *inputs]
             graph, results = checked_capture(run, self._device, self._pool, state, _CHECK_TOLERANCE)
-            self._is_checked = True
+            self._thread.is_checked = True
         self._seen.add(key)
         done = _Graph(graph, inputs, *torch_private.pytree.tree_flatten(results.outputs), results.shared)
         if graph is not None:

@@ -73,9 +73,11 @@ def rehearse(
             return function(inputs, counts).copy()
 
     def with_padding(unpadded: Results) -> Sequence[bool] | None:
-        inputs = [
-            F.pad(one, (0, extra), value=math.nan if one.is_floating_point() else 0) for one in sequences
-        ]
+        """NaN shows the smallest leak, and zeros are what a graph will be given."""
+        return None if with_filler(unpadded, math.nan) is None else with_filler(unpadded, 0)
+
+    def with_filler(unpadded: Results, filler: float) -> Sequence[bool] | None:
+        inputs = [F.pad(one, (0, extra), value=filler if one.is_floating_point() else 0) for one in sequences]
         padded = run(inputs, [frames] * batch if lengths is None else lengths)
         leaves, tree = torch_private.pytree.tree_flatten(padded.outputs)
         along = [

@@ -1,13 +1,15 @@
 """CUDA graphs without a GPU: a capture records operations and launches, and a replay runs those again.
 
 Like a real graph it holds addresses and constants, runs no Python of the captured function, and does
-no work while it is captured. What it allocated holds NaN until the first replay.
+no work while it is captured. What it allocated holds NaN until the first replay. As in torch 2.13, matrix
+products share one workspace, which is freed with any graph.
 """
 
 import math
 from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from threading import get_ident
+from types import SimpleNamespace
 from unittest import mock
 
 import torch
@@ -33,10 +35,17 @@ def _run_into(results, op, args, kwargs):
 
 class RecordedGraph(TorchDispatchMode):
     capturing = None  # the graph whose capture is under way
+    workspace = None
 
     def __init__(self):
         super().__init__()
         self.steps, self.undo, self.allocated = [], [], []
+        self.pool = self.used_workspace = None
+
+    def reset(self):
+        type(self).workspace = None
+
+    __del__ = reset
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         kwargs, schema = kwargs or {}, op._schema
@@ -47,6 +56,9 @@ class RecordedGraph(TorchDispatchMode):
             raise RuntimeError("operation not permitted when stream is capturing")
         if op.is_view or op.namespace == "profiler":
             return op(*args, **kwargs)
+        if op.overloadpacket.__name__ in ("mm", "addmm", "bmm"):
+            RecordedGraph.workspace = RecordedGraph.workspace or SimpleNamespace(pool=self.pool)
+            self.used_workspace = RecordedGraph.workspace
         given = dict(zip([argument.name for argument in schema.arguments], args, strict=False)) | kwargs
         written = [
             given.get(one.name) for one in schema.arguments if one.alias_info and one.alias_info.is_write
@@ -64,7 +76,7 @@ class RecordedGraph(TorchDispatchMode):
 
     def capture_begin(self, pool=None, capture_error_mode="global"):
         assert RecordedGraph.capturing is None
-        self.thread, self.random_state = get_ident(), torch.get_rng_state()
+        self.pool, self.thread, self.random_state = pool, get_ident(), torch.get_rng_state()
         RecordedGraph.capturing = self
         self.__enter__()
 
@@ -78,6 +90,8 @@ class RecordedGraph(TorchDispatchMode):
             tensor.fill_(math.nan if tensor.is_floating_point() else 1)
 
     def replay(self):
+        if (used := self.used_workspace) is not None:
+            assert used is RecordedGraph.workspace or used.pool is self.pool, "its workspace has been freed"
         with torch.no_grad(), torch.autocast("cpu", enabled=False):
             for step in self.steps:
                 step()
@@ -117,6 +131,7 @@ def recorded_graphs(triton=False):
         "graph_pool_handle": object,
         "Stream": lambda device: stream,
         "stream": nullcontext,
+        "synchronize": lambda device=None: None,
         "current_stream": lambda device: stream,
         "is_current_stream_capturing": lambda: getattr(RecordedGraph.capturing, "thread", 0) == get_ident(),
         "get_rng_state": lambda device: torch.get_rng_state(),

@@ -1,5 +1,6 @@
 """A frozen model replays graphs, and still returns what the model did."""
 
+import gc
 import pickle
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
@@ -9,6 +10,7 @@ import pytest
 import torch
 
 import fastdil
+from fastdil.replay import graphs
 from fastdil.replay.capture import Uncapturable
 from fastdil.replay.rehearsal import DeviceOnly
 from tests.replay.support import small_model, video
@@ -68,6 +70,29 @@ def test_threads_and_pickled_copies_get_their_own_results(device):
     assert frozen.replays == len(inputs) - 1
     torch.testing.assert_close(results, [model(x) for x in inputs])
     torch.testing.assert_close(pickle.loads(pickle.dumps(frozen))(inputs[0]), results[0])
+
+
+def test_each_thread_runs_plainly_before_its_first_capture(device):
+    frozen = fastdil.freeze(small_model().to(device))
+    short, long = (video(frames, device=device)[0] for frames in (20, 300))
+    with mock.patch.object(graphs, "checked_capture", wraps=graphs.checked_capture) as checked:
+        for x in (long, long, short):
+            frozen(x)
+        with ThreadPoolExecutor(1) as pool:
+            pool.submit(frozen, short).result()
+    assert (checked.call_count, frozen.replays) == (2, 2)
+
+
+def test_freeing_one_models_graphs_leaves_anothers_valid(device):
+    model, x = torch.nn.Linear(300, 64).to(device), video(300, device=device)[0]
+    first, second = fastdil.freeze(model), fastdil.freeze(model)
+    for _ in range(2):
+        first(x), second(x)
+    del first
+    gc.collect()
+    torch.cuda.empty_cache()
+    torch.testing.assert_close(second(x), model(x))
+    assert second.replays == 2
 
 
 def test_another_stream_waits_for_the_last_one(device):

@@ -256,6 +256,34 @@ class Layer(nn.Module):
         return x + self.dropout(self.mix(F.relu(self.dilated(x))))
 
 
+class WithMissingValues(nn.Module):
+    """Its first convolution reads the padding."""
+
+    def __init__(self, marks):
+        super().__init__()
+        self.marks, self.body = marks, small_model(dropout=0.0)
+        self.front = nn.Conv1d(FEATURES, FEATURES, 5, padding=2)
+
+    def forward(self, x, lengths=None):
+        return self.body(self.front(x.nan_to_num() + self.marks * ~x.isnan()), lengths=lengths)
+
+
+@pytest.mark.parametrize(("marks", "replays"), [(0, 2), (1, 0)])
+def test_a_model_that_hides_nan_never_sees_an_earlier_video(device, marks, replays):
+    steps = twins(WithMissingValues(marks).to(device), optimizer=SGD)
+    assert_same_training(steps, videos_of([60, 40, 20], device))
+    assert steps[0].replays == replays
+
+
+def test_a_criterion_that_ignores_class_zero_never_sees_an_earlier_videos_labels(device):
+    def criterion(logits, target, lengths=None):
+        return F.cross_entropy(logits.mean(0), target, ignore_index=0)
+
+    steps = twins(steady_model(device), criterion, SGD)
+    assert_same_training(steps, videos_of([60, 40, 20], device))
+    assert steps[0].replays == 2
+
+
 def test_a_swapped_model_gets_a_graph_for_each_length_that_repeats_up_to_a_limit(device):
     model = nn.Sequential(nn.Conv1d(FEATURES, 8, 1), Layer(), Layer(), nn.Conv1d(8, CLASSES, 1)).to(device)
     assert fastdil.swap(model).fused_layers == 2
