@@ -30,7 +30,9 @@ def evaluate(
     duration_limit: Annotated[
         list[float] | None, Option(help="Seconds between two groups; repeat it.", show_default="60, 90")
     ] = None,
-    fps: Annotated[float | None, Option(help="Labels per second.", show_default="15; 50salads: 30")] = None,
+    fps: Annotated[
+        float | None, Option(help="Labels per second.", show_default="prepared data's, or 15; 50salads: 30")
+    ] = None,
 ) -> None:
     """Print F1@10, F1@25, F1@50, Edit and Acc, with their deviation if a folder holds several seeds."""
     from fastdil.workflow import evaluation
@@ -78,7 +80,10 @@ def evaluate(
 
 def _frame_rate(data: Path) -> float:
     from fastdil.workflow.data.alignment import official_sample_rate
+    from fastdil.workflow.recordings.record import read_preparation
 
+    if (preparation := read_preparation(data)) and preparation.fps:
+        return preparation.fps
     fps = 15 * official_sample_rate(data)
     log.warning(f"durations assume {fps} frames per second; change that with --fps")
     return fps

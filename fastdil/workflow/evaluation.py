@@ -12,7 +12,7 @@ from fastdil.workflow.data.folder import ALL_SPLITS, NO_SPLIT, DataFolder, split
 from fastdil.workflow.data.labels import Labels, class_key, read_prediction
 from fastdil.workflow.files import PathLike, as_stored
 from fastdil.workflow.metrics import Scores, Tally, deviations, mean_scores, scores_of, tally
-from fastdil.workflow.reporting import InputError, quoted
+from fastdil.workflow.reporting import InputError, log, quoted
 
 DURATION_LIMITS = (60.0, 90.0)  # seconds, as in the MS-TCN++ paper
 
@@ -68,6 +68,8 @@ def compare(
         seeds = [runs.seed_folder(folder, seed) for seed in runs.seeds_in(folder)]
         tallies = {}
         for name, path in ({one.name: one for one in seeds} or {"": folder}).items():
+            if split is None and split_folder(path, 2).is_dir():
+                log.warning(f"{folder}: scoring only split 1; --split all gives the mean over its splits")
             sources = [find_predictions(path, number) for number in numbers]
             ignored = background_indices(dataset, sources[0].background if background is None else background)
             for option, values in (("--split", [one.split for one in sources]), ("--background", ignored)):

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 import fastdil
 from fastdil.streaming import StreamStep
 from fastdil.workflow import runs
+from fastdil.workflow.data.folder import split_name
 from fastdil.workflow.files import PathLike, replacing
 from fastdil.workflow.models import recipe_for
 from fastdil.workflow.reporting import InputError, log
@@ -36,6 +37,8 @@ def export(run: PathLike, out: PathLike, *, split: int | None = None, streaming:
     if out.suffix.lower() != ".onnx" or out.is_dir():
         raise InputError(f"{out}: --out must name a .onnx file")
     segmenter = load_run(runs.find_run(folder, split))
+    if split not in (None, segmenter.run.split):
+        raise InputError(f"{folder}: was trained on split {split_name(segmenter.run.split)}, not on {split}")
     if segmenter.refiner:
         raise InputError(
             f"{folder}: a refined run cannot be exported, as its refiner builds a graph of its own for each "

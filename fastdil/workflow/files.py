@@ -3,6 +3,7 @@
 import json
 import os
 import unicodedata
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -29,6 +30,14 @@ def starts_with(path: Path, header: str) -> bool:
         return False
     with path.open(encoding="utf-8-sig", errors="replace") as file:
         return file.read(len(header)) == header
+
+
+def checksum(path: Path) -> str:
+    value = 0
+    with path.open("rb") as file:
+        while block := file.read(1 << 20):
+            value = zlib.crc32(block, value)
+        return f"{file.tell():x}-{value:08x}"
 
 
 def read_lines(path: Path) -> list[str]:

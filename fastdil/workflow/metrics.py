@@ -8,7 +8,7 @@ import numpy as np
 
 from fastdil.intervals import overlaps, runs_of
 from fastdil.workflow.data.alignment import nearly_equal
-from fastdil.workflow.data.labels import NO_LABEL, Labels
+from fastdil.workflow.data.labels import NO_LABEL, UNLABELLED, Labels
 from fastdil.workflow.reporting import InputError
 
 OVERLAPS = (10, 25, 50)
@@ -39,10 +39,8 @@ def score(predictions: Any, targets: Any, *, background: Any = ()) -> Scores:
     Edit and F1 leave out the classes in `background`.
     """
     ours, theirs = _videos(predictions), _videos(targets)
-    if all(video.dtype.kind == "U" for video in ours + theirs):
-        names = np.unique(np.concatenate(ours + theirs))
-        ours, theirs = ([names.searchsorted(video) for video in side] for side in (ours, theirs))
-        background = np.flatnonzero(np.isin(names, _flat(background)))
+    if {video.dtype.kind for video in ours + theirs if _has_labels(video)} == {"U"}:
+        ours, theirs, background = _as_indices(ours, theirs, background)
     ours, theirs = ([_labels(video) for video in side] for side in (ours, theirs))
     if len(ours) != len(theirs):
         raise InputError(f"got predictions for {len(ours)} videos, but targets for {len(theirs)}")
@@ -57,11 +55,28 @@ def score(predictions: Any, targets: Any, *, background: Any = ()) -> Scores:
     return scores_of([tally(*pair, background) for pair in zip(ours, theirs, strict=True)])
 
 
+def _has_labels(video: np.ndarray) -> bool:
+    return video.dtype.kind == "U" or bool((video != NO_LABEL).any())
+
+
+def _as_indices(
+    predictions: list[np.ndarray], targets: list[np.ndarray], background: Any
+) -> tuple[list[np.ndarray], list[np.ndarray], np.ndarray]:
+    """For labels that are names. In an array of those, NumPy has made text of -100 too."""
+    predictions, targets = ([video.astype(str) for video in side] for side in (predictions, targets))
+    names = np.unique(np.concatenate(predictions + targets))
+    indices = np.where(np.isin(names, [str(NO_LABEL), UNLABELLED]), NO_LABEL, np.arange(len(names)))
+    ours, theirs = ([indices[names.searchsorted(video)] for video in side] for side in (predictions, targets))
+    return ours, theirs, np.flatnonzero(np.isin(names, _flat(background)))
+
+
 def _videos(value: Any) -> list[np.ndarray]:
     if not isinstance(value, list | tuple):
         value = np.atleast_1d(_array(value))
     is_batch = len(value) > 0 and _array(value[0]).ndim > 0
-    return [_array(video) for video in (value if is_batch else [value])]
+    videos = [_array(video) for video in (value if is_batch else [value])]
+    # A pandas column of names holds objects.
+    return [np.array(video.tolist()) if video.dtype == object else video for video in videos]
 
 
 def _array(value: Any) -> np.ndarray:

@@ -14,9 +14,9 @@ from fastdil.workflow.data.features import FeatureFile, map_array, orient, repor
 from fastdil.workflow.data.folder import NO_SPLIT, DataFolder, is_file_name
 from fastdil.workflow.data.labels import check_same_classes, read_mapping
 from fastdil.workflow.data.results import PROBABILITIES, ResultWriter
-from fastdil.workflow.files import PathLike, read_lines
+from fastdil.workflow.files import PathLike, read_lines, starts_with
 from fastdil.workflow.models.official import check_agrees
-from fastdil.workflow.recordings.formats import Format, is_timed_output
+from fastdil.workflow.recordings.formats import CSV_HEADER, Format
 from fastdil.workflow.recordings.record import Clock, read_clocks
 from fastdil.workflow.recordings.sources import kind_of, visible_files
 from fastdil.workflow.reporting import InputError, log, with_progress
@@ -72,7 +72,8 @@ def predict(
     paths = _paths_by_video(sources, run.split if split is None else split)
     if seen := sorted(set(paths) & set(run.train_videos)):
         log.warning(f"{model} was trained on {len(seen)} videos with these names, such as {seen[0]}")
-    writer = ResultWriter(out, run.classes, _spellings(run), segments, probabilities, formats)
+    spellings = run.preparation.names if run.preparation else {}
+    writer = ResultWriter(out, run.classes, spellings, segments, probabilities, formats)
     recordings = {video: path for video, path in paths.items() if is_recording(path)}
     for path in recordings.values():
         segmenter.reader_for(path).check(path)
@@ -136,17 +137,13 @@ def _clock(path: Path, own: Clock | None, fps: float | None, run: runs.Run) -> C
     raise InputError(f"{path}: --format writes seconds, so pass --fps, the number of labels in a second")
 
 
-def _spellings(run: runs.Run) -> dict[str, str]:
-    return run.preparation.names if run.preparation else {}
-
-
 def _files_in(source: Path, run: runs.Run | None) -> list[Path]:
     """A plain folder's recordings of the run's kind, or else its arrays. A data folder stands for itself."""
     if not source.is_dir() or (source / "features").is_dir():
         return [source]
     files = [file for file in visible_files(source) if not file.name.endswith(PROBABILITIES)]
     if run and run.preparation:  # earlier results may lie among the tables
-        files = [file for file in files if not is_timed_output(file, run.classes, _spellings(run))]
+        files = [file for file in files if not starts_with(file, CSV_HEADER)]
     for kind in (run.preparation.kind if run and run.preparation else "array", "array", "video", "table"):
         if found := [file for file in files if kind_of(file) == kind]:
             return found

@@ -6,9 +6,9 @@ from dataclasses import replace
 from pathlib import Path
 
 from fastdil.workflow.data.features import map_array, orient
-from fastdil.workflow.files import PathLike
+from fastdil.workflow.files import PathLike, checksum
 from fastdil.workflow.recordings.annotations import Annotation, read_annotations
-from fastdil.workflow.recordings.draft import Draft, checksum
+from fastdil.workflow.recordings.draft import Draft
 from fastdil.workflow.recordings.folds import assign_folds, find_groups
 from fastdil.workflow.recordings.labelling import Labeller, select, unchain
 from fastdil.workflow.recordings.reading import RecordingReader

@@ -94,7 +94,7 @@ def new_run(request: Request, options: dict[str, Any]) -> tuple[runs.Run, Split]
         options.setdefault("standardize", True)
     source = None
     if options.get("init"):
-        source = read_source(options["init"], split, options.get("seed", Settings.seed))
+        source = read_source(options["init"], options, split)
         options = source.defaults(options.get("model")) | options
     settings = Settings.for_model(**options)
     held_out = validation_videos(data, split, settings.validation)
@@ -186,7 +186,7 @@ def backbone_trainer(
         reseed(settings.seed)
         model = task.recipe.build(run.feature_dim, len(run.classes)).to(team.device)
         if run.started_from and not (resume and (folder / runs.CHECKPOINT).exists()):
-            kept = transfer(read_source(run.started_from), run, model)
+            kept = transfer(read_source(run.started_from, vars(settings)), run, model)
             for projection in task.recipe.projections(model):
                 if task.standardizer and projection in kept:
                     task.standardizer.unfold_from(projection)

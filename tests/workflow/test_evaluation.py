@@ -133,3 +133,11 @@ def test_folders_are_compared_in_one_table_whose_names_stay_text(command, data, 
 def test_runs_that_score_other_videos_are_not_compared(command, data, out, clean_run):
     train(data, out, split=2, **TINY)
     command("eval", data, clean_run, out).assert_refused(clean_run, out, "--split")
+
+
+def test_scoring_one_split_of_several_says_so(command, data, out, clean_run):
+    for split in (1, 2):
+        copy_folder(clean_run / "predictions", out / f"split_{split}")
+    (note,) = command("eval", data, out).notes
+    assert "only split 1" in note
+    assert command("eval", data, out, "--split", 1).notes == []

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 
-from fastdil import MultiStageModel, load_run, score
+from fastdil import MS_TCN2, MultiStageModel, SingleStageModel, load_run, score
 from fastdil.workflow.data.folder import DataFolder
 from fastdil.workflow.data.videos import Video
 from fastdil.workflow.evaluation import evaluate
@@ -206,3 +206,27 @@ def test_boundaries_can_be_added_to_a_trained_model_and_dropped_again(data, out,
     assert load_run(tmp_path / "plain").run.settings.standardize
     weights = [checkpoint(run)["model"] for run in (tmp_path / "plain", clean_run)]
     torch.testing.assert_close(*weights, rtol=0, atol=1e-6)
+
+
+@pytest.mark.parametrize("records_its_options", [False, True])
+def test_options_overrule_the_file_that_is_fine_tuned(command, data, out, tmp_path, records_its_options):
+    weights = MS_TCN2(3, 2, 1, 8, 6, 4).state_dict()
+    torch.save(weights if records_its_options else dict(weights), tmp_path / "a.model")
+    outcome = command("train", data, "--out", out, "--init", tmp_path / "a.model", "--causal", "--epochs", 1)
+    assert load_run(out).run.settings.causal
+    assert "--causal" not in outcome.err
+
+
+def test_stages_that_are_added_to_a_lone_one_are_as_deep(data, out, tmp_path):
+    torch.save(SingleStageModel(3, 8, 6, 4).state_dict(), tmp_path / "a.model")
+    train(data, out, init=tmp_path / "a.model", stages=4, **STILL)
+    assert [len(stage.layers) for stage in load_run(out).backbone.stages] == [3, 3, 3]
+
+
+def test_a_shared_stage_starts_from_the_first_of_the_unshared(data, out, tmp_path):
+    model = MS_TCN2(3, 2, 2, 8, 6, 4, causal=True)
+    torch.save(model.state_dict(), tmp_path / "a.model")
+    train(data, out, init=tmp_path / "a.model", model="ms-tcn++sh", **STILL)
+    shared = load_run(out)
+    assert shared.run.settings.causal
+    torch.testing.assert_close(shared.backbone.Rs[1].state_dict(), model.Rs[0].state_dict())

@@ -98,6 +98,7 @@ def test_chunks_and_their_state_give_the_result_of_the_whole(causal_run, tmp_pat
 
 def test_what_cannot_be_exported_is_refused(command, clean_run, monkeypatch, out):
     model = out / "model.onnx"
+    command("export", STORED / "format-1/refined", "--out", model, "--split", 2).assert_refused("split 1,")
     command("export", STORED / "format-1/refined", "--out", model).assert_refused("a refined run cannot")
     command("export", clean_run, "--out", model, "--streaming").assert_refused("--causal")
     command("export", clean_run, "--out", out / "checkpoint.pt").assert_refused(".onnx")

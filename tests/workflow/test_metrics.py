@@ -131,3 +131,10 @@ def test_class_names_score_like_their_indices():
     predicted, truth, names = [0, 0, 1, 0, 2, 2], [0, 1, 1, 1, 2, 2], np.array(["none", "cut", "mix"])
     found = score(names[predicted].tolist(), names[truth], background=["none"])
     assert found == score(predicted, truth, background=[0]) != score(predicted, truth)
+
+
+@pytest.mark.parametrize("blank", [-100, "<unlabelled>"])
+@pytest.mark.parametrize("form", [list, lambda names: np.array(names, object)], ids=["list", "objects"])
+def test_frames_with_no_label_count_for_nothing_among_names(blank, form):
+    predicted, truth = [["cut", "mix", "cut", "mix"], ["mix"]], [["cut", blank, "cut", "mix"], [blank]]
+    assert score([*map(form, predicted)], [*map(form, truth)]) == PERFECT

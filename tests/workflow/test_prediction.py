@@ -247,9 +247,8 @@ def test_a_run_is_not_run_as_another_model(command, data, out, clean_run):
 @pytest.mark.parametrize("entry", ["state_dict", "model", "network"])
 def test_weights_are_found_in_a_training_checkpoint(data, out, model, official, entry):
     optimizer = torch.optim.Adam(model.parameters()).state_dict()
-    torch.save(
-        {"epoch": 3, entry: model.state_dict(), "optimizer": optimizer, "args": Namespace(a=1)}, official
-    )
+    others = {"epoch": 3, "args": Namespace(a=1), "best": np.mean([1, 2]), "losses": np.ones(3, np.float32)}
+    torch.save({entry: model.state_dict(), "optimizer": optimizer, **others}, official)
     predict(official, data, out, device="cpu")
     assert_labels_of(model, data, out)
 
@@ -306,3 +305,18 @@ def test_seconds_need_a_rate_and_replace_no_file_of_the_users(command, data, out
     assert "--format srt renews" in command(*arguments, "--fps", 10).notes[0]
     write_lines(out / "x.csv", ["mine"])
     command(*arguments, "--fps", 10).assert_refused(out / "x.csv", "not a prediction")
+
+
+@pytest.mark.parametrize("suffix", ["csv", "srt", "eaf"])
+def test_a_corrected_result_is_not_replaced(command, data, out, clean_run, suffix):
+    arguments = ["predict", clean_run, data, "--out", out, "--fps", 10, "--format", suffix]
+    assert [command(*arguments).status for _ in range(2)] == [0, 0]
+    edit_text([out / f"x.{suffix}"], lambda text: text.replace("7", "6"))  # the last segment's end
+    corrected = contents(out)
+    command(*arguments).assert_refused(out / f"x.{suffix}", "was edited")
+    assert contents(out) == corrected
+
+
+def test_another_programs_probabilities_are_not_replaced(command, data, out, clean_run):
+    write_lines(out / "x.probabilities.npy", ["mine"])
+    command("predict", clean_run, data, "--out", out, "--probabilities").assert_refused("not a prediction")

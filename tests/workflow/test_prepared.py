@@ -8,7 +8,7 @@ import pytest
 from fastdil import load_run
 from fastdil.workflow.training import train
 from tests.workflow.recordings.support import Lab, sensor_table, write
-from tests.workflow.support import STORED, TINY, TINY_FLAGS, contents, predicted_names
+from tests.workflow.support import STORED, TINY, TINY_FLAGS, contents, copy_folder, predicted_names
 
 
 @pytest.fixture(scope="module")
@@ -65,3 +65,12 @@ def test_a_stored_run_still_labels_a_recording(command, lab, out):
     command("predict", stored / "prepared", lab.recordings / "a.csv", "--out", out, "--segments")
     found, expected = (json.loads(path.read_bytes()) for path in (out / "a.json", stored / "prepared-a.json"))
     assert found == [pytest.approx(segment, abs=2e-4) for segment in expected]
+
+
+def test_durations_are_at_the_prepared_rate(command, lab, out):
+    for name in "ab":  # each lasts 1 s, but would last 0.67 at 15 fps
+        write(out / name, (lab.out / f"groundTruth/{name}.txt").read_text())
+    data = copy_folder(lab.out, out / "data")
+    write(data / "splits/test.split1.bundle", "a\nb\n")
+    outcome = command("eval", data, out, "--duration-limit", 0.9)
+    assert (">= 0.9 s" in outcome.out, outcome.notes) == (True, [])

@@ -8,12 +8,13 @@ import numpy as np
 
 from fastdil.intervals import runs_of
 from fastdil.workflow.data.labels import PREDICTION_HEADER, Labels, write_prediction
-from fastdil.workflow.files import replacing, starts_with, write_json
-from fastdil.workflow.recordings.formats import Format, is_timed_output, write_timed
+from fastdil.workflow.files import checksum, replacing, starts_with, write_json, write_text
+from fastdil.workflow.recordings.formats import Format, write_timed
 from fastdil.workflow.recordings.record import Clock
 from fastdil.workflow.reporting import InputError, log
 
 PROBABILITIES = ".probabilities.npy"
+_CHECKSUMS = ".checksums"  # a folder, with one for each file of --format, which users correct by hand
 _SEGMENTS_HEADER = '[\n {\n  "start": 0,'  # how `write_json` begins any `describe_segments`
 
 
@@ -30,13 +31,18 @@ class ResultWriter(NamedTuple):
         ours = {video: starts_with(self.out / video, PREDICTION_HEADER)}
         if self.segments:
             ours[f"{video}.json"] = starts_with(self.out / f"{video}.json", _SEGMENTS_HEADER)
+        if self.probabilities:
+            ours[f"{video}{PROBABILITIES}"] = ours[video]
         for name in (f"{video}.{suffix}" for suffix in self.formats):
-            ours[name] = is_timed_output(self.out / name, self.classes, self.spellings)
+            ours[name] = self._is_as_written(name)
         for name, replaceable in ours.items():
             if not replaceable and (self.out / name).exists():
-                raise InputError(f"{self.out / name}: exists and is not a prediction; choose another --out")
+                raise InputError(
+                    f"{self.out / name}: exists and is not a prediction, or was edited; "
+                    "move it, or choose another --out"
+                )
         for suffix in sorted(set(get_args(Format)) - set(self.formats)):
-            if is_timed_output(self.out / f"{video}.{suffix}", self.classes, self.spellings):
+            if self._is_as_written(f"{video}.{suffix}"):
                 log.warning(
                     f"{self.out}: its .{suffix} files stay as predicted before; --format {suffix} renews them"
                 )
@@ -65,7 +71,13 @@ class ResultWriter(NamedTuple):
             write_json(self.out / f"{video}.json", segments)
         for suffix in self.formats:
             assert clock is not None
-            write_timed(self.out / f"{video}.{suffix}", segments, clock, self.spellings, media)
+            path = self.out / f"{video}.{suffix}"
+            write_timed(path, segments, clock, self.spellings, media)
+            write_text(self.out / _CHECKSUMS / path.name, checksum(path))
+
+    def _is_as_written(self, name: str) -> bool:
+        path = self.out / name
+        return path.is_file() and starts_with(self.out / _CHECKSUMS / name, checksum(path))
 
 
 def describe_segments(

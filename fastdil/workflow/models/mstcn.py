@@ -49,13 +49,14 @@ def _read_keys(
         return None
     width, feature_dim, _ = weights[f"{first}.{projection}.weight"].shape
     num_classes, stages = len(weights[f"{first}.conv_out.weight"]), 1 + count_modules(weights, f"{later}.")
+    depth = count_modules(weights, f"{first}.{layers}.")
     return {
         "feature_dim": feature_dim,
         "num_classes": num_classes,
         "width": width,
         "stages": stages,
-        "layers": count_modules(weights, f"{first}.{layers}."),
-        "later_layers": count_modules(weights, f"{later}.0.layers.") or 1,
+        "layers": depth,
+        "later_layers": count_modules(weights, f"{later}.0.layers.") or depth,
         "kernel_size": max(value.shape[2] for value in weights.values() if value.dim() == 3),
         "dual_layers": any(".layers.0.conv_fusion." in key for key in weights),
         "pass_features": stages > 1 and weights[f"{later}.0.conv_1x1.weight"].shape[1] > num_classes,

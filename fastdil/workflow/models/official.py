@@ -26,18 +26,22 @@ class Official(NamedTuple):
     num_classes: int
 
 
-def read_official(path: Path, given: Mapping[str, Any]) -> Official:
-    """`given` supplies the settings that the keys cannot show, unless the file records them."""
+def read_official(path: Path, given: Mapping[str, Any], *, overrule: bool = False) -> Official:
+    """`given` supplies the settings that the keys cannot show, unless the file records them.
+
+    With `overrule`, it replaces what the file records, and is not refused for differing.
+    """
     if path.name in (runs.CHECKPOINT, runs.BACKBONE) and runs.is_run(path.parent):
         raise InputError(f"{path}: is part of a run; pass its folder, which also has its settings")
     weights, recorded = _unwrap(path, read_tensors(path))
-    check_agrees(path, recorded, given)
+    if not overrule:
+        check_agrees(path, recorded, given)
     try:
         model, found = next(
             (name, keys) for name in MODELS if (keys := recipe_class(name).recognise(weights))
         )
         feature_dim, num_classes = found.pop("feature_dim"), found.pop("num_classes")
-        settings = Settings.for_model(model, **found | dict(given) | recorded)
+        settings = Settings.for_model(model, **found | recorded | dict(given))
     except InputError as error:
         raise InputError(
             f"{path}: does not fit the options, or the official ones in their place: {error}"

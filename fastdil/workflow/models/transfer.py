@@ -1,5 +1,6 @@
 """Starts a new run from trained weights, which may be for other classes or features."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -9,12 +10,12 @@ from torch import nn
 from fastdil.workflow import runs
 from fastdil.workflow.data.labels import class_key
 from fastdil.workflow.data.videos import Split, aligned
-from fastdil.workflow.models import recipe_for
+from fastdil.workflow.models import MODELS, recipe_for
 from fastdil.workflow.models.official import read_official
 from fastdil.workflow.recordings.sources import listed
 from fastdil.workflow.reporting import InputError, log
 from fastdil.workflow.runs.checkpoints import Weights, read_tensors
-from fastdil.workflow.runs.settings import architecture_fields
+from fastdil.workflow.runs.settings import Settings, architecture_fields, hidden_fields
 
 _MOST_NAMED = 12
 _WITH_BOUNDARIES = "backbone."  # what --boundaries puts before a backbone's keys
@@ -26,9 +27,12 @@ class Source(NamedTuple):
     weights: Weights  # for raw features
 
     def defaults(self, model: str | None) -> dict[str, Any]:
-        """The settings that a run which starts from here takes over, unless it is of another `model`."""
-        settings = self.run.settings
-        names = [*architecture_fields(), "standardize"] if model in (None, settings.model) else []
+        """The settings that a run of `model` takes over when it starts from here."""
+        settings, names = self.run.settings, {*architecture_fields(), "standardize"}
+        if model and MODELS.get(model) != MODELS[settings.model]:
+            return {}
+        if model not in (None, settings.model) and "ss-tcn" in (model, settings.model):
+            names.remove("stages")
         return {name: getattr(settings, name) for name in names}
 
     def check_unseen(self, run: runs.Run, videos: Split) -> None:
@@ -42,15 +46,16 @@ class Source(NamedTuple):
                 )
 
 
-def read_source(init: str, split: int | None = None, seed: int | None = None) -> Source:
-    """Of a cross-validation or several seeds, the run that has this split and seed."""
+def read_source(init: str, options: Mapping[str, Any], split: int | None = None) -> Source:
+    """`options` are the new run's. Of a cross-validation or several seeds, it takes the matching run."""
     path = Path(init)
     if not path.exists():
         raise InputError(f"--init {path}: no such run or .model file")
     if path.is_file():
-        weights, settings, feature_dim, num_classes = read_official(path, {})
+        given = {name: options[name] for name in hidden_fields() if name in options}
+        weights, settings, feature_dim, num_classes = read_official(path, given, overrule=True)
         return Source(path, runs.Run(settings, feature_dim, [""] * num_classes), weights)
-    path = runs.find_run(path, split, seed)
+    path = runs.find_run(path, split, options.get("seed", Settings.seed))
     run = runs.read_run(path)
     if run.refiner:
         return Source(path, run, read_tensors(path / runs.BACKBONE))
@@ -83,7 +88,10 @@ def plan_transfer(source: Source, run: runs.Run) -> tuple[Weights, list[str]]:
 def transfer(source: Source, run: runs.Run, model: nn.Module) -> list[nn.Module]:
     """Copies every part that fits into `model`, and returns those parts."""
     kept, fresh = plan_transfer(source, run)
-    model.load_state_dict(kept, strict=False)
+    with torch.no_grad():
+        for key, parameter in model.named_parameters():  # a shared stage comes once, and takes the first's
+            if key in kept:
+                parameter.copy_(kept[key])
     outcome = f"these start afresh: {listed(fresh, _MOST_NAMED)}" if fresh else "all of it fits"
     log.warning(f"starting from {source.path}; {outcome}")
     return [model.get_submodule(_part(key)) for key in kept]

@@ -1,7 +1,6 @@
 """A data folder in the making. It is hidden until it is whole, and then replaces nothing of the user's."""
 
 import shutil
-import zlib
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import fields, replace
@@ -11,18 +10,10 @@ import numpy as np
 from filelock import FileLock, Timeout
 
 from fastdil.workflow.data.folder import DataFolder
-from fastdil.workflow.files import PARTIAL_FILES, replacing, write_text
+from fastdil.workflow.files import PARTIAL_FILES, checksum, replacing, write_text
 from fastdil.workflow.recordings.record import Preparation, Record, read_record, write_record
 from fastdil.workflow.recordings.sources import listed
 from fastdil.workflow.reporting import InputError, log
-
-
-def checksum(path: Path) -> str:
-    value = 0
-    with path.open("rb") as file:
-        while block := file.read(1 << 20):
-            value = zlib.crc32(block, value)
-        return f"{file.tell():x}-{value:08x}"
 
 
 class Draft:

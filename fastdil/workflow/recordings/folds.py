@@ -62,6 +62,8 @@ def assign_folds(groups: Mapping[str, str], count: int, earlier: Mapping[str, in
         placed[groups[name]] != fold for name, fold in earlier.items()
     ):
         placed = {}
+    if earlier and not placed:
+        log.warning("the folds or groups have changed, so the recordings are divided anew; train new runs")
     loads = dict.fromkeys(range(1, count + 1), 0)
     # Large groups go first, and the rest in an order that has nothing to do with how files are numbered.
     for group in sorted(

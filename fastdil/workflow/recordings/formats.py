@@ -16,8 +16,7 @@ from fastdil.workflow.recordings.sources import as_text, kind_of
 Format = Literal["csv", "srt", "eaf"]
 
 CSV_HEADER = "start,end,label,confidence\n"
-# ELAN drops the comment when it saves, so a file that someone has corrected is no longer taken for ours.
-_EAF_HEADER = '<?xml version="1.0" encoding="UTF-8"?>\n<!-- Predicted by fastdil -->\n'
+_EAF_HEADER = '<?xml version="1.0" encoding="UTF-8"?>\n'
 _FORMULA_STARTS = ("=", "+", "-", "@")
 _WORD_JOINER = "\u2060"  # invisible
 
@@ -50,18 +49,6 @@ def write_timed(
         write_text(path, _eaf(timed, path, media))
     else:
         write_text(path, {".csv": _csv, ".srt": _srt}[path.suffix](timed))
-
-
-def is_timed_output(path: Path, classes: Sequence[str], names: Mapping[str, str] = {}) -> bool:
-    """Whether `write_timed` wrote the file, rather than it being a recording or the user's own work."""
-    if not path.is_file():
-        return False
-    with path.open(encoding="utf-8", errors="replace", newline="") as file:
-        if path.suffix != ".srt":
-            header = CSV_HEADER if path.suffix == ".csv" else _EAF_HEADER
-            return file.read(len(header)) == header
-        texts = set(file.read().split("\n")[2::4])
-    return bool(texts) and texts <= {_subtitle(_spelling(name, names)) for name in classes}
 
 
 def from_spreadsheet(cell: str) -> str:

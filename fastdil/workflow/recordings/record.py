@@ -77,10 +77,6 @@ class Record:
     checksums: dict[str, str]  # by path, of the files written, so that none that the user edited is replaced
 
 
-def parse_preparation(fields: dict[str, Any]) -> Preparation:
-    return Preparation(**fields)
-
-
 def read_record(data: Path) -> Record | None:
     """None unless `prepare` made the folder."""
     path = data / RECORD
@@ -91,7 +87,7 @@ def read_record(data: Path) -> Record | None:
         fields = json.loads(text)
         if (version := fields.pop("format")) != FORMAT:
             raise InputError(f"has format {version!r}, but this release reads {FORMAT}; upgrade fastdil")
-        fields["preparation"] = parse_preparation(fields["preparation"])
+        fields["preparation"] = Preparation(**fields["preparation"])
         fields["clocks"] = {name: Clock(*pair) for name, pair in fields["clocks"].items()}
         return Record(**fields)
     except InputError as error:

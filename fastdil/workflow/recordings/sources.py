@@ -28,12 +28,6 @@ def visible_files(folder: Path) -> list[Path]:
     return sorted(p for p in folder.iterdir() if not p.is_dir() and not p.name.startswith((".", "~$")))
 
 
-def holds_recordings(folder: Path) -> bool:
-    return (
-        folder.is_dir() and not (folder / "mapping.txt").exists() and any(map(kind_of, visible_files(folder)))
-    )
-
-
 def name_key(name: str) -> str:
     """Equal for two spellings of a name that differ only in case, spacing or the encoding of accents."""
     return " ".join(unicodedata.normalize("NFKC", name).casefold().split())

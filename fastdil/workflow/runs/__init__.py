@@ -12,7 +12,7 @@ import fastdil
 from fastdil.workflow.data.alignment import Sampling
 from fastdil.workflow.data.folder import is_file_name, split_folder
 from fastdil.workflow.files import PARTIAL_FILES, read_lines, write_json
-from fastdil.workflow.recordings.record import Preparation, parse_preparation, read_preparation
+from fastdil.workflow.recordings.record import Preparation, read_preparation
 from fastdil.workflow.reporting import InputError
 from fastdil.workflow.runs.refiner_settings import IN_FORMAT_1, RefinerSettings
 from fastdil.workflow.runs.settings import Schedule, Settings, option
@@ -122,7 +122,7 @@ def read_run(folder: Path) -> Run:
             stored["refiner"] = IN_FORMAT_1 | stored["refiner"]
         stored["settings"] = Settings(**stored["settings"])
         stored["refiner"] = stored["refiner"] and RefinerSettings(**stored["refiner"])
-        stored["preparation"] = stored.get("preparation") and parse_preparation(stored["preparation"])
+        stored["preparation"] = stored.get("preparation") and Preparation(**stored["preparation"])
         run = Run(**stored)
         if not isinstance(run.feature_dim, int) or run.feature_dim < 1:
             raise InputError(f"feature_dim must be an integer of at least 1, got {run.feature_dim!r}")

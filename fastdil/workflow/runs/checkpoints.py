@@ -17,6 +17,28 @@ from fastdil.workflow.reporting import InputError
 Weights = dict[str, Tensor]
 
 
+class _Skipped:
+    """Loads in place of a NumPy value, so that none of NumPy's code runs on the file's bytes."""
+
+    def __init__(self, *arguments: object) -> None:
+        pass
+
+    def __setstate__(self, state: object) -> None:
+        pass
+
+
+# What training scripts save beside the weights, such as their options and their best score.
+_BESIDE_WEIGHTS: list[Any] = [
+    Namespace,
+    *((_Skipped, f"numpy.{name}") for name in ("dtype", "ndarray")),
+    *(
+        (_Skipped, f"numpy.{core}.multiarray.{name}")
+        for core in ("core", "_core")  # before NumPy 2, and since
+        for name in ("scalar", "_reconstruct")
+    ),
+]
+
+
 def write_tensors(path: Path, contents: dict[str, Any]) -> None:
     archive = io.BytesIO()  # torch's own writer hides why a write failed
     torch.save(contents, archive)
@@ -29,7 +51,7 @@ def read_tensors(path: Path, *keys: str) -> dict[str, Any]:
     if not path.is_file():
         raise InputError(f"{path}: no such file")
     try:
-        with path.open("rb") as file, warnings.catch_warnings(), safe_globals([Namespace]):
+        with path.open("rb") as file, warnings.catch_warnings(), safe_globals(_BESIDE_WEIGHTS):
             warnings.filterwarnings("ignore", "Detected pickle protocol")
             _check_checksums(path, file)
             file.seek(0)

@@ -4,9 +4,8 @@ import av
 import pytest
 from pympi import Elan
 
-from fastdil.workflow.recordings.formats import is_timed_output, write_timed
+from fastdil.workflow.recordings.formats import write_timed
 from fastdil.workflow.recordings.record import Clock
-from tests.workflow.recordings.support import write
 
 NAMES = {"sit_down": "sit down"}
 AWKWARD = ["=1+1", "<b>&amp;</b>", "{\\an8}a-->b", 'é,"x"', "-down"]
@@ -56,14 +55,3 @@ def test_results_can_serve_as_labels(lab, suffix):
         write_timed(lab.labels / f"{name}.{suffix}", segments(AWKWARD), Clock(0, 10))
     lab.prepare()
     assert lab.runs() == [(name, 2) for name in AWKWARD]
-
-
-@pytest.mark.parametrize(
-    ("suffix", "theirs"),
-    [("csv", "time,x\n0,1\n"), ("srt", "1\n00:00:00,000 --> 00:00:01,000\nHello\n\n"), ("eaf", "<?xml?>")],
-)
-def test_the_users_own_files_are_told_from_ours(tmp_path, suffix, theirs):
-    path, classes = tmp_path / f"a.{suffix}", ["sit_down", *AWKWARD]
-    write_timed(path, segments(classes), Clock(0, 1), NAMES)
-    assert is_timed_output(path, classes, NAMES)
-    assert not is_timed_output(write(path, theirs), classes, NAMES)

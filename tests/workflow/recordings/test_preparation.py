@@ -132,3 +132,11 @@ def test_a_second_run_refuses_to_replace_other_data(lab):
         with pytest.raises(InputError, match=message):
             lab.prepare(**options)
         assert lab.snapshot() == before
+
+
+def test_dividing_the_recordings_anew_is_reported(lab, caplog):
+    lab.prepare(folds=2)
+    lab.prepare(folds=2)
+    assert "anew" not in caplog.text
+    lab.prepare(folds=1)
+    assert "divided anew" in caplog.text
