@@ -15,7 +15,7 @@ from fastdil.replay.inference import ReplayedModel
 def freeze(model: nn.Module) -> "Frozen":
     """A function that returns what `model.eval()` does now. Later edits of `model` do not reach it.
 
-    Each of fastdil's stages in `model` prepares its weights once, at its first call.
+    Its stages prepare their weights once, at their first call, unless it has hooks or classes of your own.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
@@ -38,11 +38,10 @@ class Frozen:
         self._model, self._replayed = model, ReplayedModel(model)
         model.eval()
         model.requires_grad_(False)
-        may_change = any(map(_runs_users_code, model.modules()))
+        if any(map(_runs_users_code, model.modules())):
+            return
         for module in reversed(list(model.modules())):  # a model after its stages
-            if isinstance(module, FusedModule):
-                module.prepare(may_change)
-            elif isinstance(module, MultiStageModule) and not may_change:
+            if isinstance(module, FusedModule | MultiStageModule):
                 module.prepare()
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -58,6 +57,6 @@ class Frozen:
 
 
 def _runs_users_code(module: nn.Module) -> bool:
-    """Such code may hand a stage other weights on each call, as a hypernetwork does."""
+    """Such code may edit a stage's weights on each call, as a hypernetwork does, and leave no trace."""
     is_known = type(module).__module__.startswith(("fastdil.", "torch.nn."))
     return not is_known or "forward" in vars(module) or any(torch_private.hook_tables(module))

@@ -126,6 +126,11 @@ def set_missing_weight(model, x):
     return model(x)
 
 
+def edit_in_place(model, x):
+    model.PG.conv_dilated_1[0].weight.data.fill_(0.1).mul_(x.std())
+    return model(x)
+
+
 class Wrapper(nn.Module):
     def __init__(self, model, call):
         super().__init__()
@@ -135,7 +140,7 @@ class Wrapper(nn.Module):
         return self.call(self.model, x)
 
 
-@pytest.mark.parametrize("call", [replace_for_one_call, replace_data, set_missing_weight])
+@pytest.mark.parametrize("call", [replace_for_one_call, replace_data, set_missing_weight, edit_in_place])
 def test_weights_that_a_wrapper_sets_on_each_call_take_effect(model, x, call):
     if call is set_missing_weight:
         del model.PG.conv_out.weight
@@ -147,8 +152,8 @@ def test_weights_that_a_wrapper_sets_on_each_call_take_effect(model, x, call):
             assert_same(frozen(scale * x), wrapper(scale * x))
 
 
-def test_a_wrapper_that_changes_nothing_keeps_the_prepared_path(model, x):
-    frozen = fastdil.freeze(Wrapper(model, lambda model, x: model(x)))
+def test_torchs_own_containers_keep_the_prepared_path(model, x):
+    frozen = fastdil.freeze(nn.Sequential(model, nn.Identity()))
     with mock.patch.object(functional, "stage", side_effect=AssertionError):
         result = frozen(x)
     assert_same(result, model.eval()(x))

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from fastdil import checks, reference
 from fastdil.checks import Lengths
 from fastdil.functional import window_attention
-from fastdil.modules.fusion import FusedModule, call_with_padding, in_layout_of
+from fastdil.modules.fusion import FusedModule, as_layer_result, call_with_padding
 from fastdil.modules.layers import dilated_conv
 from fastdil.modules.reading import Reading, StageParts, are_untouched, dropout_rates, read_convolutions
 from fastdil.padding import apply_padding, clear_padding
@@ -103,7 +103,7 @@ class AttModule(FusedModule):
     ) -> Tensor:
         stage = getattr(self.att_layer, "stage", None)
         context = None if stage == "encoder" else checked_context("f", f) if stage == "decoder" else f
-        return in_layout_of(x, self.runner()(x, mask=mask, lengths=lengths, context=context).features)
+        return as_layer_result(x, self.runner()(x, mask=mask, lengths=lengths, context=context).features)
 
     def read(self) -> Reading | None:
         return read_attention_stage(StageParts([self]), getattr(self.att_layer, "stage", None))

@@ -20,7 +20,7 @@ from fastdil.padding import apply_padding
 torch.fx.wrap("apply_padding")
 
 
-class LayerOptions(TypedDict, total=False):
+class AttentionOptions(TypedDict, total=False):
     """The keyword options that reach each layer."""
 
     dropout: float
@@ -42,7 +42,7 @@ class _AttentionStage(FusedModule):
         num_classes: int,
         att_type: str,
         alpha: float,
-        **options: Unpack[LayerOptions],
+        **options: Unpack[AttentionOptions],
     ) -> None:
         super().__init__()
         self.conv_1x1 = nn.Conv1d(input_dim, num_f_maps, 1)
@@ -84,7 +84,7 @@ class Encoder(_AttentionStage):
         channel_masking_rate: float,
         att_type: str,
         alpha: float,
-        **options: Unpack[LayerOptions],
+        **options: Unpack[AttentionOptions],
     ) -> None:
         super().__init__(num_layers, r1, r2, num_f_maps, input_dim, num_classes, att_type, alpha, **options)
         self.dropout = nn.Dropout2d(channel_masking_rate)
@@ -136,7 +136,7 @@ class MyTransformer(MultiStageModule):
         channel_masking_rate: float,
         *,
         return_features: bool = False,
-        **options: Unpack[LayerOptions],
+        **options: Unpack[AttentionOptions],
     ) -> None:
         super().__init__(False, return_features)
         checks.check_count("num_decoders", num_decoders, least=0)

@@ -80,16 +80,13 @@ class FusedModule(ModuleWithSettings):
             memo.runners[key] = runner
         return runner
 
-    def prepare(self, may_change: bool) -> None:
-        """For inference: its weights are prepared once, and kept. Nobody may edit their values afterwards.
-
-        With `may_change`, each call first checks that none of its parts has been replaced.
-        """
+    def prepare(self) -> None:
+        """For inference: its weights are prepared once, and kept. Nobody may change it afterwards."""
         reading = self.read()
         if reading and _has_lasting_parameters(reading) and not any(reading.spec.dropout):
             keys = product((False, True) if reading.spec.project_in else (False,), (False, True))
             runners = {key: _PreparedRunner(*linked(reading, *key)) for key in keys}
-            self._memo = _Memo(Snapshot(self).is_current if may_change else lambda: True, dict(runners))
+            self._memo = _Memo(lambda: True, dict(runners))
 
     def call_parts(
         self, x: Tensor, mask: Tensor | None, lengths: Lengths | None, softmax: bool, context: Any = None
@@ -124,13 +121,13 @@ class LayerModule(FusedModule):
         return StageParts([self.layer_parts()])
 
     def forward(self, x: Tensor, mask: Tensor | None = None, *, lengths: Lengths | None = None) -> Tensor:
-        return in_layout_of(x, self.runner()(x, mask=mask, lengths=lengths).features)
+        return as_layer_result(x, self.runner()(x, mask=mask, lengths=lengths).features)
 
     def settings(self) -> dict[str, Any]:
         return self.layer_parts().settings()
 
 
-def in_layout_of(x: Tensor, y: Any) -> Tensor:
+def as_layer_result(x: Tensor, y: Any) -> Tensor:
     """A layer's result `y`. Replaced parts may have given it another shape than its input's."""
     return y if checks.is_traced(x) or y.shape != x.shape else functional.in_layout_of(x, y)
 
