@@ -51,10 +51,8 @@ def run_on(target):
 
     with ExitStack() as stack:
         stack.enter_context(fastdil.use_backend(target.backend))
-        stack.enter_context(counted("stage_forward"))
-        stack.enter_context(counted("loss_forward"))
-        if hasattr(kernels, "window_forward"):
-            stack.enter_context(counted("window_forward"))
+        for name in ("stage_forward", "window_forward", "loss_forward"):
+            stack.enter_context(counted(name))
         if target.instruction_set:
             stack.enter_context(cpu.use_instruction_set(target.instruction_set))
         if target.interpreted:
