@@ -16,6 +16,8 @@ from fastdil.workflow.reporting import InputError
 
 _MOST_FRAMES_PER_PICTURE = 1000
 _MOST_SECONDS_MISSING = 1.0
+# Cameras write titles that are not UTF-8. PyAV takes those by default from 19 on, which Python 3.10 lacks.
+_LENIENT: dict[str, Any] = {"metadata_errors": "replace"} if int(av.__version__.split(".")[0]) < 19 else {}
 
 
 def read_timeline(path: Path, fps: float) -> Timeline:
@@ -52,7 +54,7 @@ def read_pictures(path: Path, timeline: Timeline, size: tuple[int, int]) -> Gene
         return (pixels.swapaxes(0, 1) if swapped else pixels)[::row_step, ::column_step]
 
     with _opened(path) as (container, stream):
-        stream.thread_type = "AUTO"
+        stream.codec_context.thread_type = "AUTO"
         origin, timed, time = _origin(container), _has_timestamps(container), 0.0
         for index, frame in enumerate(container.decode(stream)):
             in_order = timeline.edges[min(index, len(timeline.edges) - 1)]
@@ -76,7 +78,7 @@ def _opened(path: Path) -> Iterator[tuple[Any, Any]]:
     try:
         # A name such as 'rtp:1.mp4', or a playlist in a video's place, must not make FFmpeg connect.
         options = {"protocol_whitelist": "file"}
-        with av.open(str(path.absolute()), options=options, metadata_errors="replace") as container:
+        with av.open(str(path.absolute()), options=options, **_LENIENT) as container:
             stream = container.streams.best("video")
             if stream is None:
                 raise InputError(f"{path}: holds no video")

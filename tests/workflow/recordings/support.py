@@ -67,7 +67,7 @@ def write_video(path, pictures, *, fps=10, times=None, rotation=0, mirrored=Fals
             stream.set_display_rotation(rotation, hflip=mirrored)
         for index, picture in enumerate(pictures):
             if not index:
-                stream.height, stream.width = picture.shape[:2]
+                stream.codec_context.height, stream.codec_context.width = picture.shape[:2]
             frame = av.VideoFrame.from_ndarray(np.ascontiguousarray(picture), "rgb24")
             frame.pts = index if times is None else round(1000 * times[index])
             container.mux(stream.encode(frame))

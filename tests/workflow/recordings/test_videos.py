@@ -43,6 +43,13 @@ def test_each_frame_is_the_picture_on_show_in_its_middle(tmp_path, name, codec):
     assert numbers_shown(path, 60) == [number for number in range(12) for _ in "ab"]
 
 
+def test_metadata_need_not_be_utf8(tmp_path):
+    path = write_video(tmp_path / "a.mkv", greys([0, 20]))
+    assert b"Lavf" in path.read_bytes()  # the encoder's name
+    path.write_bytes(path.read_bytes().replace(b"Lavf", b"L\xe4vf"))
+    assert numbers_shown(path, 10) == [0, 1]
+
+
 def test_a_variable_rate_is_sampled_by_time(tmp_path):
     times = [0, 0.02, 0.04, 0.06, 0.5, 0.6, 0.62, 0.9]
     path = write_video(tmp_path / "a.mkv", greys(range(0, 160, 20)), times=times)
