@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fastdil import freeze
+from fastdil.replay import replayer
 from fastdil.workflow import runs
 from fastdil.workflow.data.loading import FeatureLoader
 from fastdil.workflow.data.videos import Video
@@ -133,7 +134,10 @@ def _load_fold(
         )
 
     recipe, wanted = recipe_for(run.settings), list(features(recipe_for(final.settings), backbone))
-    models = [freeze(load_backbone(run, read_tensors(path), path).to(loader.device)) for path in paths]
+    models: list[Any] = [load_backbone(run, read_tensors(path), path).to(loader.device) for path in paths]
+    # On CUDA each frozen model would keep its own graphs, and a buffer as large as the longest video.
+    if loader.device.type != replayer.DEVICE_TYPE:
+        models = list(map(freeze, models))
     return [
         Snapshot(recipe, model, fit_linear(zip(features(recipe, model), wanted, strict=True)))
         for model in models

@@ -7,6 +7,7 @@ import pytest
 from fastdil.replay.graphs import Graphs
 
 training = pytest.importorskip("fastdil.workflow.training")
+refinement = pytest.importorskip("fastdil.workflow.refinement")
 support = pytest.importorskip("tests.workflow.support")
 
 
@@ -33,3 +34,19 @@ def test_a_resumed_run_repeats_an_unbroken_one(device, tmp_path, model, batch_si
     training.train(data, tmp_path / "resumed", epochs=1, **options)
     training.train(data, tmp_path / "resumed", epochs=2, resume=True, **options)
     support.assert_same_weights(tmp_path / "unbroken", tmp_path / "resumed")
+
+
+def test_the_many_snapshots_of_a_refiners_folds_keep_no_graphs(device, tmp_path):
+    data, frozen = support.write_data(tmp_path / "data"), set()
+    training.train(data, tmp_path / "run", model="ss-tcn", layers=1, width=8, epochs=2, device=device)
+
+    def noted(graphs, *args, run=Graphs.run):
+        results = run(graphs, *args)
+        frozen.update([] if results.shared else [graphs])
+        return results
+
+    with mock.patch.object(Graphs, "run", noted):
+        refinement.refine(
+            tmp_path / "run", data, tmp_path / "out", **support.TINY_REFINER | {"device": device}
+        )
+    assert len(frozen) == 2, "the final backbone, for training and for the scores"
