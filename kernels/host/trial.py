@@ -159,8 +159,8 @@ def _failure(kind: Kind) -> str | None:
     A new thread has none of the caller's modes: autocast, no_grad, tracing, checkpointing, a default device.
     """
     with ExitStack() as stack:
-        if kind.device.type == "cuda":
-            stack.callback(torch.cuda.set_sync_debug_mode, torch.cuda.get_sync_debug_mode())
+        if kind.device.type == "cuda" and (mode := torch.cuda.get_sync_debug_mode()):  # to set it warns
+            stack.callback(torch.cuda.set_sync_debug_mode, mode)
             torch.cuda.set_sync_debug_mode(0)
         try:
             return stack.enter_context(ThreadPoolExecutor(1)).submit(_first_difference, kind).result()

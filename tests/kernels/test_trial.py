@@ -137,3 +137,13 @@ def test_running_out_of_memory_is_no_verdict(device):
     ):
         attend(torch.randn(1, 8, 9, device=device))
     assert not trial.verdicts
+
+
+@pytest.mark.parametrize(("mode", "set_to"), [(0, []), (2, [0, 2])])
+def test_the_sync_debug_mode_is_set_only_if_it_is_on_because_that_warns(monkeypatch, mode, set_to):
+    calls = []
+    monkeypatch.setattr(torch.cuda, "get_sync_debug_mode", lambda: mode)
+    monkeypatch.setattr(torch.cuda, "set_sync_debug_mode", calls.append)
+    monkeypatch.setattr(trial, "_first_difference", lambda kind: None)
+    assert trial._failure(mock.Mock(device=torch.device("cuda"))) is None
+    assert calls == set_to
