@@ -131,8 +131,13 @@ class WithBoundaries(TraceableModule):
         stages, features = self.backbone(x, mask, lengths=lengths, return_features=True)
         classes = stages[None].flatten(0, -4)  # (S,B,K,T), even from a single stage
         boundaries = _boundary_stages(self, features, mask, lengths)
-        logits = (list(classes), boundaries) if self.training else (classes[-1], boundaries[-1])
+        logits = (_listed(classes), boundaries) if self.training else (classes[-1], boundaries[-1])
         return (logits, features) if wants_features(return_features, False) else logits
+
+
+@torch.fx.wrap  # torch.fx cannot know the number of stages
+def _listed(stages: Tensor) -> list[Tensor]:
+    return list(stages)
 
 
 def _layers(width: int, n_layers: int, dropout: float) -> nn.ModuleList:

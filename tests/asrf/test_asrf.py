@@ -187,6 +187,8 @@ def test_train_step_freeze_and_tracers_serve_both_models(build):
     torch.manual_seed(1)
     torch.testing.assert_close(loss, criterion(twin(x), labels, x))
     assert not torch.equal(model.conv_bound.weight, twin.conv_bound.weight)
+    traced = torch.fx.symbolic_trace(twin.train())
+    assert [(type(stages), len(stages)) for stages in traced(x)] == [(list, 2)] * 2
     expected = model.eval()(x)
     for other in (freeze(model), torch.jit.trace(model, x), torch.fx.symbolic_trace(model)):
         torch.testing.assert_close(other(x), expected)
