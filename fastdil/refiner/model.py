@@ -198,6 +198,13 @@ class TemporalSegmentTransformer(nn.Module):
         )
         return matching.segment_loss(proposals.logits, offsets, targets) + frames
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A pickle of version 0.1 has no frame head."""
+        absent = (
+            {} if "_additions" in state else {"frame_head": None, "order": None, "_additions": (None, None)}
+        )
+        super().__setstate__(state | absent)
+
     def _load_from_state_dict(
         self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any
     ) -> None:

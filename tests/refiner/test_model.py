@@ -1,3 +1,4 @@
+import pickle
 import subprocess
 import sys
 
@@ -163,6 +164,14 @@ def test_weights_without_a_frame_head_load_into_the_default_model_and_give_their
     current = small_refiner().double()
     loaded[0].double().load_state_dict(current.state_dict())
     assert torch.equal(*(one(*(x.double() for x in inputs)).logits for one in (loaded[0], current)))
+
+
+def test_a_refiner_that_was_pickled_before_there_was_a_frame_head_gives_its_labels():
+    refiner, inputs = small_refiner(frame_head=False), video([30, 2, 9])
+    expected = refiner.predict(*inputs)
+    del refiner.frame_head, refiner.order, refiner._additions
+    assert torch.equal(pickle.loads(pickle.dumps(refiner)).predict(*inputs), expected)
+    assert pickle.loads(pickle.dumps(small_refiner(frame_head=True))).frame_head is not None
 
 
 def test_loading_all_but_the_weights_of_the_classes_keeps_the_frame_head():
