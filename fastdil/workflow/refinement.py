@@ -87,6 +87,11 @@ class _Source:
                 raise InputError(f"{out}: is not a refined run of {base.path}; choose another --out")
             settings = runs.continued(out, earlier.refiner, request.options)
             check_not_past(out, settings.epochs)
+        elif run.started_from and not Path(run.started_from).exists():
+            raise InputError(
+                f"{base.path}: was fine-tuned from {run.started_from}, where the refiner's folds start too; "
+                "put that back"
+            )
         else:
             settings = RefinerSettings(**base.defaults | request.options)
         backbone = load_backbone(run, base.weights, base.path)

@@ -148,6 +148,14 @@ def test_what_cannot_work_is_refused_before_any_fold(monkeypatch, command, data,
     assert not list(out.glob("[!.]*"))
 
 
+def test_a_fine_tuned_run_whose_start_has_gone_is_refused_at_once(command, data, out, clean_run, tmp_path):
+    start = copy_folder(clean_run, tmp_path / "start")
+    train(data, tmp_path / "tuned", init=start, epochs=1, device="cpu")
+    shutil.rmtree(start)
+    command("refine", tmp_path / "tuned", data, "--out", out).assert_refused("was fine-tuned from", start)
+    assert not out.exists()
+
+
 def test_the_test_videos_decide_nothing_and_the_backbone_stays_frozen(data, out, clean_run, refined_run):
     edit_features([data / "features" / f"{name}.npy" for name in TEST], np.negative)
     refine(clean_run, data, out, **TINY_REFINER)
