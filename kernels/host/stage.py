@@ -19,14 +19,11 @@ from fastdil.spec import Kept, StageCall, StageGradients, StageOutputs
 _forward_schedule, _backward_schedule = lru_cache(256)(Forward), lru_cache(256)(Backward)
 
 
-def schedule(kind: Any, shape: StageShape, device: torch.device, *options: Any) -> Any:
-    gpu = chip.of(device)
-    return kind(
-        shape,
-        tiles(shape.width.size, shape.dtype, chip.convolutions_use_tf32(device), gpu.hopper),
-        gpu,
-        *options,
-    )
+def schedule(
+    kind: Any, shape: StageShape, device: torch.device, *options: Any, tf32: bool | None = None
+) -> Any:
+    gpu, tf32 = chip.of(device), chip.convolutions_use_tf32(device) if tf32 is None else tf32
+    return kind(shape, tiles(shape.width.size, shape.dtype, tf32, gpu.hopper), gpu, *options)
 
 
 def _inputs(work: Schedule, call: StageCall, outputs: StageOutputs, buffers: Any, **own: Any) -> Inputs:

@@ -86,7 +86,8 @@ def _run(
 ) -> None:
     query, value, window = call.query, call.value, window_args(call.window)
     check_frames(query)
-    hopper, tf32 = chip.of(query.device).hopper, matrix_products_use_tf32(query.device)
+    hopper = chip.of(query.device).hopper
+    tf32 = chip.tf32_of_both_passes(matrix_products_use_tf32(query.device), normalisers, bool(grads))
     precision = shapes.tiles(query.shape[1], query.dtype, tf32, hopper).precision
     cut = head(query.shape[1], value.shape[1], precision, hopper)
     batch = batch_of(query, call.lengths, call.mask)
