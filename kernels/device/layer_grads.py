@@ -110,9 +110,10 @@ def _backward_tile(
 ) -> None:
     PADDED: tl.constexpr = TILES.width.padded
     columns = block_range(tl.program_id(1), TILES.columns)
-    # Loads come first: a small launch is bound by their latency.
+    # Loads come first: a small launch is bound by their latency. Short tiles mean too few registers for that.
+    GATES_FIRST: tl.constexpr = TILES.rows == 64
     residual = load_slot(memory.scratch, rows, columns, TILES)
-    if not FORM.saves_hidden:
+    if GATES_FIRST and not FORM.saves_hidden:
         gates = load_gates(memory.hidden, tl.maximum(below.index, 0), batch, rows, TILES)
     if FORM.chained:
         mix = load_weights(matrix(memory.weights, below, FORM.taps, TILES), columns, columns, PADDED)
@@ -127,6 +128,8 @@ def _backward_tile(
         if FORM.chained:
             update = product(operand(update, mix.dtype, TILES), mix, tl.zeros_like(update), TILES)
         if not FORM.saves_hidden:
+            if not GATES_FIRST:
+                gates = load_gates(memory.hidden, below.index, batch, rows, TILES)
             hidden = tl.where(gates, update, 0.0)
             store_slot(slot(memory.scratch, below.grads, batch, PADDED), rows, columns, hidden, TILES)
     store_slot(memory.scratch, rows, columns, grad, TILES)
