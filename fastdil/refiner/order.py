@@ -51,7 +51,7 @@ class ClassOrder(nn.Module):
         scores, own = self.scores(), logits.detach().cpu().double().numpy()
         videos = np.split(own, np.cumsum(per_video)[:-1])
         rest = [_best_before(one, scores) + _best_before(one[::-1], scores.T)[::-1] for one in videos]
-        return logits + to_device(np.concatenate(rest), logits.device).to(accumulator(logits))
+        return logits + torch.from_numpy(np.concatenate(rest)).to(accumulator(logits)).to(logits.device)
 
 
 def _best_before(logits: np.ndarray, scores: np.ndarray) -> np.ndarray:

@@ -54,10 +54,10 @@ def fit_linear(pairs: Iterable[tuple[Tensor, Tensor]]) -> Linear:
     gram: Any = 0
     cross: Any = 0
     for inputs, outputs in pairs:
-        inputs = F.pad(inputs, (0, 0, 0, 1), value=1).double()
-        gram, cross = gram + inputs @ inputs.T, cross + inputs @ outputs.double().T
+        inputs = F.pad(inputs, (0, 0, 0, 1), value=1).cpu().double()  # not every device has float64
+        gram, cross = gram + inputs @ inputs.T, cross + inputs @ outputs.cpu().double().T
     gram.diagonal().add_(_RIDGE * gram.diagonal().mean())
-    solution = torch.linalg.solve(gram, cross).float().T
+    solution = torch.linalg.solve(gram, cross).float().T.to(outputs.device)
     return Linear(solution[:, :-1, None].contiguous(), solution[:, -1].contiguous())
 
 
