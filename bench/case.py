@@ -62,6 +62,7 @@ class Case:
     pad: Callable[[Batch, int], Batch] | None = None  # lets the plain module run a batch at a greater length
     per_frame: bool = False  # also report time and memory for each frame
     headline: bool = False  # runs first
+    target: float | None = None  # a speed-up that you hope for; it is saved beside the figures
 
     @property
     def label(self) -> str:

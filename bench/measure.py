@@ -64,7 +64,7 @@ def measure(case: Case | Probe, settings: Settings, excluded: Mapping[str, str] 
 
     trial = Trial(case, settings)
     referee = Referee(trial)
-    result = Result(case.label, frames=list(case.frames))
+    result = Result(case.label, frames=list(case.frames), target=case.target)
 
     def take_turn(lane: Lane, entry: Entry, failure_on_admission: str | None) -> None:
         if entry.failure == failure_on_admission:

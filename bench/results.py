@@ -52,9 +52,8 @@ class Result:
     figures: dict[str, float] = field(default_factory=dict)  # a probe's, or those for each frame
     failure: str | None = None  # of the case as a whole
     seconds: float | None = None  # that the case took, set-up included
-    measured_with: dict[str, Any] = field(
-        default_factory=dict
-    )  # where that differs from the report's machine
+    target: float | None = None
+    measured_with: dict[str, Any] = field(default_factory=dict)  # where it differs from the report's machine
 
     def entry(self, contestant: str) -> Entry | None:
         return next((entry for entry in self.entries if entry.contestant == contestant), None)
