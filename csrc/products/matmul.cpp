@@ -6,9 +6,9 @@ namespace {
 // A panel this deep fills half of the smallest L1 cache, where it stays while the rows go by.
 constexpr int64_t kPanelDepth = 16384 / (kPanelColumns * sizeof(float));
 
-// A piece is prefetched every 384 vector multiply-adds: any faster, and the operands' own loads wait behind
-// it.
-constexpr int kStepsPerPrefetch = 384 / (kTileRows * kTileVectors);
+// Vector multiply-adds between prefetches. Any slower, and the input projection outruns them; any faster, and
+// the operands' own loads wait behind them.
+constexpr int kStepsPerPrefetch = (kLanes == 16 ? 192 : 384) / (kTileRows * kTileVectors);
 
 // Columns that tiles of one breadth cover.
 struct Panel {
