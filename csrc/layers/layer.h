@@ -27,6 +27,8 @@ inline bool divides_channels(const StageCall& call) {
   // Inference prepares small weights sooner than it could share them, unless the frames are very few.
   if (call.width <= kWidestCached && !call.saved.activations && (call.kept || call.batch.rows > 12))
     return false;
+  // Kept weights need no preparing at any width, which outweighs leaving some threads without frames.
+  if (call.kept && call.threads.count <= max(4, call.batch.rows / 2)) return false;
   const int64_t width = call.width, threads = clamp(min(call.threads.count, width / 64), 2, 8);
   return call.batch.rows <= max(width * threads / 6, min(width * width / 256, 2 * width));
 }

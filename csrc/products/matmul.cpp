@@ -3,8 +3,9 @@
 namespace fastdil::FASTDIL_ISA {
 namespace {
 
-// A panel this deep fills half of the smallest L1 cache, where it stays while the rows go by.
-constexpr int64_t kPanelDepth = 16384 / (kPanelColumns * sizeof(float));
+// A panel this deep fills half of the smallest L1 cache, where it stays while the rows go by. AVX-512's is so
+// broad that it gains more from storing its sums half as often.
+constexpr int64_t kPanelDepth = (kLanes == 16 ? 32768 : 16384) / (kPanelColumns * sizeof(float));
 
 // Vector multiply-adds between prefetches. Any slower, and the input projection outruns them; any faster, and
 // the operands' own loads wait behind them.

@@ -10,7 +10,15 @@ from fastdil import reference
 from fastdil.backends import cpu
 from fastdil.prepared import PreparedStage
 from tests.csrc.support import large_case
-from tests.support import FORMS, AttentionCase, assert_agree, whole_attention_stage, whole_stage, with_layout
+from tests.support import (
+    FORMS,
+    AttentionCase,
+    assert_agree,
+    stack,
+    whole_attention_stage,
+    whole_stage,
+    with_layout,
+)
 
 LENGTHS = [300, 1, 7, 40, 151, 700, 2, 299]
 
@@ -35,6 +43,20 @@ def test_each_length_gets_weights_that_fit_it(each_set, threads, paths, form, wi
     paths()
     assert_serves(prepared, 700)
     assert paths() & {"kept", "folded"} == {"kept"}
+
+
+@pytest.mark.parametrize(("count", "path"), [(4, "kept"), (5, "by_channels")])
+def test_few_frames_of_a_wide_layer_are_divided_by_channels_only_among_many_threads(
+    best_set, threads, paths, count, path
+):
+    threads(count)
+    case = large_case(stack("official", [1, 2]), 1, 1, 130)
+    prepared, x = PreparedStage(case.spec, case.parameters), torch.randn(1, 130, 7)
+    for _ in range(2):
+        result = prepared(x, None, None).features
+    assert paths() & {"kept", "by_channels"} == {path}
+    exact = reference.stage(case.spec, x.double(), [p.double() for p in prepared.parameters])
+    assert_agree({"features": result}, {"features": exact.features})
 
 
 def test_kept_weights_are_not_read_again(each_set):
