@@ -102,9 +102,12 @@ class Segmenter:
         return self.reader
 
     def label_array(self, name: object, features: np.ndarray, sampling: Sampling) -> tuple[Tensor, Tensor]:
-        check_finite(name, features)
         x = as_tensor(features[:, :: sampling.feature_step]).to(self._like)
-        return self._label(name, x[None], sampling, sampling.predicted_frames(features.shape[1]))
+        try:
+            return self._label(name, x[None], sampling, sampling.predicted_frames(features.shape[1]))
+        except InputError:
+            check_finite(name, features)  # the likeliest cause, but a quarter of the time if checked first
+            raise
 
     def segment(
         self,
