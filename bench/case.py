@@ -57,8 +57,7 @@ class Case:
     dtype: str | None = None  # these two override the settings
     threads: int | None = None
     environment: Mapping[str, str] = field(default_factory=dict)  # set before torch is imported
-    checked_frames: int | None = None  # a shorter length to check, where float64 would not fit
-    float64: bool = True  # if not, values are checked against eager's float32 ones
+    checked_frames: int | None = None  # a shorter length to check, where the real one cannot be
     pad: Callable[[Batch, int], Batch] | None = None  # lets the plain module run a batch at a greater length
     per_frame: bool = False  # also report time and memory for each frame
     headline: bool = False  # runs first

@@ -38,16 +38,14 @@ class Referee:
         """Fills in the entry's errors and memory, and returns warm steps unless the values disagree."""
         runner = contestant.runner(self.trial)
         with runner.configured():
-            if self.trial.case.float64 or contestant.name != "eager":  # or else the truth is its own
-                errors = accuracy.errors(runner.values(), self.truth)
-                entry.output_error, entry.gradient_error = errors
-                entry.failure = accuracy.disagreement(errors, self.bounds)
-                if entry.failure and contestant.peer:
-                    entry.failure = accuracy.disagreement(errors, accuracy.PEER_BOUNDS)
+            errors = accuracy.errors(runner.values(), self.truth)
+            entry.output_error, entry.gradient_error = errors
+            entry.failure = accuracy.disagreement(errors, self.bounds)
+            if entry.failure and contestant.peer:
+                entry.failure = accuracy.disagreement(errors, accuracy.PEER_BOUNDS)
             if entry.failure and not self.trial.settings.time_wrong:
                 return None
-            if self.trial.case.float64 or contestant.name != "compile":  # too long to spend a step on
-                entry.peak_bytes, entry.saved_bytes = runner.memory()
+            entry.peak_bytes, entry.saved_bytes = runner.memory()
             steps = runner.steps()
             for step in steps[1:]:  # the first length is warm by now
                 step()

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from bench.case import CHANGING, EAGER, HOUR, LENGTHS, MODES, SHORT, TYPICAL, Case, Settings
+from bench.case import CHANGING, EAGER, HOUR, MODES, SHORT, TYPICAL, UNCOMPILED, Case, Settings
 from bench.workload import ASFORMER
 
 VARIANTS: dict[str, tuple[int, dict[str, Any]]] = {
@@ -33,6 +33,8 @@ def cases(suite: str, settings: Settings) -> Iterator[Case]:
             if mode == "training":
                 yield from variants(mode, train_step=True, peers=EAGER)
         else:
-            for lengths in LENGTHS:
-                yield ASFORMER.case("asformer", mode, lengths, float64=lengths != HOUR, headline=True)
+            for lengths in (SHORT, TYPICAL, CHANGING):
+                yield ASFORMER.case("asformer", mode, lengths, headline=True)
+            # Over an hour an untrained norm magnifies everyone's rounding past the bounds, eager's too.
+            yield ASFORMER.case("asformer", mode, HOUR, checked_frames=TYPICAL[0], peers=UNCOMPILED)
             yield from variants(mode)

@@ -130,9 +130,8 @@ class TorchRunner(Runner):
 
 
 def true_values(trial: Trial) -> Values:
-    dtype = torch.float64 if trial.case.float64 else torch.float32
-    runner = TorchRunner(trial, trial.plain().to(dtype))
-    runner.checked = own_leaves(tuple(x.to(dtype) if x.is_floating_point() else x for x in trial.checked))
+    runner = TorchRunner(trial, trial.plain().double())
+    runner.checked = own_leaves(tuple(x.double() if x.is_floating_point() else x for x in trial.checked))
     runner.autocast, runner.optimizer = False, None
     return runner.values()
 

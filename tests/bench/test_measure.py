@@ -81,15 +81,6 @@ def test_a_peer_may_round_more_than_fastdil_but_not_compute_something_else(facto
     assert [entry.ranked for entry in race(None).entries] == [False, is_ranked]
 
 
-def test_a_case_too_long_for_float64_is_still_checked():
-    case = layer_case("residual-layer", "training", (FRAMES,), peers=EAGER, float64=False)
-    suspect, eager = measure(
-        replace(case, fused={"suspect": lambda p: Altered(p, torch.neg)}), SETTINGS
-    ).entries
-    assert "outputs are off" in suspect.failure
-    assert (eager.ranked, eager.output_error) == (True, None)
-
-
 def test_low_precision_is_held_to_twice_the_error_of_eager():
     settings = replace(SETTINGS, dtype="bfloat16", peers=())
     assert race(lambda y: y, settings).entries[0].output_error > 1e-4
