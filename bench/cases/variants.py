@@ -4,10 +4,9 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-import torch
-
 from bench.case import EAGER, MODES, TYPICAL, UNCOMPILED, Case, Settings
 from bench.workload import MS_TCN2
+from fastdil.backends import cpu
 
 # Frames, and changes to the workload. Big batches and widths get fewer frames, to keep eager's step short.
 VARIANTS: dict[str, tuple[int, dict[str, Any]]] = {
@@ -58,5 +57,5 @@ def cases(suite: str, settings: Settings) -> Iterator[Case]:
         if settings.device == "cpu":
             yield MS_TCN2.case("one-thread", mode, TYPICAL, threads=1)
     yield MS_TCN2.case("tiny", "inference", (1,), peers=EAGER)  # the official loss is NaN at T=1
-    if settings.device == "cpu" and torch.backends.cpu.get_cpu_capability() == "AVX512":
+    if settings.device == "cpu" and "avx512" in cpu.instruction_sets():
         yield from (MS_TCN2.case("avx2", mode, TYPICAL, environment=AVX2_ONLY) for mode in reversed(MODES))

@@ -14,6 +14,7 @@ from bench.cases.variants import UNTUNED, VARIANTS
 from bench.contestants import contestants
 from bench.conversions import swapped
 from bench.measure import measure
+from fastdil.backends import cpu
 from tests.bench.support import SETTINGS, SMALL, SMALL_ASFORMER, SMALL_ASRF
 
 SMALL_MS_TCN = replace(SMALL, model="MultiStageModel", depths=(3, 2))
@@ -120,3 +121,9 @@ def test_an_epoch_is_compared_with_bare_steps():
 def test_a_loaded_run_is_checked_and_timed_beside_eager():
     figures = loaded_run(SETTINGS, lengths=(20,))
     assert list(figures) == ["load_run ms", "predict ms for 20 frames", "eager ms for 20 frames"]
+
+
+def test_the_process_that_is_held_to_avx2_still_finds_its_cases(monkeypatch):
+    monkeypatch.setattr(cpu, "instruction_sets", lambda: ("avx512", "avx2", "baseline"))
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "AVX2")
+    assert len(select(Settings(suites=("grid",), patterns=("avx2",)))) == 2
