@@ -126,4 +126,4 @@ def test_a_loaded_run_is_checked_and_timed_beside_eager():
 def test_the_process_that_is_held_to_avx2_still_finds_its_cases(monkeypatch):
     monkeypatch.setattr(cpu, "instruction_sets", lambda: ("avx512", "avx2", "baseline"))
     monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "AVX2")
-    assert len(select(Settings(suites=("grid",), patterns=("avx2",)))) == 2
+    assert len(select(replace(SETTINGS, suites=("grid",), patterns=("avx2",)))) == 2
