@@ -35,6 +35,7 @@ AVX2_ONLY = {
     "ONEDNN_MAX_CPU_ISA": "AVX2",  # in torch and in OpenVINO
     "MKL_ENABLE_INSTRUCTIONS": "AVX2",
     "FASTDIL_ISA": "avx2",
+    "TORCH_COMPILE_CACHE_KEY_TAG": "avx2",  # or inductor would reuse loops that it wrote for 16 lanes
 }
 
 
