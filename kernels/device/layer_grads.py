@@ -110,8 +110,9 @@ def _backward_tile(
 ) -> None:
     PADDED: tl.constexpr = TILES.width.padded
     columns = block_range(tl.program_id(1), TILES.columns)
-    # Loads come first: a small launch is bound by their latency. Short tiles mean too few registers for that.
-    GATES_FIRST: tl.constexpr = TILES.rows == 64
+    # Loads come first: a small launch is bound by their latency. In one form, on the chips that have
+    # short tiles, holding the gates meanwhile would spill a register.
+    GATES_FIRST: tl.constexpr = TILES.rows == 64 or seed[0] is None or batch.lengths is not None
     residual = load_slot(memory.scratch, rows, columns, TILES)
     if GATES_FIRST and not FORM.saves_hidden:
         gates = load_gates(memory.hidden, tl.maximum(below.index, 0), batch, rows, TILES)
