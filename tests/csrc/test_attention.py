@@ -29,6 +29,8 @@ def test_any_thread_count_matches_the_reference(
 ):
     spec = whole_attention_stage("official", [1, 4, 128], key_width=17, value_width=value_width)
     case = AttentionCase.steady(spec, batch, frames, width, decoder=decoder)
+    if decoder:  # among 256 nearly equal values, the queries' gradient would cancel down to its rounding
+        case.context *= 4
     if batch > 1:
         case.lengths = torch.randint(frames // 2, frames + 1, (batch,))
     expected = case.plain()
