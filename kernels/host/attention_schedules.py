@@ -31,12 +31,12 @@ class _Attending(Schedule):
     shape: AttentionShape
 
     def __init__(self, shape: AttentionShape, tiles: Tiles, chip: Chip, decoder: bool, *options: Any) -> None:
-        self.cut, self.decoder, self.hopper = shape.layer(tiles, chip.hopper), decoder, chip.hopper
+        self.cut, self.decoder = shape.layer(tiles, chip.hopper), decoder
         super().__init__(shape, tiles, chip, *options)
 
     def add(self, kernel: Any, grid_y: int = 1, options: Options | None = None, **given: Any) -> None:
         options = options or Options(8 if self.cut.tiles.rows == self.cut.tiles.columns == 64 else 4, 3)
-        if options.num_warps == 4 and not self.hopper:
+        if options.num_warps == 4 and not self.chip.hopper:
             options = options._replace(maxnreg=255)
         grid = (AT.sequence_tiles, grid_y, 1)
         self.program.add(kernel, options, grid, LAYER=self.cut, alpha=self.shape.stage.alpha, **given)
