@@ -1,7 +1,7 @@
 """Runs the dilated layers of anyone's model on the fused kernels.
 
 `tracing` runs a `forward` in a `sandbox` of `standins`. That yields a `program` of its tensor operations
-(`recording`) and `guards` on all else that it read (`reading`, `sizes`). `layers` and `stacks` rewrite
+(`recording`) and `guards` on all else that it read (`lookups`, `sizes`). `layers` and `stacks` rewrite
 the program to call `execution`. `variants` keeps the results, `attachment` puts them on a module, and
 `survey` does so for a whole model.
 """

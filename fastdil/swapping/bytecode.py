@@ -95,12 +95,12 @@ def _scan(code: CodeType, outer_variables: Collection[str]) -> str | None:
 
 
 def _is_identity_test(steps: Sequence[_Step], place: int) -> bool:
-    """Of the author's. Python 3.14 adds its own, of whether `all`, `any` or `tuple` is still the builtin."""
+    """Whether the author wrote an `is` here. Python 3.14 adds its own around `all`, `any` and `tuple`."""
     return steps[place].opname == "IS_OP" and steps[place - 1].opname != "LOAD_COMMON_CONSTANT"
 
 
 def _is_plain_identity_test(steps: Sequence[_Step]) -> bool:
-    """`... is None`, or `attribute is True`: no stand-in hides the one, nor an attribute the other."""
+    """`... is None` and `attribute is True` can be traced, because traced code gets real Nones and bools."""
     left, right, test = steps
     if right.opname != "LOAD_CONST" or test.is_jump_target:
         return False

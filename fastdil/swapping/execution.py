@@ -11,7 +11,7 @@ from fastdil.spec import KERNEL_DTYPES, Stage
 
 
 class Habits(NamedTuple):
-    """Where the way a stack was written shows in more than its values."""
+    """How the written code behaves apart from its values. The fused call must behave alike."""
 
     in_place: bool  # its sums or products keep their first operand's dtype
     pads_a_copy: bool  # backward does not need its input, so the caller may overwrite that

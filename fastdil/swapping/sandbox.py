@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from fastdil.swapping import bytecode
-from fastdil.swapping.reading import BoundMethod, Reader
+from fastdil.swapping.lookups import BoundMethod, Reader
 from fastdil.swapping.standins import Sealed, StandIn, Symbol, Untraceable, is_constant
 
 _PURE_BUILTINS = (

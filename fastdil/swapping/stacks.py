@@ -172,7 +172,7 @@ class Fusion:
 
 
 def _fused_call(stack: Stack, members: list[Node]) -> Node:
-    """Its fallback is the calls that it replaces. There, a factor that is no mask stays a product."""
+    """The call that replaces a stack. If a factor turns out to be no mask, its fallback multiplies by it."""
     inside = set(members)
     inputs = list(dict.fromkeys(used for call in members for used in call.inputs if used not in inside))
     calls = Fusion(members, stack.output, masks=False).rewritten() if stack.masks else members

@@ -12,7 +12,7 @@ from torch import nn
 
 from fastdil.swapping import bytecode
 from fastdil.swapping.guards import Guards
-from fastdil.swapping.reading import TENSOR_TYPES, BoundMethod, Reader
+from fastdil.swapping.lookups import TENSOR_TYPES, BoundMethod, Reader
 from fastdil.swapping.recording import Recorder, operand
 from fastdil.swapping.sandbox import sandboxed
 from fastdil.swapping.standins import Sealed, StandIn, Symbol, Untraceable, is_constant
@@ -53,7 +53,7 @@ class Tracer:
         return result
 
     def _check_identity_tests(self) -> None:
-        """No stand-in notices `is`, so none may have reached it in place of a None or a bool."""
+        """A stand-in cannot notice `is`, so no tested value may be a stand-in for a None or a bool."""
         for tests in self._identity_tests:
             if tests.others and self.recorder.may_be_none:
                 raise Untraceable(_TESTS_FOR_NONE)

@@ -104,7 +104,7 @@ def example_tensor(rank: int = 3) -> Tensor:
 
 
 def _sketch(value: Any) -> tuple[str, Any]:
-    """As much of an argument as the compiler can hand over without fixing a size or a number."""
+    """Describes an argument without its sizes or its value, so that the compiler keeps those dynamic."""
     if isinstance(value, Tensor):
         return "tensor", value.dim()
     if value is None or isinstance(value, bool | str):

@@ -4,6 +4,7 @@ import copy
 import inspect
 import io
 import pickle
+from pathlib import Path
 
 import pytest
 import torch
@@ -57,6 +58,13 @@ def test_a_copy_is_fused_and_runs_its_own_parts(duplicate):
     original, twins.swapped = twins.swapped, duplicate(duplicate(twins.swapped))
     original._modules = {}
     assert twins.compare(frames()) == [3]
+
+
+def test_a_model_that_version_0_2_swapped_and_pickled_is_still_fused():
+    stored = torch.load(Path(__file__).with_name("stored") / "swapped-0.2.pt", weights_only=False)
+    with fused_calls() as specs:
+        torch.testing.assert_close(stored["model"](stored["x"]), stored["output"])
+    assert [spec.depth for spec in specs] == [3]
 
 
 def test_a_data_parallel_replica_runs_its_own_weights():
