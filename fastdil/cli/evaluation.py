@@ -80,7 +80,7 @@ def evaluate(
 
 def _frame_rate(data: Path) -> float:
     from fastdil.workflow.data.alignment import official_sample_rate
-    from fastdil.workflow.recordings.record import read_preparation
+    from fastdil.workflow.data.record import read_preparation
 
     if (preparation := read_preparation(data)) and preparation.fps:
         return preparation.fps

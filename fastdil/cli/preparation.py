@@ -6,7 +6,7 @@ from typing import Annotated, Any
 from typer import Argument, Context, Option
 
 from fastdil.cli.options import Device
-from fastdil.workflow.recordings.record import DEFAULT_IMAGE_MODEL, DEFAULT_VIDEO_FPS, TimeUnit
+from fastdil.workflow.data.record import DEFAULT_IMAGE_MODEL, DEFAULT_VIDEO_FPS, TimeUnit
 from fastdil.workflow.recordings.rules import LabelUnit, Overlaps, Points, Unlabelled, WithoutLabels
 
 

@@ -6,19 +6,19 @@ from dataclasses import replace
 from pathlib import Path
 
 from fastdil.workflow.data.features import map_array, orient
-from fastdil.workflow.files import PathLike, checksum
-from fastdil.workflow.recordings.annotations import Annotation, read_annotations
-from fastdil.workflow.recordings.draft import Draft
-from fastdil.workflow.recordings.folds import assign_folds, find_groups
-from fastdil.workflow.recordings.labelling import Labeller, select, unchain
-from fastdil.workflow.recordings.reading import RecordingReader
-from fastdil.workflow.recordings.record import (
+from fastdil.workflow.data.record import (
     DEFAULT_IMAGE_MODEL,
     DEFAULT_VIDEO_FPS,
     Preparation,
     Record,
     TimeUnit,
 )
+from fastdil.workflow.files import PathLike, checksum
+from fastdil.workflow.recordings.annotations import Annotation, read_annotations
+from fastdil.workflow.recordings.draft import Draft
+from fastdil.workflow.recordings.folds import assign_folds, find_groups
+from fastdil.workflow.recordings.labelling import Labeller, select, unchain
+from fastdil.workflow.recordings.reader import RecordingReader
 from fastdil.workflow.recordings.rules import (
     LabelRules,
     LabelUnit,
@@ -28,10 +28,10 @@ from fastdil.workflow.recordings.rules import (
     WithoutLabels,
     check_choice,
 )
-from fastdil.workflow.recordings.sources import DESCRIPTIONS, find_recordings, kind_of, listed
+from fastdil.workflow.recordings.sources import DESCRIPTIONS, find_recordings, kind_of
 from fastdil.workflow.recordings.tables import TableReader
 from fastdil.workflow.recordings.timing import Timeline
-from fastdil.workflow.reporting import InputError, log, with_progress
+from fastdil.workflow.reporting import InputError, listed, log, with_progress
 
 
 def prepare(

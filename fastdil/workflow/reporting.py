@@ -35,6 +35,12 @@ def quoted(text: str) -> str:
     return f"'{printable(text[:80])}'"
 
 
+def listed(names: Sequence[str], most: int = 8) -> str:
+    return ", ".join(map(quoted, names[:most])) + (
+        f" and {len(names) - most} more" if len(names) > most else ""
+    )
+
+
 def with_progress(items: Sequence[Item], title: str) -> Iterator[Item]:
     """Shows a bar on a terminal, whenever the `fastdil` logger reports progress."""
     if not (console.is_terminal and log.isEnabledFor(logging.INFO)):

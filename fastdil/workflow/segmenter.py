@@ -28,7 +28,7 @@ from fastdil.workflow.files import PathLike
 from fastdil.workflow.models import recipe_for
 from fastdil.workflow.models.official import read_official
 from fastdil.workflow.models.refiner import build_refiner, refined_labels
-from fastdil.workflow.recordings.reading import RecordingReader
+from fastdil.workflow.recordings.reader import RecordingReader
 from fastdil.workflow.recordings.sources import kind_of
 from fastdil.workflow.reporting import InputError, log, with_progress
 from fastdil.workflow.runs.checkpoints import Weights, has_finished, load_weights, read_tensors

@@ -18,13 +18,13 @@ from fastdil.workflow.data.alignment import official_sample_rate
 from fastdil.workflow.data.folder import NEEDS_PREPARE
 from fastdil.workflow.data.labels import NO_LABEL
 from fastdil.workflow.data.loading import FeatureLoader, pad_batch
+from fastdil.workflow.data.record import read_preparation
 from fastdil.workflow.data.scaling import Standardizer
 from fastdil.workflow.data.videos import Split, Video, load_split, validation_videos
 from fastdil.workflow.files import PathLike
 from fastdil.workflow.metrics import Scores
 from fastdil.workflow.models import recipe_for
 from fastdil.workflow.models.transfer import plan_transfer, read_source, transfer
-from fastdil.workflow.recordings.record import read_preparation
 from fastdil.workflow.reporting import InputError, log
 from fastdil.workflow.runs.fitting import Step, Stepper, Task, Trainer, Validation, check_not_past, reseed
 from fastdil.workflow.runs.jobs import (

@@ -8,9 +8,9 @@ import numpy as np
 
 from fastdil.intervals import runs_of
 from fastdil.workflow.data.labels import PREDICTION_HEADER, Labels, write_prediction
+from fastdil.workflow.data.record import Clock
 from fastdil.workflow.files import checksum, replacing, starts_with, write_json, write_text
 from fastdil.workflow.recordings.formats import Format, write_timed
-from fastdil.workflow.recordings.record import Clock
 from fastdil.workflow.reporting import InputError, log
 
 PROBABILITIES = ".probabilities.npy"

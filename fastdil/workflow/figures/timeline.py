@@ -10,8 +10,8 @@ from matplotlib.patches import Patch
 
 from fastdil.intervals import runs_of
 from fastdil.workflow.data.labels import NO_LABEL, Labels
+from fastdil.workflow.data.record import Clock
 from fastdil.workflow.figures.style import FONT_POINTS, Colour, class_colours, ink_on, shortened, text_width
-from fastdil.workflow.recordings.record import Clock
 
 _BAR_WIDTH, _BAR_HEIGHT, _ABOVE_BARS, _BELOW_BARS = 11.0, 0.3, 0.3, 0.5  # inches
 _HALF_BAR = 0.43  # of a row

@@ -12,8 +12,7 @@ from fastdil.workflow.data.labels import class_key
 from fastdil.workflow.data.videos import Split, aligned
 from fastdil.workflow.models import MODELS, recipe_for
 from fastdil.workflow.models.official import read_official
-from fastdil.workflow.recordings.sources import listed
-from fastdil.workflow.reporting import InputError, log
+from fastdil.workflow.reporting import InputError, listed, log
 from fastdil.workflow.runs.checkpoints import Weights, read_tensors
 from fastdil.workflow.runs.settings import Settings, architecture_fields, hidden_fields
 

@@ -10,10 +10,9 @@ import numpy as np
 from filelock import FileLock, Timeout
 
 from fastdil.workflow.data.folder import DataFolder
+from fastdil.workflow.data.record import Preparation, Record, read_record, write_record
 from fastdil.workflow.files import PARTIAL_FILES, checksum, replacing, write_text
-from fastdil.workflow.recordings.record import Preparation, Record, read_record, write_record
-from fastdil.workflow.recordings.sources import listed
-from fastdil.workflow.reporting import InputError, log
+from fastdil.workflow.reporting import InputError, listed, log
 
 
 class Draft:

@@ -6,8 +6,8 @@ from collections import Counter
 from collections.abc import Collection, Mapping
 
 from fastdil.workflow.recordings.annotations import Annotation
-from fastdil.workflow.recordings.sources import listed, name_key
-from fastdil.workflow.reporting import InputError, log
+from fastdil.workflow.recordings.sources import name_key
+from fastdil.workflow.reporting import InputError, listed, log
 
 
 def find_groups(

@@ -9,8 +9,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
+from fastdil.workflow.data.record import Clock
 from fastdil.workflow.files import write_text
-from fastdil.workflow.recordings.record import Clock
 from fastdil.workflow.recordings.sources import as_text, kind_of
 
 Format = Literal["csv", "srt", "eaf"]

@@ -13,10 +13,10 @@ from fastdil.intervals import runs_of
 from fastdil.workflow.data.labels import UNLABELLED, canonical
 from fastdil.workflow.recordings.annotations import Annotation
 from fastdil.workflow.recordings.rules import LabelRules
-from fastdil.workflow.recordings.sources import as_text, listed, name_key
+from fastdil.workflow.recordings.sources import as_text, name_key
 from fastdil.workflow.recordings.tables import clock_unit
 from fastdil.workflow.recordings.timing import FRAMES, Timeline, pace_of, rises_evenly, row_times
-from fastdil.workflow.reporting import InputError, log, quoted
+from fastdil.workflow.reporting import InputError, listed, log, quoted
 
 BACKGROUND = "background"
 

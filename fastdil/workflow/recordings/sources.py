@@ -5,8 +5,8 @@ import unicodedata
 from collections.abc import Sequence
 from pathlib import Path
 
-from fastdil.workflow.recordings.record import Kind
-from fastdil.workflow.reporting import InputError, log, printable, quoted
+from fastdil.workflow.data.record import Kind
+from fastdil.workflow.reporting import InputError, log, printable
 
 _SUFFIXES: dict[Kind, str] = {
     "video": ".mp4 .mov .m4v .avi .mkv .webm .mpg .mpeg .mts .m2ts .ts .wmv .asf .flv .ogv .3gp .mxf .gif",
@@ -36,12 +36,6 @@ def name_key(name: str) -> str:
 def as_text(name: str) -> str:
     """Spells out what a text file or XML cannot hold. Joiners stay, as some scripts need them."""
     return re.sub(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]", lambda found: printable(found[0]), name)
-
-
-def listed(names: Sequence[str], most: int = 8) -> str:
-    return ", ".join(map(quoted, names[:most])) + (
-        f" and {len(names) - most} more" if len(names) > most else ""
-    )
 
 
 def find_recordings(paths: Sequence[Path], labels: Path | None = None) -> dict[str, Path]:

@@ -7,9 +7,9 @@ from pathlib import Path
 
 import numpy as np
 
+from fastdil.workflow.data.record import Clock, Preparation
 from fastdil.workflow.recordings.delimited import MISSING, Header, Row, Table, is_value, read_table, words_of
-from fastdil.workflow.recordings.record import Clock, Preparation
-from fastdil.workflow.recordings.sources import listed, name_key
+from fastdil.workflow.recordings.sources import name_key
 from fastdil.workflow.recordings.timing import (
     FRAMES,
     UNITS,
@@ -19,7 +19,7 @@ from fastdil.workflow.recordings.timing import (
     row_times,
     unit_in,
 )
-from fastdil.workflow.reporting import InputError, log
+from fastdil.workflow.reporting import InputError, listed, log
 
 # A column of one of these names holds labels. Among the features, it would give the answers away.
 LABEL_NAMES = ("label", "behavior", "behaviour", "activity", "action", "class", "annotation", "phase")

@@ -6,8 +6,8 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
+from fastdil.workflow.data.record import Clock
 from fastdil.workflow.recordings.delimited import Table, words_of
-from fastdil.workflow.recordings.record import Clock
 from fastdil.workflow.reporting import InputError
 
 FRAMES = "frames"

@@ -10,7 +10,7 @@ import av
 import numpy as np
 from av.video.reformatter import VideoReformatter
 
-from fastdil.workflow.recordings.record import Clock
+from fastdil.workflow.data.record import Clock
 from fastdil.workflow.recordings.timing import Timeline
 from fastdil.workflow.reporting import InputError
 

@@ -11,8 +11,8 @@ from typing import Any, TypeVar
 import fastdil
 from fastdil.workflow.data.alignment import Sampling
 from fastdil.workflow.data.folder import is_file_name, split_folder
+from fastdil.workflow.data.record import Preparation, read_preparation
 from fastdil.workflow.files import PARTIAL_FILES, read_lines, write_json
-from fastdil.workflow.recordings.record import Preparation, read_preparation
 from fastdil.workflow.reporting import InputError
 from fastdil.workflow.runs.refiner_settings import IN_FORMAT_1, RefinerSettings
 from fastdil.workflow.runs.settings import Schedule, Settings, option

@@ -4,8 +4,8 @@ import av
 import pytest
 from pympi import Elan
 
+from fastdil.workflow.data.record import Clock
 from fastdil.workflow.recordings.formats import write_timed
-from fastdil.workflow.recordings.record import Clock
 
 NAMES = {"sit_down": "sit down"}
 AWKWARD = ["=1+1", "<b>&amp;</b>", "{\\an8}a-->b", 'é,"x"', "-down"]

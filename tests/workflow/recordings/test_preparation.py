@@ -4,8 +4,8 @@ import sys
 import numpy as np
 import pytest
 
+from fastdil.workflow.data.record import Clock, read_clocks
 from fastdil.workflow.recordings.draft import Draft
-from fastdil.workflow.recordings.record import Clock, read_clocks
 from fastdil.workflow.reporting import InputError
 from tests.workflow.recordings.support import INTERVALS, RUNS_OF_A, sensor_table, write
 

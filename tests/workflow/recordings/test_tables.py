@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
-from fastdil.workflow.recordings.reading import RecordingReader
-from fastdil.workflow.recordings.record import Clock, Preparation
+from fastdil.workflow.data.record import Clock, Preparation
+from fastdil.workflow.recordings.reader import RecordingReader
 from fastdil.workflow.recordings.tables import TableReader
 from fastdil.workflow.reporting import InputError
 from tests.workflow.recordings.support import sensor_table, write

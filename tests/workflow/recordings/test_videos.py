@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 import torch
 
-from fastdil.workflow.recordings import reading
+from fastdil.workflow.data.record import Clock, read_preparation
+from fastdil.workflow.recordings import reader
 from fastdil.workflow.recordings.image_model import ImageModel, import_transformers
-from fastdil.workflow.recordings.reading import RecordingReader
-from fastdil.workflow.recordings.record import Clock, read_preparation
+from fastdil.workflow.recordings.reader import RecordingReader
 from fastdil.workflow.recordings.videos import read_pictures, read_timeline
 from fastdil.workflow.reporting import InputError
 from tests.workflow.recordings.support import RUNS_OF_A, greys, write, write_video
@@ -189,6 +189,6 @@ def test_a_damaged_model_is_refused(videos, model, tmp_path):
 
 
 def test_a_missing_library_is_named(videos, monkeypatch):
-    monkeypatch.setattr(reading, "find_spec", lambda name: name != "transformers")
+    monkeypatch.setattr(reader, "find_spec", lambda name: name != "transformers")
     with pytest.raises(InputError, match=r"need transformers: pip install 'fastdil\[video\]'"):
         videos.prepare()

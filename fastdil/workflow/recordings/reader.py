@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from fastdil.workflow.recordings.record import DEFAULT_VIDEO_FPS, Clock, Preparation
+from fastdil.workflow.data.record import DEFAULT_VIDEO_FPS, Clock, Preparation
 from fastdil.workflow.recordings.sources import DESCRIPTIONS, kind_of
 from fastdil.workflow.reporting import InputError, with_progress
 
