@@ -96,7 +96,8 @@ def prepare(
     earlier = draft.earlier or Record(preparation, {}, {}, {}, {})
     # The first table sets the order of the columns and the rate, so the same one goes first again.
     kept = {name: files[name] for name in [*earlier.sources, *kept]}
-    test_folds = assign_folds(find_groups(kept, annotations, group_by), folds, earlier.folds)
+    groups = find_groups(kept, annotations, group_by)
+    test_folds = assign_folds(groups, folds, earlier.folds)
     labeller = Labeller(rules, preparation.kind == "video", time_unit)
 
     # A dropped recording's length may still be needed, to time those that BORIS played after it.
@@ -138,7 +139,9 @@ def prepare(
             preparation = _write_videos(draft, preparation, device, kept, sources, timelines)
         names = {name: text for name in classes if (text := labeller.spellings.get(name, name)) != name}
         clocks = {name: timeline.clock for name, timeline in timelines.items() if timeline.has_rate}
-        record = Record(replace(preparation, names=names), clocks, sources, test_folds, {})
+        record = Record(
+            replace(preparation, names=names), clocks, sources, test_folds, {}, groups if group_by else {}
+        )
         draft.publish(record)
     frames = sum(timeline.frames for timeline in timelines.values())
     rate = f" at {preparation.fps:g} fps" if preparation.fps else ""

@@ -11,7 +11,7 @@ from fastdil.workflow.recordings.delimited import Table, words_of
 from fastdil.workflow.reporting import InputError
 
 FRAMES = "frames"
-SECONDS_IN = {"min": 60.0, "s": 1.0, "ms": 1e-3, "us": 1e-6, "ns": 1e-9}
+SECONDS_IN = {"h": 3600.0, "min": 60.0, "s": 1.0, "ms": 1e-3, "us": 1e-6, "ns": 1e-9}
 
 _UNIT_WORDS = {
     "min": "min mins minute minutes",
