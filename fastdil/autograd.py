@@ -8,7 +8,7 @@ from torch import Tensor
 
 from fastdil import operators, torch_private
 from fastdil.operators import are_plain, named_outputs
-from fastdil.spec import AnyStage, Loss, LossCall, StageCall, StageOutputs, Window, WindowCall, table_of
+from fastdil.spec import AnyStage, Loss, LossCall, StageCall, StageOutputs, WindowCall, table_of
 
 
 def _refuse_unsupported(plain: bool, incoming: Sequence[Tensor | None]) -> None:
@@ -38,7 +38,7 @@ class _FusedStage(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any,
-        settings: tuple[str, bool, AnyStage, torch.dtype],
+        settings: tuple[str, bool, AnyStage, torch.dtype, str],
         mask: Tensor | None,
         lengths: Tensor | None,
         seed: Tensor | None,
@@ -46,8 +46,8 @@ class _FusedStage(torch.autograd.Function):
         context: Tensor | None,
         *parameters: Tensor,
     ) -> tuple[Tensor, ...]:
-        backend, plain, stage, dtype = ctx.settings = settings
-        call = StageCall(stage, x, parameters, mask, lengths, seed, dtype, context)
+        backend, plain, stage, dtype, precision = ctx.settings = settings
+        call = StageCall(stage, x, parameters, mask, lengths, seed, dtype, precision, context)
         outputs, saved = operators.stage_forward(plain, call, backend, True)
         ctx.save_for_backward(x, context, mask, lengths, seed, *parameters, *saved)
         ctx.set_materialize_grads(False)
@@ -55,7 +55,7 @@ class _FusedStage(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *incoming: Tensor | None) -> tuple[Tensor | None, ...]:
-        backend, plain, stage, dtype = ctx.settings
+        backend, plain, stage, dtype, precision = ctx.settings
         plain = plain and are_plain(incoming)
         _refuse_unsupported(plain, incoming)
         x_wanted, context_wanted, *wanted = ctx.needs_input_grad[4:]
@@ -66,7 +66,7 @@ class _FusedStage(torch.autograd.Function):
         parameters, saved = rest[: len(wanted)], rest[len(wanted) :]
         if incoming[0] is None and (unused := table_of(stage, parameters).output) is not None:
             wanted[unused.weight] = wanted[unused.bias] = False  # zeros would let weight decay move it
-        call = StageCall(stage, x, parameters, mask, lengths, seed, dtype, context)
+        call = StageCall(stage, x, parameters, mask, lengths, seed, dtype, precision, context)
         found = operators.stage_backward(
             plain, call, backend, saved, *named_outputs(stage, incoming), x_wanted, context_wanted, wanted
         )
@@ -81,9 +81,10 @@ class _FusedStage(torch.autograd.Function):
 
 class _FusedWindow(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, backend: str, plain: bool, window: Window, *tensors: Any) -> Tensor:
-        result, normalisers = operators.window_forward(plain, WindowCall(window, *tensors), backend)
-        ctx.backend, ctx.window = backend, window
+    def forward(ctx: Any, backend: str, plain: bool, *fields: Any) -> Tensor:
+        result, normalisers = operators.window_forward(plain, WindowCall(*fields), backend)
+        ctx.window, *tensors, ctx.precision = fields
+        ctx.backend = backend
         ctx.save_for_backward(*tensors, result, normalisers)
         return result
 
@@ -91,11 +92,11 @@ class _FusedWindow(torch.autograd.Function):
     def backward(ctx: Any, incoming: Tensor) -> tuple[Tensor | None, ...]:
         query, key, value, *rest = ctx.saved_tensors
         mask, lengths, result, normalisers = _dense(rest)
-        call = WindowCall(ctx.window, query, key, value, mask, lengths)
-        plain = are_plain((incoming, *call[1:]))
+        call = WindowCall(ctx.window, query, key, value, mask, lengths, ctx.precision)
+        plain = are_plain((incoming, *call[1:-1]))
         _refuse_unsupported(plain, (incoming,))
         grads = operators.window_backward(plain, call, ctx.backend, result, normalisers, incoming)
-        return None, None, None, *grads, None, None
+        return None, None, None, *grads, None, None, None
 
 
 class _FusedLoss(torch.autograd.Function):
@@ -137,11 +138,13 @@ def _first_order_only(result: Tensor) -> Tensor:
 
 
 def stage(backend: str, call: StageCall) -> StageOutputs:
-    spec, x, parameters, mask, lengths, seed, dtype, context = call
+    spec, x, parameters, mask, lengths, seed, dtype, precision, context = call
     plain = are_plain((x, mask, lengths, context), parameters)
     if torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in (x, context, *parameters)):
         apply = _apply_plain_stage if plain else _FusedStage.apply
-        outputs = apply((backend, plain, spec, dtype), mask, lengths, seed, x, context, *parameters)
+        outputs = apply(
+            (backend, plain, spec, dtype, precision), mask, lengths, seed, x, context, *parameters
+        )
         outputs = outputs if plain else [_first_order_only(output) for output in outputs]
     else:
         outputs, _ = operators.stage_forward(plain, call, backend, False)
@@ -149,7 +152,7 @@ def stage(backend: str, call: StageCall) -> StageOutputs:
 
 
 def window_attention(backend: str, call: WindowCall) -> Tensor:
-    return _first_order_only(_FusedWindow.apply(backend, are_plain(call[1:]), *call))
+    return _first_order_only(_FusedWindow.apply(backend, are_plain(call[1:-1]), *call))
 
 
 def loss(backend: str, call: LossCall) -> Tensor:

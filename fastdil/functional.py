@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from typing_extensions import Unpack
 
-from fastdil import autograd, backends, checks, reference
+from fastdil import autograd, backends, checks, precision, reference, trial
 from fastdil.checks import Lengths
 from fastdil.spec import (
     DUAL_FORMS,
@@ -87,14 +87,14 @@ def stage(
             raise ValueError("only an AttentionStage takes a context")
         checks.check_beside("context", context, x, parameters[0].shape[0], low is not None)
     mask, lengths = checks.checked_padding(x, mask, lengths)
-    attention = backends.attending(spec, parameters[0], low or x.dtype, context, mask, lengths)
-    backend = backends.select(x, mask, owner=parameters[-1], attention=attention)
-    if backend == "reference":
+    backend, outputs = backends.select(x, mask, owner=parameters[-1]), None
+    if backend != "reference":
+        seed = (seeds or Seeds(1)).take(x.device) if max(spec.dropout) > 0 else None
+        call = _stage_call(x, spec, parameters, mask, lengths, seed, context, low)
+        outputs = autograd.stage(backend, call) if trial.passes(backend, call) else None
+    if outputs is None:
         checks.assert_length_values(lengths, x.shape[2])
         outputs = reference.stage(spec, x, parameters, mask, lengths, context)
-    else:
-        seed = (seeds or Seeds(1)).take(x.device) if max(spec.dropout) > 0 else None
-        outputs = autograd.stage(backend, _stage_call(x, spec, parameters, mask, lengths, seed, context, low))
     if low is None:
         return outputs
 
@@ -133,7 +133,8 @@ def _stage_call(
     parameters = [parameter.contiguous() for parameter in parameters]
     if any(isinstance(rate, Tensor) for rate in spec.dropout):  # a cached spec would miss its edits
         spec = spec._replace(dropout=tuple(map(float, spec.dropout)))
-    return StageCall(spec, x, parameters, dense_float32(mask), lengths, seed, dtype, context)
+    products = precision.of_products(x, low)
+    return StageCall(spec, x, parameters, dense_float32(mask), lengths, seed, dtype, products, context)
 
 
 def in_layout_of(x: Tensor, result: Tensor) -> Tensor:
@@ -236,14 +237,14 @@ def window_attention(
     mask, lengths = checks.checked_padding(query, mask, lengths)
     if low is not None:
         query, key, value = query.to(low), key.to(low), value.to(low)
-    attention = backends.Attending(query.dtype, (0, query.shape[1], value.shape[1]), (None, mask, lengths))
-    spec, backend = Window(window, window_form), backends.select(query, mask, attention=attention)
-    if backend == "reference":
-        checks.assert_length_values(lengths, query.shape[2])
-        return reference.window_attention(spec, query, key, value, mask, lengths).contiguous()
-    return autograd.window_attention(
-        backend, WindowCall(spec, query, key, value, dense_float32(mask), lengths)
-    )
+    spec, backend = Window(window, window_form), backends.select(query, mask)
+    if backend != "reference":
+        products = precision.of_products(query, low, "matmul")
+        call = WindowCall(spec, query, key, value, dense_float32(mask), lengths, products)
+        if trial.passes(backend, call):
+            return autograd.window_attention(backend, call)
+    checks.assert_length_values(lengths, query.shape[2])
+    return reference.window_attention(spec, query, key, value, mask, lengths).contiguous()
 
 
 def truncated_mse_loss(
@@ -300,13 +301,14 @@ def _loss(
     if weight is not None:
         checks.check_class_weight(logits, weight)
     backend = backends.select(logits, mask, weight)
-    if backend == "reference":
-        checks.assert_length_values(lengths, logits.shape[3])
-        if checks.is_readable(target):
-            checks.check_label_values(target, logits.shape[2], spec.ignore_index, lengths)
-        return reference.loss(spec, logits, target, weight, mask, lengths)
-    call = LossCall(spec, logits, target, dense_float32(weight), dense_float32(mask), lengths)
-    return autograd.loss(backend, call)
+    if backend != "reference":
+        call = LossCall(spec, logits, target, dense_float32(weight), dense_float32(mask), lengths)
+        if trial.passes(backend, call):
+            return autograd.loss(backend, call)
+    checks.assert_length_values(lengths, logits.shape[3])
+    if checks.is_readable(target):
+        checks.check_label_values(target, logits.shape[2], spec.ignore_index, lengths)
+    return reference.loss(spec, logits, target, weight, mask, lengths)
 
 
 def stacked_stages(logits: Tensor | Sequence[Tensor]) -> Tensor:

@@ -26,10 +26,10 @@ _ENDS = "bool softmax, bool project_in, bool project_out, bool return_features"
 _LAYERS = "str form, int[] dilations, float[] dropout"
 _SCHEMAS = {
     StageCall: "Tensor x, Tensor[] parameters, Tensor? mask, Tensor? lengths, Tensor? seed, "
-    "ScalarType dtype, Tensor? context",
+    "ScalarType dtype, str precision, Tensor? context",
     Stage: f"{_LAYERS}, int kernel_size, bool causal, bool replicate, {_ENDS}",
     AttentionStage: f"{_LAYERS}, int key_width, int value_width, float alpha, {_ENDS}",
-    WindowCall: "Tensor query, Tensor key, Tensor value, Tensor? mask, Tensor? lengths",
+    WindowCall: "Tensor query, Tensor key, Tensor value, Tensor? mask, Tensor? lengths, str precision",
     Window: "int size, str form",
     LossCall: "Tensor logits, Tensor? target, Tensor? weight, Tensor? mask, Tensor? lengths",
     Loss: "float smoothing, float tau, bool kl, bool detach_previous, int ignore_index",

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastdil import backends, checks, functional, operators
+from fastdil import backends, checks, functional, operators, precision, trial
 from fastdil.spec import AnyStage, Kept, StageCall, StageOutputs
 
 
@@ -29,20 +29,20 @@ class PreparedStage:
     ) -> StageOutputs:
         """`x` has passed `check_sequences`, and `mask` and `lengths` come from `checked_padding`."""
         backend = self.backend_for(x, mask, lengths, context)
-        if backend is None:
-            return functional.stage(x, self.spec, self.parameters, mask, lengths=lengths, context=context)
-        mask = functional.dense_float32(mask)
-        call = StageCall(self.spec, x, self.parameters, mask, lengths, None, x.dtype, context)
-        outputs = operators.named_outputs(self.spec, operators.allocate_outputs(call))
-        backends.load(backend).stage_forward(call, outputs, (), self.kept[backend])
-        return outputs
+        if backend is not None:
+            dense, products = functional.dense_float32(mask), precision.of_products(x, None)
+            call = StageCall(self.spec, x, self.parameters, dense, lengths, None, x.dtype, products, context)
+            if trial.passes(backend, call):
+                outputs = operators.named_outputs(self.spec, operators.allocate_outputs(call))
+                backends.load(backend).stage_forward(call, outputs, (), self.kept[backend])
+                return outputs
+        return functional.stage(x, self.spec, self.parameters, mask, lengths=lengths, context=context)
 
     def backend_for(
         self, x: Tensor, mask: Tensor | None, lengths: Tensor | None, context: Tensor | None = None
     ) -> str | None:
         """Checks a call. None if it needs autograd, autocast, the dispatcher or the reference."""
-        attention = backends.attending(self.spec, self.parameters[0], x.dtype, context, mask, lengths)
-        backend = backends.select(x, mask, attention=attention)
+        backend = backends.select(x, mask)
         needs_gradient = x.requires_grad or (context is not None and context.requires_grad)
         if (
             backend == "reference"
@@ -94,8 +94,11 @@ class PreparedChain:
         logits = x.new_empty(len(self.stages), batch, self._classes, frames)
         features = x.new_empty(batch, self._width, frames) if last.spec.return_features else None
         forward, mask = backends.load(backend).stage_forward, functional.dense_float32(mask)
+        products = precision.of_products(x, None)
         for stage, result in zip(self.stages, logits.unbind(), strict=True):
-            call = StageCall(stage.spec, x, stage.parameters, mask, lengths, None, dtype)
+            call = StageCall(stage.spec, x, stage.parameters, mask, lengths, None, dtype, products)
+            if not trial.passes(backend, call):
+                return None
             forward(call, StageOutputs(result, features if stage is last else None), (), stage.kept[backend])
             x = result
         return StageOutputs(logits, features)

@@ -193,6 +193,7 @@ class StageCall(NamedTuple):
     lengths: Tensor | None  # (B,) int64 in [1,T], contiguous; never together with a mask
     seed: Tensor | None  # (1,) int64; None when no layer has dropout
     dtype: torch.dtype  # of the outputs; unlike x's or the parameters' only under autocast
+    precision: str  # of the matrix products, in both passes: "float32", "tf32", "bfloat16" or "float16"
     context: Tensor | None = None  # (B,C,T), like x: what an AttentionStage takes its values from
 
     @property
@@ -230,6 +231,7 @@ class WindowCall(NamedTuple):
     value: Tensor  # (B,value_width,T)
     mask: Tensor | None  # as in StageCall
     lengths: Tensor | None
+    precision: str
 
 
 class Loss(NamedTuple):

@@ -1,13 +1,12 @@
 """The interface of a back end, and the choice of one for each call."""
 
-import operator
 import threading
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
 from importlib import import_module
-from typing import Any, NamedTuple, Protocol, cast
+from typing import Protocol, cast
 
 import torch
 from torch import Tensor
@@ -17,8 +16,6 @@ from fastdil import torch_private
 from fastdil.checks import check_choice
 from fastdil.spec import (
     KERNEL_DTYPES,
-    AnyStage,
-    AttentionStage,
     Kept,
     LossCall,
     StageCall,
@@ -107,26 +104,7 @@ def device_type(x: Tensor) -> str:
     return "cpu" if x.is_cpu else "cuda" if x.is_cuda else x.device.type
 
 
-class Attending(NamedTuple):
-    """Of a call with attention, which the Triton kernels first try on a small case of the same kind."""
-
-    dtype: torch.dtype
-    widths: tuple[int, int, int]  # of the stage or else 0, of the keys and of the values
-    optional: tuple[Tensor | None, ...]  # the context, the mask and the lengths
-
-
-def attending(
-    spec: AnyStage, weight: Tensor, dtype: torch.dtype, *optional: Tensor | None
-) -> Attending | None:
-    """For a stage whose first parameter is `weight`."""
-    if not isinstance(spec, AttentionStage):
-        return None
-    return Attending(dtype, (weight.shape[0], spec.key_width, spec.value_width), optional)
-
-
-def select(
-    x: Tensor, *constants: Tensor | None, owner: Tensor | None = None, attention: Attending | None = None
-) -> str:
+def select(x: Tensor, *constants: Tensor | None, owner: Tensor | None = None) -> str:
     """The back end for input `x`. The kernels give no gradient for `constants`.
 
     `owner` is a parameter by which a checkpointed call is known when it runs again.
@@ -140,10 +118,6 @@ def select(
     reason = _common_refusal(x, constants) or _device_refusal(
         candidate, x.device, name == "auto" and usual is not None
     )
-    if reason is None and attention is not None and candidate == "triton":
-        widths = [operator.index(width) for width in attention.widths]  # the compiler's may be symbolic
-        present = [tensor is not None for tensor in attention.optional]
-        reason = _attention_refusal(name == "auto", x.device, attention.dtype, *widths, *present)
     if reason is None:
         return candidate
     if name == "auto":
@@ -184,18 +158,10 @@ def _common_refusal(x: Tensor, constants: Sequence[Tensor | None]) -> str | None
 def _device_refusal(name: str, device: torch.device, falls_back: bool) -> str | None:
     reason = load(name).refusal(device)
     if reason is not None and falls_back:
-        _warn_once(f"fastdil runs {device} tensors in plain PyTorch, not on its {name!r} back end: {reason}")
-    return reason
-
-
-@torch_private.constant_when_compiled
-def _attention_refusal(falls_back: bool, *kind: Any) -> str | None:
-    reason: str | None = cast(Any, load("triton")).attention_refusal(*kind)
-    if reason is not None and falls_back:
-        _warn_once(f"fastdil runs attention in plain PyTorch, not on its 'triton' back end: {reason}")
+        warn_once(f"fastdil runs {device} tensors in plain PyTorch, not on its {name!r} back end: {reason}")
     return reason
 
 
 @cache
-def _warn_once(message: str) -> None:
+def warn_once(message: str) -> None:
     warnings.warn(message, RuntimeWarning, stacklevel=2)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastdil.kernels.host import chip, stage
+from fastdil.kernels.host import stage
 from fastdil.kernels.host.arguments import view_of
 from fastdil.kernels.host.attention_schedules import AttentionBackward, AttentionForward
 from fastdil.kernels.host.attention_shapes import AttentionLayer, Buffers, allocate, sequence_tiles, shape_of
@@ -15,12 +15,6 @@ from fastdil.kernels.host.windows import check_frames
 from fastdil.spec import Kept, StageCall, StageGradients, StageOutputs
 
 _forward_schedule, _backward_schedule = lru_cache(256)(AttentionForward), lru_cache(256)(AttentionBackward)
-
-
-def _schedule(call: StageCall, buffers: Buffers, is_backward: bool, shape: Any, *options: Any) -> Any:
-    kind, device = _backward_schedule if is_backward else _forward_schedule, call.x.device
-    tf32 = chip.tf32_of_both_passes(chip.convolutions_use_tf32(device), buffers.statistics, is_backward)
-    return stage.schedule(kind, shape, device, call.context is not None, *options, tf32=tf32)
 
 
 def _inputs(
@@ -41,7 +35,7 @@ def _inputs(
 def forward(call: StageCall, outputs: StageOutputs, saved: Sequence[Tensor], kept: Kept | None) -> None:
     shape, save = shape_of(call), bool(saved)
     buffers = Buffers(*saved) if save else allocate(shape, call.x, save=False)
-    work = _schedule(call, buffers, False, shape, save)
+    work = stage.schedule(_forward_schedule, shape, call, call.context is not None, save)
     columns = (
         work.cut.slots.normed if work.cut.tiles.step == shape.width.padded else work.cut.slots.update_grad
     )
@@ -53,7 +47,7 @@ def forward(call: StageCall, outputs: StageOutputs, saved: Sequence[Tensor], kep
 def backward(call: StageCall, saved: Sequence[Tensor], incoming: StageOutputs, grads: StageGradients) -> None:
     shape, buffers = shape_of(call), Buffers(*saved)
     wanted = grads.context is not None, grads.x is not None, tuple(grads.wanted)
-    work = _schedule(call, buffers, True, shape, *wanted)
+    work = stage.schedule(_backward_schedule, shape, call, call.context is not None, *wanted)
     slots, columns = buffers.activations, min(shape.depth, 2) * work.cut.slots.end
     stage.run_backward(
         work,

@@ -50,9 +50,10 @@ def _widest_columns(width: Axis, precision: str) -> int:
 
 
 @cache
-def tiles(width: int, dtype: torch.dtype, tf32: bool, hopper: bool) -> Tiles:
+def tiles(width: int, dtype: torch.dtype, products: str, hopper: bool) -> Tiles:
+    """`products` is a call's precision. Under autocast, float32 tensors take TF32, which is no coarser."""
     channels = axis(width)
-    precision = "ieee" if dtype != torch.float32 else "tf32" if tf32 else "tf32x3"
+    precision = "ieee" if dtype != torch.float32 else "tf32x3" if products == "float32" else "tf32"
     # Below a width of 512, wider tiles are too few to fill the chip at the length of a video.
     columns = _widest_columns(channels, precision) if channels.padded >= 512 else channels.block
     # Three products a step triple the registers that operands need, and wide tiles fill shared memory.

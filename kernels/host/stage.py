@@ -19,11 +19,9 @@ from fastdil.spec import Kept, StageCall, StageGradients, StageOutputs
 _forward_schedule, _backward_schedule = lru_cache(256)(Forward), lru_cache(256)(Backward)
 
 
-def schedule(
-    kind: Any, shape: StageShape, device: torch.device, *options: Any, tf32: bool | None = None
-) -> Any:
-    gpu, tf32 = chip.of(device), chip.convolutions_use_tf32(device) if tf32 is None else tf32
-    return kind(shape, tiles(shape.width.size, shape.dtype, tf32, gpu.hopper), gpu, *options)
+def schedule(kind: Any, shape: StageShape, call: StageCall, *options: Any) -> Any:
+    gpu = chip.of(call.x.device)
+    return kind(shape, tiles(shape.width.size, shape.dtype, call.precision, gpu.hopper), gpu, *options)
 
 
 def _inputs(work: Schedule, call: StageCall, outputs: StageOutputs, buffers: Any, **own: Any) -> Inputs:
@@ -45,7 +43,7 @@ def _inputs(work: Schedule, call: StageCall, outputs: StageOutputs, buffers: Any
 
 
 def forward(call: StageCall, outputs: StageOutputs, saved: Sequence[Tensor], kept: Kept | None) -> None:
-    work = schedule(_forward_schedule, shape_of(call), call.x.device, bool(saved))
+    work = schedule(_forward_schedule, shape_of(call), call, bool(saved))
     buffers = Buffers(*saved) if saved else allocate(work.shape, call.x, save=False)
     run_forward(work, call, outputs, buffers, bool(saved), kept)
 
@@ -79,7 +77,7 @@ def run_forward(
 
 def backward(call: StageCall, saved: Sequence[Tensor], incoming: StageOutputs, grads: StageGradients) -> None:
     wanted = grads.x is not None, tuple(grads.wanted)
-    work = schedule(_backward_schedule, shape_of(call), call.x.device, *wanted)
+    work = schedule(_backward_schedule, shape_of(call), call, *wanted)
     run_backward(work, call, incoming, grads, Buffers(*saved))
 
 

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from fastdil import reference
-from fastdil.kernels.host import attention_shapes, attention_stage, chip, windows
+from fastdil.kernels.host import attention_shapes, attention_stage, windows
 from fastdil.spec import (
     AttentionStage,
     StageCall,
@@ -37,6 +37,7 @@ class Kind(NamedTuple):
 
     device: torch.device
     dtype: torch.dtype
+    precision: str
     width: int  # 0 for `window_attention` alone
     key_width: int
     value_width: int
@@ -85,7 +86,9 @@ class _Case:
         actual = {name: self.blank(tensor) for name, tensor in expected.items()}
         result, *blank_grads = actual.values()
         mask, lengths = self.moved_padding()
-        call = WindowCall(window, self.moved(query), self.moved(key), self.moved(value), mask, lengths)
+        call = WindowCall(
+            window, self.moved(query), self.moved(key), self.moved(value), mask, lengths, kind.precision
+        )
         normalisers = result.new_empty((_SEQUENCES * _FRAMES, 2), dtype=torch.float32)
         windows.forward(call, result, normalisers)
         windows.backward(call, result, normalisers, self.moved(incoming), blank_grads)
@@ -124,7 +127,9 @@ class _Case:
         context = self.moved(inputs["context"]) if kind.has_context else None
         seed = torch.zeros(1, dtype=torch.int64, device=kind.device)  # compiles the dropout, which keeps all
         moved = [self.moved(parameter) for parameter in parameters]
-        call = StageCall(stage, self.moved(inputs["x"]), moved, mask, lengths, seed, kind.dtype, context)
+        call = StageCall(
+            stage, self.moved(inputs["x"]), moved, mask, lengths, seed, kind.dtype, kind.precision, context
+        )
         shape = attention_shapes.shape_of(call)
         saved = attention_shapes.allocate(shape, call.x, save=True)
         attention_stage.forward(call, StageOutputs(None, actual["result"]), saved, None)
@@ -184,8 +189,7 @@ def refusal(fields: tuple[Any, ...]) -> str | None:
     kind = Kind._make(fields)
     if not is_needed(kind.device):
         return None
-    uses_tf32 = chip.convolutions_use_tf32 if kind.width else windows.matrix_products_use_tf32
-    key = (kind, uses_tf32(kind.device))
+    key = (kind, kind.precision)
     if key not in verdicts:
         if is_capturing(kind.device):  # waiting for the trial's results would spoil the capture
             return "its attention kernels must run once before a CUDA graph captures them"

@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fastdil import torch_private
 from fastdil.kernels.device import window_attention
 from fastdil.kernels.device.windows import WindowArgs
 from fastdil.kernels.host import chip, shapes
@@ -21,10 +20,6 @@ from fastdil.spec import EXCLUDED_WEIGHT, Window, WindowCall
 _LONGEST, _MOST_FRAMES = 2**29, 2**28
 # Four warps are one wgmma, and each keeps its rows of the softmax to itself.
 ATTENTION_OPTIONS = Options(4, 2)
-
-
-def matrix_products_use_tf32(device: torch.device) -> bool:
-    return device.type == "cuda" and torch_private.float32_precision("cuda", "matmul") == "tf32"
 
 
 def check_frames(x: Tensor) -> None:
@@ -87,8 +82,7 @@ def _run(
     query, value, window = call.query, call.value, window_args(call.window)
     check_frames(query)
     hopper = chip.of(query.device).hopper
-    tf32 = chip.tf32_of_both_passes(matrix_products_use_tf32(query.device), normalisers, bool(grads))
-    precision = shapes.tiles(query.shape[1], query.dtype, tf32, hopper).precision
+    precision = shapes.tiles(query.shape[1], query.dtype, call.precision, hopper).precision
     cut = head(query.shape[1], value.shape[1], precision, hopper)
     batch = batch_of(query, call.lengths, call.mask)
     keys, values = (batch.rows, cut.keys.width.padded), (batch.rows, cut.values.width.padded)

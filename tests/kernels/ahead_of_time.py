@@ -17,7 +17,7 @@ from triton import knobs
 from triton.backends.compiler import GPUTarget
 
 import fastdil
-from fastdil import functional
+from fastdil import functional, precision
 from fastdil.kernels.host import chip
 from fastdil.spec import Window, parameter_table
 from tests.kernels.recording import name_of, recorded_launches
@@ -105,7 +105,7 @@ def main(architecture, scenarios):
         with (
             recorded_launches() as launches,
             mock.patch.object(chip, "of", return_value=CHIPS[architecture]),
-            mock.patch.object(chip, "convolutions_use_tf32", return_value=not scenario.endswith("float32")),
+            mock.patch.object(precision, "has_tf32", return_value=not scenario.endswith("float32")),
         ):
             (SCENARIOS | ATTENTION_SCENARIOS)[scenario]()
         for recorded in {recorded.key(): recorded for recorded in launches}.values():

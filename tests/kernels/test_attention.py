@@ -15,6 +15,7 @@ from fastdil.kernels.host import chip, windows
 from fastdil.prepared import PreparedStage
 from fastdil.spec import Window
 from tests.kernels.ahead_of_time import CHIPS
+from tests.kernels.precisions import tf32, tf32_in_turn
 from tests.kernels.recording import name_of, recorded_launches
 from tests.kernels.test_compilation import compiled_kernels
 from tests.kernels.test_launches import TorchLaunches, step
@@ -164,15 +165,14 @@ def test_amperes_tiles_and_a_norm_of_several_steps_match_the_reference(triton_ta
 @pytest.mark.parametrize(("forward", "backward"), [(True, True), (True, False), (False, True)])
 def test_gradients_keep_tf32_accuracy_even_if_the_setting_changes(triton_target, forward, backward):
     case = AttentionCase.steady(attention_stack("official", [4, 16]), 1, 40, 16)
-    with mock.patch.object(chip, "convolutions_use_tf32", side_effect=[forward, backward]):
+    with tf32_in_turn(forward, backward):
         assert_agree(case.fused("cpu"), case.plain(), 2**-8)
 
 
 @interpreted
 def test_window_attention_uses_tf32_only_when_matrix_products_may(triton_target):
     case = WindowCase.random(Window(8, "official"), 1, 40, 16, 16)
-    with mock.patch.object(windows, "matrix_products_use_tf32", return_value=True):
+    with tf32():
         fused, exact = case.fused("cpu"), case.plain()
     assert_agree(fused, exact, 2**-10)
     assert relative_error(fused["result"], exact["result"]) > 2e-5
-    assert not windows.matrix_products_use_tf32(torch.device("cuda"))

@@ -10,7 +10,7 @@ pytest.importorskip("triton")
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from fastdil.kernels import backend
-from fastdil.kernels.host import arguments, chip
+from fastdil.kernels.host import arguments
 from tests.kernels.recording import name_of, recorded_launches
 
 
@@ -55,13 +55,6 @@ def test_no_length_batch_size_or_seed_compiles_anything_new(with_lengths):
             step(model, batch, length, with_lengths)
         compiled.append({launch.key() for launch in launches})
     assert all(keys == compiled[0] for keys in compiled)
-
-
-@pytest.mark.parametrize("allowed", [True, False])
-def test_tf32_follows_torchs_convolutions(allowed):
-    with torch.backends.cudnn.flags(enabled=True, allow_tf32=allowed):
-        assert chip.convolutions_use_tf32(torch.device("cuda")) == allowed
-        assert not chip.convolutions_use_tf32(torch.device("cpu"))
 
 
 def test_frozen_layers_get_no_backward_launches():

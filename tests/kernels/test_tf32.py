@@ -1,21 +1,16 @@
 """TF32 without a GPU, against convolutions whose operands are rounded as cuDNN rounds them."""
 
 import math
-from unittest import mock
 
 import pytest
 import torch
 
 from bench.accuracy import ProductsInTF32
 from fastdil import functional
-from fastdil.kernels.host import chip
+from tests.kernels.precisions import tf32, tf32_in_turn
 from tests.support import FORMS, StageCase, assert_agree, relative_error, stack
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="test_gpu.py compares with cuDNN itself")
-
-
-def tf32(enabled=True):
-    return mock.patch.object(chip, "convolutions_use_tf32", return_value=enabled)
 
 
 def test_operands_are_rounded_to_nearest_and_the_residual_is_not(triton_target):
@@ -32,7 +27,7 @@ def test_operands_are_rounded_to_nearest_and_the_residual_is_not(triton_target):
 def test_gradients_keep_tf32_accuracy_even_if_the_setting_changes(triton_target, form, forward, backward):
     spec = stack(form, [1, 2, 4, 8][: 2 if form == "residual" else 4], project_out=True, replicate=True)
     case = StageCase.steady(spec, 1, 40, 16, padding="bool mask")
-    with mock.patch.object(chip, "convolutions_use_tf32", side_effect=[forward, backward]):
+    with tf32_in_turn(forward, backward):
         assert_agree(case.fused("cpu"), case.plain(), 2**-9)
 
 

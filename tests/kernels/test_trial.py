@@ -21,7 +21,7 @@ def device(monkeypatch):
     """Where Triton is the default and needs its trial, as on a GPU. No verdict has been reached."""
     monkeypatch.setitem(backends._DEFAULT_FOR_DEVICE, "cpu", "triton")
     monkeypatch.setattr(trial, "verdicts", {})
-    backends._warn_once.cache_clear()
+    backends.warn_once.cache_clear()
     if torch.cuda.is_available():
         return "cuda"
     monkeypatch.setattr(trial, "is_needed", lambda device: True)

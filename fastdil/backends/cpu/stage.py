@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fastdil import precision
 from fastdil.backends.cpu import extension, structs
 from fastdil.backends.cpu.structs import address, batch_of, strided
 from fastdil.operators import allocate_outputs, named_outputs
@@ -184,7 +185,9 @@ class ChunkedStage:
     def __call__(self, x: Tensor) -> StageOutputs:
         if self._fields is None:
             self.use(self._parameters)
-        call = StageCall(self.stage, x, self._parameters, None, None, None, x.dtype)
+        call = StageCall(
+            self.stage, x, self._parameters, None, None, None, x.dtype, precision.of_products(x, None)
+        )
         outputs = named_outputs(self.stage, allocate_outputs(call))
         self._fields.past = structs.Past(rows=self._history.data_ptr(), frames=self.frames)
         _run(self._fields, call, outputs)
