@@ -16,6 +16,7 @@ from rich.table import Table
 from rich.text import Text
 
 from fastdil.workflow.reporting import bars, console, log, printable
+from fastdil.workflow.spreadsheets import for_spreadsheet
 
 Rows = Mapping[str, Mapping[str, float | None]]
 TableFormat = Literal["text", "markdown", "csv"]
@@ -107,7 +108,7 @@ def _write_csv(rows: list[tuple[str, Mapping[str, float | None]]], deviations: R
     records = []
     for name, row in rows:
         values = {**row, **{f"{key} deviation": value for key, value in deviations.get(name, {}).items()}}
-        text = "'" * name.startswith(("=", "+", "-", "@")) + printable(name)  # a spreadsheet would run it
+        text = for_spreadsheet(printable(name))
         records.append({"name": text} | {key: f"{v:.4f}" for key, v in values.items() if v is not None})
     columns = list(dict.fromkeys(key for record in records for key in record))
     writer = csv.DictWriter(sys.stdout, columns, lineterminator="\n")

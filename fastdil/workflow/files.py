@@ -1,15 +1,19 @@
-"""Reading text, and writing files that are either whole or absent."""
+"""Reading text, writing files that are either whole or absent, and keeping other writers out."""
 
+import errno
 import json
 import os
 import unicodedata
 import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any, BinaryIO
 
-from fastdil.workflow.reporting import InputError
+import numpy as np
+
+from fastdil.workflow.reporting import InputError, log
 
 PathLike = str | os.PathLike[str]
 PARTIAL_FILES = ".fastdil-*.partial"
@@ -81,3 +85,26 @@ def write_text(path: Path, text: str, *, durable: bool = False) -> None:
 
 def write_json(path: Path, value: Any, *, durable: bool = False) -> None:
     write_text(path, json.dumps(value, ensure_ascii=False, indent=1) + "\n", durable=durable)
+
+
+def write_array(path: Path, array: np.ndarray, *, durable: bool = False) -> None:
+    with replacing(path, durable=durable) as file:
+        # Given a real file, NumPy writes through a buffer of its own, and ignores a failure to flush that.
+        np.save(SimpleNamespace(write=file.write), array, allow_pickle=False)
+
+
+@contextmanager
+def locked(path: Path, busy: str) -> Iterator[None]:
+    """Holds the lock file `path`, which a kill releases. If another process holds it, the error is `busy`."""
+    from filelock import FileLock, Timeout  # slow to import, and readers need none
+
+    with ExitStack() as held:
+        try:
+            held.enter_context(FileLock(path).acquire(blocking=False))
+        except Timeout:
+            raise InputError(busy) from None
+        except OSError as error:
+            if error.errno not in (errno.ENOLCK, errno.ENOTSUP, errno.ENOSYS):
+                raise
+            log.warning("this file system has no locks, so let no other process write to the same --out")
+        yield

@@ -16,15 +16,15 @@ from fastdil.workflow.data.features import map_array
 from fastdil.workflow.data.folder import DataFolder, video_name
 from fastdil.workflow.data.labels import PREDICTION_HEADER, Labels, read_prediction
 from fastdil.workflow.data.record import Clock, read_record
-from fastdil.workflow.data.results import PROBABILITIES
 from fastdil.workflow.evaluation import background_indices, find_predictions, matching_prediction
 from fastdil.workflow.figures.confusion import MOST_CLASSES, draw_confusion
 from fastdil.workflow.figures.style import picture_format, save
 from fastdil.workflow.figures.timeline import Bar, Curve, Panel, draw_timelines
 from fastdil.workflow.files import PathLike, read_lines, starts_with
-from fastdil.workflow.recordings.formats import CSV_HEADER
 from fastdil.workflow.recordings.sources import kind_of, visible_files
 from fastdil.workflow.reporting import InputError, log
+from fastdil.workflow.results.formats import CSV_HEADER
+from fastdil.workflow.results.writer import PROBABILITIES
 
 DEFAULT_VIDEOS = 6
 MOST_BARS = 400

@@ -10,11 +10,11 @@ import numpy as np
 import pandas as pd
 
 from fastdil.workflow.recordings.delimited import Header, Row, Table, is_value, read_table, words_of
-from fastdil.workflow.recordings.formats import from_spreadsheet
 from fastdil.workflow.recordings.sources import kind_of, name_key, visible_files
 from fastdil.workflow.recordings.tables import is_label_name
 from fastdil.workflow.recordings.timing import FRAMES, UNITS, parse_times, unit_in
 from fastdil.workflow.reporting import InputError, listed, log
+from fastdil.workflow.spreadsheets import from_spreadsheet
 
 # Names of columns, without units and the word "time". The earlier of two counts.
 _STARTS = ("start", "begin", "beginning", "onset", "from", "first", "tmin")

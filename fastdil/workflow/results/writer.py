@@ -9,9 +9,9 @@ import numpy as np
 from fastdil.intervals import runs_of
 from fastdil.workflow.data.labels import PREDICTION_HEADER, Labels, write_prediction
 from fastdil.workflow.data.record import Clock
-from fastdil.workflow.files import checksum, replacing, starts_with, write_json, write_text
-from fastdil.workflow.recordings.formats import Format, write_timed
+from fastdil.workflow.files import checksum, starts_with, write_array, write_json, write_text
 from fastdil.workflow.reporting import InputError, log
+from fastdil.workflow.results.formats import Format, write_timed
 
 PROBABILITIES = ".probabilities.npy"
 _CHECKSUMS = ".checksums"  # a folder, with one for each file of --format, which users correct by hand
@@ -62,8 +62,7 @@ class ResultWriter(NamedTuple):
             (self.out / f"{video}{PROBABILITIES}").unlink(missing_ok=True)
         write_prediction(self.out / video, labels, self.classes)
         if self.probabilities:
-            with replacing(self.out / f"{video}{PROBABILITIES}") as file:
-                np.save(file, probabilities)
+            write_array(self.out / f"{video}{PROBABILITIES}", probabilities)
         segments = (
             describe_segments(labels, probabilities, self.classes) if self.segments or self.formats else []
         )

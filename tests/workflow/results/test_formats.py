@@ -5,10 +5,11 @@ import pytest
 from pympi import Elan
 
 from fastdil.workflow.data.record import Clock
-from fastdil.workflow.recordings.formats import write_timed
+from fastdil.workflow.results.formats import write_timed
+from tests.workflow.recordings.support import Lab
 
 NAMES = {"sit_down": "sit down"}
-AWKWARD = ["=1+1", "<b>&amp;</b>", "{\\an8}a-->b", 'é,"x"', "-down"]
+AWKWARD = ["=1+1", "<b>&amp;</b>", "{\\an8}a-->b", 'é,"x"', "-down", "a;=1+1", 'a;"@b', "'=1"]
 
 
 def segments(labels, frames=2):
@@ -45,13 +46,17 @@ def test_a_player_shows_names_as_text(tmp_path):
 def test_a_spreadsheet_sees_no_formula(tmp_path):
     write_timed(tmp_path / "a.csv", segments([*AWKWARD, "-1"]), Clock(0, 1))
     with (tmp_path / "a.csv").open(encoding="utf-8") as file:
-        assert [row["label"] for row in csv.DictReader(file)] == ["'=1+1", *AWKWARD[1:4], "'-down", "-1"]
+        labels = [row["label"] for row in csv.DictReader(file)]
+    assert labels == ["'=1+1", *AWKWARD[1:4], "'-down", "a;'=1+1", "a;'\"@b", "''=1", "-1"]
+    with (tmp_path / "a.csv").open(encoding="utf-8") as file:
+        assert not [cell for row in csv.reader(file, delimiter=";") for cell in row if cell[:1] in "=+-@"]
 
 
 @pytest.mark.parametrize("suffix", ["csv", "eaf"])
-def test_results_can_serve_as_labels(lab, suffix):
+def test_results_can_serve_as_labels(tmp_path, suffix):
+    lab = Lab(tmp_path)
     lab.labels = lab.path / "results"
     for name in "ab":
-        write_timed(lab.labels / f"{name}.{suffix}", segments(AWKWARD), Clock(0, 10))
-    lab.prepare()
+        write_timed(lab.labels / f"{name}.{suffix}", segments(AWKWARD), Clock(0, 16))
+    lab.prepare(fps=16)
     assert lab.runs() == [(name, 2) for name in AWKWARD]

@@ -1,7 +1,5 @@
 """Writes segments in seconds, for a spreadsheet, a video player or ELAN."""
 
-import csv
-import io
 import mimetypes
 import os
 import re
@@ -12,12 +10,12 @@ from typing import Any, Literal, NamedTuple
 from fastdil.workflow.data.record import Clock
 from fastdil.workflow.files import write_text
 from fastdil.workflow.recordings.sources import as_text, kind_of
+from fastdil.workflow.spreadsheets import csv_text, for_spreadsheet
 
 Format = Literal["csv", "srt", "eaf"]
 
 CSV_HEADER = "start,end,label,confidence\n"
 _EAF_HEADER = '<?xml version="1.0" encoding="UTF-8"?>\n'
-_FORMULA_STARTS = ("=", "+", "-", "@")
 _WORD_JOINER = "\u2060"  # invisible
 
 
@@ -51,22 +49,15 @@ def write_timed(
         write_text(path, {".csv": _csv, ".srt": _srt}[path.suffix](timed))
 
 
-def from_spreadsheet(cell: str) -> str:
-    """Undoes the apostrophe that keeps a name from being read as a formula."""
-    return cell[1:] if cell.startswith("'") and cell[1:].startswith(_FORMULA_STARTS) else cell
-
-
 def _spelling(label: str, names: Mapping[str, str]) -> str:
     return as_text(names.get(label, label))
 
 
 def _csv(segments: Sequence[_Segment]) -> str:
-    text = io.StringIO()
-    writer = csv.writer(text, lineterminator="\n")
-    for start, end, label, confidence in segments:
-        is_formula = label.startswith(_FORMULA_STARTS) and not re.fullmatch(r"-\d+", label)
-        writer.writerow([_decimal(start), _decimal(end), "'" * is_formula + label, confidence])
-    return CSV_HEADER + text.getvalue()
+    return CSV_HEADER + csv_text(
+        [_decimal(start), _decimal(end), for_spreadsheet(label), confidence]
+        for start, end, label, confidence in segments
+    )
 
 
 def _decimal(seconds: float) -> str:
