@@ -25,6 +25,15 @@ Data = Annotated[Path, Argument(help="A folder with mapping.txt, groundTruth/, s
 Device = Annotated[
     str, Option(help="A torch device, such as cpu or cuda:1; auto takes a GPU if there is one.")
 ]
+Backend = Annotated[
+    Literal["auto", "cpu", "triton", "reference"],
+    Option(metavar="<name>", help="The kernels: auto, cpu, triton, or reference for plain PyTorch."),
+]
+Graphs = Annotated[bool, Option("--graphs/--no-graphs", help="On a GPU, replay the work as CUDA graphs.")]
+Precision = Annotated[
+    Literal["float32", "bfloat16"],
+    Option(metavar="<name>", help="float32, or bfloat16, which is faster on hardware that has it."),
+]
 Background = Annotated[
     list[str] | None,
     Option(

@@ -5,7 +5,17 @@ from typing import Annotated, Any
 
 from typer import Argument
 
-from fastdil.cli.options import Background, Data, Device, Out, Resume, given, split_option, with_settings
+from fastdil.cli.options import (
+    Backend,
+    Background,
+    Data,
+    Device,
+    Out,
+    Resume,
+    given,
+    split_option,
+    with_settings,
+)
 from fastdil.cli.training import run_and_show
 from fastdil.workflow.runs.refiner_settings import MODEL_FILE_OPTIONS, RefinerSettings
 from fastdil.workflow.runs.settings import Settings
@@ -23,6 +33,7 @@ def refine(
     resume: Resume = False,
     background: Background = None,
     device: Device = "auto",
+    backend: Backend = "auto",
     **settings: Any,
 ) -> None:
     """Train a Temporal Segment Transformer that corrects a run's segments, then print its scores.
@@ -33,4 +44,14 @@ def refine(
 
     settings = given(settings)
     command = refining(run, settings)
-    run_and_show(command, data, out, split, resume=resume, background=background, device=device, **settings)
+    run_and_show(
+        command,
+        data,
+        out,
+        split,
+        resume=resume,
+        background=background,
+        device=device,
+        backend=backend,
+        **settings,
+    )

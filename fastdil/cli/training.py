@@ -6,7 +6,17 @@ from typing import Annotated, Any
 
 from typer import Option
 
-from fastdil.cli.options import Background, Data, Device, Out, Resume, given, split_option, with_settings
+from fastdil.cli.options import (
+    Backend,
+    Background,
+    Data,
+    Device,
+    Out,
+    Resume,
+    given,
+    split_option,
+    with_settings,
+)
 from fastdil.cli.output import show_scores
 from fastdil.workflow.reporting import log
 from fastdil.workflow.runs.settings import Settings
@@ -43,12 +53,23 @@ def train(
     resume: Resume = False,
     background: Background = None,
     device: Device = "auto",
+    backend: Backend = "auto",
     **settings: Any,
 ) -> None:
     """Train a model, then print its scores on the test videos."""
     from fastdil.workflow.training import TRAIN
 
-    run_and_show(TRAIN, data, out, split, resume=resume, background=background, device=device, **settings)
+    run_and_show(
+        TRAIN,
+        data,
+        out,
+        split,
+        resume=resume,
+        background=background,
+        device=device,
+        backend=backend,
+        **settings,
+    )
 
 
 def run_and_show(command: Any, data: Path, out: Path, split: str | None, **options: Any) -> None:

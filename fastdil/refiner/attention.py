@@ -3,8 +3,11 @@
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 from fastdil.refiner.segments import Segments, accumulator, sum_rows, take_rows, tiled
+
+QUERY_BLOCK = 512  # segments whose attention weights exist at one time, when training on a GPU
 
 
 class NeighbourAttention(nn.Module):
@@ -74,7 +77,27 @@ class SegmentAttention(nn.Module):
             padded = packed.new_zeros(batch, most, *packed.shape[1:]).index_put(places, packed)
             present = torch.ones_like(segments.video, dtype=torch.bool)
             mask = present.new_zeros(batch, most).index_put(places, present)[:, None, None]
-        # Without attention dropout, torch's kernels store no segments-by-segments matrix.
         query, key, value = padded.permute(2, 0, 3, 1, 4)
-        heads = F.scaled_dot_product_attention(query, key, value, mask).transpose(1, 2)
+        heads = attend_to_all(query, key, value, mask).transpose(1, 2)
         return self.out((heads[0] if batch == 1 else heads[places]).flatten(1))
+
+
+def attend_to_all(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Tensor:
+    """Attention on (B,H,N,C) in linear memory, with a deterministic gradient.
+
+    On a GPU, torch's fused backward pass adds in no fixed order. There the queries go in blocks instead,
+    and the backward pass computes each block's weights again.
+    """
+    if query.is_cpu or not query.requires_grad:
+        return F.scaled_dot_product_attention(query, key, value, mask)
+
+    def plain(rows: Tensor) -> Tensor:
+        scores = (rows * rows.shape[3] ** -0.5) @ key.mT
+        return (scores if mask is None else scores.masked_fill(~mask, -torch.inf)).softmax(3) @ value
+
+    if query.shape[2] <= QUERY_BLOCK:
+        return plain(query)
+    blocks = query.split(QUERY_BLOCK, 2)
+    return torch.cat(
+        [checkpoint(plain, rows, use_reentrant=False, preserve_rng_state=False) for rows in blocks], 2
+    )

@@ -141,10 +141,11 @@ class Command(NamedTuple):
         resume: bool = False,
         background: Sequence[str] | None = None,
         device: str = "auto",
+        backend: str = "auto",
         **options: Any,
     ) -> dict[str, Scores]:
         """Checks every run before it trains any. Returns the rows of the table of scores."""
-        with joined_team(device) as team, ExitStack() as locks:
+        with joined_team(device, backend) as team, ExitStack() as locks:
             with team.together():
                 number = None if split == ALL_SPLITS else split_number(split)
                 request = Request(DataFolder(data), Path(out), options, number, resume, background)

@@ -1,4 +1,4 @@
-"""The device, and the processes that train together under `torchrun`."""
+"""The processes that train together under `torchrun`."""
 
 import os
 from collections.abc import Iterator
@@ -9,23 +9,10 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 import torch.distributed as dist
 
+from fastdil.workflow.devices import choose_device, computing_on
 from fastdil.workflow.reporting import InputError, PeerError
 
 Value = TypeVar("Value")
-
-
-def choose_device(name: str) -> torch.device:
-    """`"auto"` is this process's GPU, if there is one."""
-    if name == "auto":
-        name = "cuda" if torch.cuda.is_available() else "cpu"
-    try:
-        device = torch.device(name)
-        if device.type == "cuda" and device.index is None:
-            device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
-        torch.zeros(1, device=device).item()
-    except (RuntimeError, AssertionError, ImportError) as error:
-        raise InputError(f"--device {name} is not available: {str(error).splitlines()[0][:200]}") from None
-    return device
 
 
 class Team(NamedTuple):
@@ -62,7 +49,7 @@ class Team(NamedTuple):
 
 
 @contextmanager
-def joined_team(device_name: str) -> Iterator[Team]:
+def joined_team(device_name: str, backend: str = "auto") -> Iterator[Team]:
     """Joins torchrun's process group, if there is one, and restores the caller's random state."""
     device = choose_device(device_name)
     gpus = [device] if device.type == "cuda" else []
@@ -75,7 +62,7 @@ def joined_team(device_name: str) -> Iterator[Team]:
         import_module("torch.distributed.nn")
         dist.init_process_group("nccl" if gpus else "gloo")
     try:
-        with torch.random.fork_rng(gpus):
+        with torch.random.fork_rng(gpus), computing_on(device, backend):
             grouped = dist.is_available() and dist.is_initialized()
             yield Team(device, dist.get_rank(), dist.get_world_size()) if grouped else Team(device)
     finally:

@@ -1,0 +1,46 @@
+"""The switches for the back end, graphs and precision."""
+
+import pytest
+import torch
+
+from fastdil import backends, use_backend
+from fastdil.workflow import training
+from fastdil.workflow.training import train
+from tests.workflow.support import TINY, TINY_FLAGS, TINY_REFINER, as_flags
+
+
+@pytest.fixture
+def steps(monkeypatch):
+    """The back end and cuDNN's flags in each training step of a backbone."""
+    seen, batch, cudnn = set(), training.BackboneTask._batch, torch.backends.cudnn
+
+    def noted(*arguments):
+        seen.add((backends.chosen(), cudnn.deterministic, cudnn.benchmark))
+        return batch(*arguments)
+
+    monkeypatch.setattr(training.BackboneTask, "_batch", noted)
+    return seen
+
+
+def test_the_reference_back_end_runs_no_kernel(command, monkeypatch, data, out, tmp_path):
+    for name in ("stage_forward", "loss_forward"):
+        monkeypatch.setattr(backends.load("cpu"), name, lambda *_: pytest.fail("a kernel ran"))
+    assert command("train", data, "--out", out, "--backend", "reference", *TINY_FLAGS).status == 0
+    flags = "--backend", "reference", *as_flags(TINY_REFINER)
+    assert command("refine", out, data, "--out", tmp_path / "refined", *flags).status == 0
+
+
+def test_a_back_end_that_cannot_serve_is_refused_at_once(command, monkeypatch, data, out):
+    monkeypatch.setattr(backends.load("cpu"), "refusal", lambda device: "too old")
+    command("train", data, "--out", out, "--backend", "cpu", *TINY_FLAGS).assert_refused(
+        "--backend", "too old"
+    )
+    assert not out.exists()
+
+
+def test_cudnn_is_deterministic_for_a_run_and_the_callers_choices_remain(monkeypatch, steps, data, out):
+    monkeypatch.setattr(torch.backends.cudnn, "benchmark", True)
+    with use_backend("reference"):
+        train(data, out, **TINY)
+    assert steps == {("reference", True, False)}
+    assert (torch.backends.cudnn.deterministic, torch.backends.cudnn.benchmark) == (False, True)
