@@ -1,14 +1,13 @@
 """Argument checks. The kernels trust what has passed them."""
 
 from collections.abc import Sequence
-from functools import lru_cache
 from numbers import Integral
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from fastdil import torch_private
+from fastdil.choices import check_choice as check_choice
 from fastdil.padding import valid_frames
 from fastdil.spec import (
     DUAL_FORMS,
@@ -23,11 +22,6 @@ from fastdil.spec import (
 Lengths = Tensor | Sequence[int]
 
 _INTEGER_DTYPES = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
-
-
-def check_choice(name: str, value: str, choices: Sequence[str]) -> None:
-    if value not in choices:
-        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, got {value!r}")
 
 
 def check_count(name: str, value: int, least: int = 1) -> None:
@@ -71,13 +65,6 @@ def check_sequences(name: str, x: Tensor, *layouts: str) -> None:
 
 
 def check_stage(stage: AnyStage) -> None:
-    passed = [] if torch.compiler.is_compiling() or not _is_hashable(stage) else _last_passed(id(stage))
-    if not (passed and passed[0] is stage):  # by identity, as an equal one may hold 1.0 for 1
-        _check_each_field(stage)
-        passed[:] = [stage]
-
-
-def _check_each_field(stage: AnyStage) -> None:
     depth, convs = len(stage.dropout), 1
     if isinstance(stage, AttentionStage):
         check_choice("form", stage.form, WINDOW_FORMS)
@@ -104,28 +91,6 @@ def _check_each_field(stage: AnyStage) -> None:
 def check_parameters(stage: AnyStage, x: Tensor, parameters: Sequence[Tensor], autocast: bool) -> None:
     if is_traced(x):
         return
-    if torch.compiler.is_compiling() or type(x) is not Tensor or not _is_hashable(stage):
-        _check_each_parameter(stage, x, parameters, autocast)
-        return
-    # Reading 200 tensors' shapes in Python takes as long as all the rest of a call.
-    passed = _last_passed(stage, len(parameters), x.shape[1], x.dtype, x.device, autocast)
-    if not (passed and passed[0](*parameters)):
-        _check_each_parameter(stage, x, parameters, autocast)
-        if all(type(parameter) in (Tensor, torch.nn.Parameter) for parameter in parameters):
-            passed[:] = [torch_private.likeness_check(parameters)]
-
-
-def _is_hashable(stage: AnyStage) -> bool:
-    return type(stage.dilations) is type(stage.dropout) is tuple
-
-
-@lru_cache(256)
-def _last_passed(*kind_of_call: object) -> list[Any]:
-    """A place for what recognises the last arguments that passed a check in such a call."""
-    return []
-
-
-def _check_each_parameter(stage: AnyStage, x: Tensor, parameters: Sequence[Tensor], autocast: bool) -> None:
     if not parameters or parameters[0].dim() != 3:
         raise ValueError("parameters must start with a Conv1d weight of shape (out,in,kernel_size)")
     table = table_of(stage, parameters)
@@ -208,7 +173,7 @@ def _checked_lengths(x: Tensor, lengths: Lengths) -> Tensor:
         raise ValueError(f"lengths must have shape ({x.shape[-3]},), got {tuple(lengths.shape)}")
     if is_readable(lengths):
         check_length_values(lengths, x.shape[-1])
-    # Only an upload from pageable memory may skip the wait: it is staged before the call returns.
+    # CUDA copies pageable memory before the call returns. Pinned memory could still be edited, so we wait.
     staged = lengths.is_cpu and x.is_cuda and (torch.compiler.is_compiling() or not lengths.is_pinned())
     return lengths.to(x.device, torch.int64, non_blocking=staged).contiguous()
 
@@ -232,20 +197,20 @@ def check_class_weight(logits: Tensor, weight: Tensor) -> None:
 
 
 def is_readable(values: Tensor | None) -> bool:
-    """Whether the host can read them ahead of the operator, which checks every CPU tensor itself."""
+    """Whether Python can read these values now, without waiting for a GPU or breaking a trace."""
     return (
         not torch.compiler.is_compiling()
         and values is not None
         and not is_traced(values)
         and values.is_cpu
         and values.numel() > 0
-        and not isinstance(values, torch_private.FakeTensor)
+        and not torch_private.is_fake(values)
         and not torch_private.is_under_torch_func()
     )
 
 
 def check_length_values(lengths: Tensor | None, frames: int) -> None:
-    """On a GPU the kernels assert instead, with no wait. So too for labels."""
+    """Checks CPU tensors only. On a GPU the kernels assert, so that Python need not wait for the values."""
     if lengths is not None and lengths.is_cpu:
         for length in lengths.tolist():
             if not 1 <= length <= frames:
@@ -253,7 +218,7 @@ def check_length_values(lengths: Tensor | None, frames: int) -> None:
 
 
 def assert_length_values(lengths: Tensor | None, frames: int) -> None:
-    """For the reference, where neither the host nor a kernel has seen them."""
+    """For the reference on a GPU or under the compiler, where nothing else has checked the lengths."""
     if lengths is not None and (lengths.is_cuda or torch.compiler.is_compiling()):
         in_range = ((lengths >= 1) & (lengths <= frames)).all()
         torch_private.assert_without_waiting(in_range, "lengths must be between 1 and T")

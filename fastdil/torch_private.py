@@ -1,7 +1,7 @@
 """Every private name of torch that fastdil uses. tests/test_torch_private.py pins what each one does."""
 
 import ctypes
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import cache
 from operator import attrgetter
 from types import BuiltinFunctionType, FunctionType
@@ -23,6 +23,10 @@ assert_without_waiting = torch._assert_async
 count_dispatch_modes = torch._C._len_torch_dispatch_stack
 is_under_torch_func = torch._C._are_functorch_transforms_active
 is_batched_gradient = torch._C._functorch.is_legacy_batchedtensor
+
+
+def is_fake(tensor: Tensor) -> bool:
+    return isinstance(tensor, FakeTensor)
 
 
 def is_exporting() -> bool:
@@ -111,11 +115,6 @@ def _versions_follow_attributes() -> bool:
         change[0](module, "rate", *change[1:])
         versions.add(_guards.dict_version(vars(module)))
     return len(versions) == 4
-
-
-def likeness_check(tensors: Sequence[Tensor]) -> Callable[..., bool]:
-    """A quick test of as many others: have they these types, sizes, strides, dtypes and devices?"""
-    return _guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
 
 
 def plain_attributes(module: torch.nn.Module) -> list[Any]:
