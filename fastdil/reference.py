@@ -1,6 +1,7 @@
 """The ops in plain PyTorch: the specification that every kernel is tested against."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 
 import torch
 import torch.nn.functional as F
@@ -21,6 +22,18 @@ from fastdil.spec import (
 )
 
 Convs = Sequence[tuple[Tensor, Tensor]]  # the weight and bias of each convolution of a layer
+Filters = Sequence[tuple[Tensor, Tensor, int]]  # the weight, bias and dilation of each of its dilated ones
+Part = Callable[[Tensor], Tensor]
+
+
+def dilated_layer(
+    spec: Stage, x: Tensor, dilated: Callable[[Tensor], list[Tensor]], mix: Part, dropout: Part
+) -> Tensor:
+    """The equation of a layer. Streams and layers with hooks use it too, with their own convolutions."""
+    sides = dilated(x)
+    hidden = torch.cat(sides, 1) if len(sides) > 1 else sides[0]
+    update = mix(hidden).relu() if spec.form == "official" else mix(hidden.relu())
+    return x + dropout(update)
 
 
 def stage(
@@ -30,7 +43,12 @@ def stage(
     mask: Tensor | None = None,  # (B,T)
     lengths: Tensor | None = None,  # (B,)
     context: Tensor | None = None,  # (B,C,T)
+    histories: Sequence[Callable[..., list[Tensor]]] = (),  # in a stream, replace each layer's `convolve`
 ) -> StageOutputs:
+    def convolve(x: Tensor, filters: Filters) -> list[Tensor]:
+        assert isinstance(spec, Stage)
+        return [dilated_conv(spec, x, *one, lengths) for one in filters]
+
     table = table_of(spec, parameters)
     x = clear_padding(x, lengths)
     if spec.softmax:
@@ -39,24 +57,23 @@ def stage(
         x = clear_padding(F.conv1d(x, *table.input.tensors(parameters)), lengths)
     for index, layer in enumerate(table.layers):
         convs = [conv.tensors(parameters) for conv in layer]
+        dropout = partial(_dropout, rate=spec.dropout[index])
         if isinstance(spec, AttentionStage):
-            update = attention_update(spec, index, x, convs, mask, lengths, context)
+            x = x + dropout(attention_update(spec, index, x, convs, mask, lengths, context))
         else:
-            update = dilated_update(spec, index, x, convs, lengths)
-        rate = spec.dropout[index]  # at 0, an exporter would still write a dropout in training mode
-        x = apply_padding(x + (F.dropout(update, rate) if rate else update), mask, lengths)
+            *sides, (weight, bias) = convs
+            filters = [(*side, spec.dilations[index * len(sides) + i]) for i, side in enumerate(sides)]
+            dilated = partial(histories[index] if histories else convolve, filters=filters)
+            x = dilated_layer(spec, x, dilated, partial(F.conv1d, weight=weight, bias=bias), dropout)
+        x = apply_padding(x, mask, lengths)
     if table.output is None:
         return StageOutputs(None, x)
     logits = apply_padding(F.conv1d(x, *table.output.tensors(parameters)), mask, lengths)
     return StageOutputs(logits, x if spec.return_features else None)
 
 
-def dilated_update(spec: Stage, index: int, x: Tensor, convs: Convs, lengths: Tensor | None) -> Tensor:
-    *dilated, mix = convs
-    dilations = spec.dilations[index * len(dilated) :]
-    sides = [dilated_conv(spec, x, *conv, dilations[side], lengths) for side, conv in enumerate(dilated)]
-    hidden = torch.cat(sides, 1) if len(sides) > 1 else sides[0]
-    return F.conv1d(hidden, *mix).relu() if spec.form == "official" else F.conv1d(hidden.relu(), *mix)
+def _dropout(x: Tensor, rate: float) -> Tensor:
+    return F.dropout(x, rate) if rate else x  # at 0, an exporter would still write a dropout
 
 
 def dilated_conv(

@@ -3,12 +3,13 @@
 import operator
 from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import islice
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from fastdil import backends, checks, chunks, torch_private
+from fastdil import backends, checks, chunks, reference, torch_private
 from fastdil.backends import cpu
 from fastdil.modules.fusion import FusedModule
 from fastdil.modules.models import MultiStageModule, chain, links
@@ -113,10 +114,8 @@ class StreamStep(nn.Module):
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
         stages = _read_causal(model)
-        self.specs, self.pass_features = (
-            [stage.spec for stage in stages],
-            getattr(model, "pass_features", False),
-        )
+        self.specs = [stage.spec for stage in stages]
+        self.pass_features = getattr(model, "pass_features", False)
         self.stages: Any = nn.ModuleList(nn.ParameterList(stage.parameters) for stage in stages)
 
     def initial_state(self, batch: int = 1) -> list[Tensor]:
@@ -128,12 +127,12 @@ class StreamStep(nn.Module):
         checks.check_sequences("chunk", chunk, "B,D,t")
         if len(state) != (layers := sum(spec.depth for spec in self.specs)):
             raise ValueError(f"state must hold a tensor for each of the {layers} layers, got {len(state)}")
-        tails, stages, first = [chunks.Tail(inputs) for inputs in state], [], 0
-        for spec, parameters in zip(self.specs, self.stages, strict=True):
-            stages.append(
-                partial(chunks.run_chunk, spec, list(parameters), tails[first : first + spec.depth])
-            )
-            first += spec.depth
+        tails = [chunks.Tail(inputs) for inputs in state]
+        remaining = iter(tails)
+        stages = [
+            partial(reference.stage, spec, parameters=[*own], histories=[*islice(remaining, spec.depth)])
+            for spec, own in zip(self.specs, self.stages, strict=True)
+        ]
         return _last_result(stages, chunk, self.pass_features), [tail.inputs for tail in tails]
 
 
@@ -142,7 +141,7 @@ def _last_result(
 ) -> Tensor:
     runners = [lambda x, stage=stage, **_: stage(x) for stage in stages]
     logits, features = chain(runners, x, None, None, pass_features)
-    return features if logits[-1] is None else logits[-1]
+    return features.contiguous() if logits[-1] is None else logits[-1]
 
 
 def _is_recorded(chunk: Any) -> bool:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from fastdil import checks, functional
+from fastdil import checks, functional, reference
 from fastdil.checks import Lengths
 from fastdil.modules.reading import LayerParts, Reading, StageParts, are_untouched, linked, read_stage
 from fastdil.modules.settings import ModuleWithSettings
@@ -149,11 +149,13 @@ def _call_layer(parts: LayerParts, x: Tensor, mask: Tensor | None, lengths: Tens
         getattr(conv, "padding_mode", "zeros") != "zeros" for conv in parts.dilated
     ):
         raise ValueError('lengths needs convolutions with padding_mode="zeros": pass each sequence alone')
-    x = clear_padding(x, lengths)
-    sides = [conv(x)[..., : x.shape[2]] if parts.causal else conv(x) for conv in parts.dilated]
-    hidden = clear_padding(torch.cat(sides, 1) if len(sides) > 1 else sides[0], lengths)
-    update = parts.mix(hidden).relu() if parts.form == "official" else parts.mix(hidden.relu())
-    return StageOutputs(None, apply_padding(x + parts.dropout(update), mask, lengths))
+
+    def dilated(x: Tensor) -> list[Tensor]:
+        sides = [conv(x)[..., : x.shape[2]] if parts.causal else conv(x) for conv in parts.dilated]
+        return [clear_padding(side, lengths) for side in sides]
+
+    y = reference.dilated_layer(parts.options(), clear_padding(x, lengths), dilated, parts.mix, parts.dropout)
+    return StageOutputs(None, apply_padding(y, mask, lengths))
 
 
 def probabilities(logits: Tensor, mask: Tensor | None, lengths: Lengths | None) -> Tensor:

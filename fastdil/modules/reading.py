@@ -30,6 +30,10 @@ class LayerParts(NamedTuple):
     mix: Any
     dropout: Any
 
+    def options(self) -> Stage:
+        """The spec without what the submodules themselves decide: dilations, dropout and filter size."""
+        return Stage(self.form, (), (), causal=self.causal)
+
     def settings(self) -> dict[str, Any]:
         dilations = [int(conv.dilation[0]) for conv in self.dilated]
         if self.form == "residual":
@@ -105,17 +109,18 @@ def read_stage(layers: Sequence[LayerParts], conv_in: Any = None, conv_out: Any 
     """None if the submodules must be called instead."""
     if not layers:
         return None
-    form, causal, dilated, _, _ = layers[0]
+    options = layers[0].options()
     convs = [conv for layer in layers for conv in (*layer.dilated, layer.mix)]
     rates = dropout_rates([layer.dropout for layer in layers])
-    alike = all(layer.form == form and layer.causal == causal for layer in layers)
+    alike = all(layer.options() == options for layer in layers)
     if rates is None or not (alike and are_untouched(convs, nn.Conv1d)):
         return None
     dilations = tuple([conv.dilation[0] for layer in layers for conv in layer.dilated])
-    size = dilated[0].kernel_size[0]
-    if size % 2 == 0 and not causal:
+    size = convs[0].kernel_size[0]
+    if size % 2 == 0 and not options.causal:
         return None
-    return read_convolutions(Stage(form, dilations, rates, size, causal), convs, conv_in, conv_out, causal)
+    spec = options._replace(dilations=dilations, dropout=rates, kernel_size=size)
+    return read_convolutions(spec, convs, conv_in, conv_out, options.causal)
 
 
 def dropout_rates(dropouts: Sequence[Any]) -> tuple[float, ...] | None:
