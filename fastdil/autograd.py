@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from fastdil import operators, torch_private
-from fastdil.operators import are_plain, named_outputs
+from fastdil.operators import are_plain
 from fastdil.spec import AnyStage, Loss, LossCall, StageCall, StageOutputs, WindowCall, table_of
 
 
@@ -22,11 +22,10 @@ def _refuse_unsupported(plain: bool, incoming: Sequence[Tensor | None]) -> None:
         )
 
 
-def _split_like(flat: Tensor, parameters: Sequence[Tensor], plain: bool) -> Sequence[Tensor]:
-    if plain:
-        return torch_private.split_untracked(flat, parameters)
-    pieces = flat.split([parameter.numel() for parameter in parameters])
-    return [piece.view_as(parameter) for piece, parameter in zip(pieces, parameters, strict=True)]
+def _named_outputs(stage: AnyStage, tensors: Sequence[Tensor | None]) -> StageOutputs:
+    if not stage.project_out:
+        return StageOutputs(None, tensors[0])
+    return StageOutputs(tensors[0], tensors[1] if stage.return_features else None)
 
 
 def _dense(tensors: Sequence[Any]) -> list[Any]:
@@ -68,11 +67,10 @@ class _FusedStage(torch.autograd.Function):
             wanted[unused.weight] = wanted[unused.bias] = False  # zeros would let weight decay move it
         call = StageCall(stage, x, parameters, mask, lengths, seed, dtype, precision, context)
         found = operators.stage_backward(
-            plain, call, backend, saved, *named_outputs(stage, incoming), x_wanted, context_wanted, wanted
+            plain, call, backend, saved, *_named_outputs(stage, incoming), x_wanted, context_wanted, wanted
         )
-        grads: Sequence[Tensor | None] = (
-            _split_like(found[-1], parameters, plain) if any(wanted) else parameters
-        )
+        split = torch_private.split_untracked if plain else torch_private.split_like
+        grads: Sequence[Tensor | None] = split(found[-1], parameters) if any(wanted) else parameters
         if not all(wanted):
             grads = [grad if keep else None for grad, keep in zip(grads, wanted, strict=True)]
         inputs = found[0] if x_wanted else None, found[x_wanted] if context_wanted else None
@@ -118,11 +116,6 @@ class _FusedLoss(torch.autograd.Function):
         return None, None, None, grad, None, None, None, None
 
 
-# `Function.apply` first scans every argument for leftovers of torch.func, in Python.
-_apply_plain_stage = super(torch.autograd.Function, _FusedStage).apply
-_apply_plain_loss = super(torch.autograd.Function, _FusedLoss).apply
-
-
 def _watch_gradient(result: Tensor) -> Tensor:
     if result.requires_grad:
         result.register_hook(lambda grad: _refuse_unsupported(True, ()))
@@ -141,14 +134,14 @@ def stage(backend: str, call: StageCall) -> StageOutputs:
     spec, x, parameters, mask, lengths, seed, dtype, precision, context = call
     plain = are_plain((x, mask, lengths, context), parameters)
     if torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in (x, context, *parameters)):
-        apply = _apply_plain_stage if plain else _FusedStage.apply
+        apply = torch_private.direct_apply(_FusedStage) if plain else _FusedStage.apply
         outputs = apply(
             (backend, plain, spec, dtype, precision), mask, lengths, seed, x, context, *parameters
         )
         outputs = outputs if plain else [_first_order_only(output) for output in outputs]
     else:
         outputs, _ = operators.stage_forward(plain, call, backend, False)
-    return named_outputs(spec, outputs)
+    return _named_outputs(spec, outputs)
 
 
 def window_attention(backend: str, call: WindowCall) -> Tensor:
@@ -157,5 +150,5 @@ def window_attention(backend: str, call: WindowCall) -> Tensor:
 
 def loss(backend: str, call: LossCall) -> Tensor:
     if are_plain(call[1:]):
-        return _apply_plain_loss(backend, True, *call)
+        return torch_private.direct_apply(_FusedLoss)(backend, True, *call)
     return _first_order_only(_FusedLoss.apply(backend, False, *call))

@@ -15,7 +15,7 @@ from fastdil.replay.inference import ReplayedModel
 def freeze(model: nn.Module) -> "Frozen":
     """A function that returns what `model.eval()` does now. Later edits of `model` do not reach it.
 
-    Its stages prepare their weights once, at their first call, unless it has hooks or classes of your own.
+    Its stages pack their weights once, at their first call, unless it has hooks or classes of your own.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
@@ -42,7 +42,7 @@ class Frozen:
             return
         for module in reversed(list(model.modules())):  # a model after its stages
             if isinstance(module, FusedModule | MultiStageModule):
-                module.prepare()
+                module.keep_weights()
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self._replayed(*args, **kwargs)

@@ -8,7 +8,6 @@ from torch import Tensor
 
 from fastdil import backends, checks, torch_private
 from fastdil.spec import (
-    AnyStage,
     AttentionStage,
     Loss,
     LossCall,
@@ -89,30 +88,14 @@ def opaque_to_dynamo(schema: str, function: Callable[..., Any]) -> Any:
     return getattr(torch.ops.fastdil, name).default
 
 
-def named_outputs(stage: AnyStage, tensors: Sequence[Tensor | None]) -> StageOutputs:
-    if not stage.project_out:
-        return StageOutputs(None, tensors[0])
-    return StageOutputs(tensors[0], tensors[1] if stage.return_features else None)
-
-
-def allocate_outputs(call: StageCall) -> list[Tensor]:
-    stage, x, (batch, _, frames) = call.stage, call.x, call.x.shape
-    outputs = []
-    if stage.project_out:
-        outputs.append(x.new_empty(batch, call.parameters[-1].shape[0], frames, dtype=call.dtype))
-    if stage.return_features or not stage.project_out:
-        outputs.append(x.new_empty(batch, call.width, frames, dtype=call.dtype))
-    return outputs
-
-
 @_operator(StageCall, Stage, "str backend, bool save", "(Tensor[], Tensor[])")
 def stage_forward(run: bool, call: StageCall, backend: str, save: bool) -> tuple[list[Tensor], list[Tensor]]:
-    kernels, outputs = backends.load(backend), allocate_outputs(call)
+    kernels, outputs = backends.load(backend), call.empty_outputs()
     saved = kernels.allocate_saved(call) if save else []
     if run:
         checks.check_length_values(call.lengths, call.x.shape[2])
-        kernels.stage_forward(call, named_outputs(call.stage, outputs), saved)
-    return outputs, saved
+        kernels.stage_forward(call, outputs, saved)
+    return [output for output in outputs if output is not None], saved
 
 
 @_operator(

@@ -200,6 +200,15 @@ class StageCall(NamedTuple):
     def width(self) -> int:
         return self.parameters[0].shape[0]
 
+    def empty_outputs(self) -> "StageOutputs":
+        stage, x, (batch, _, frames) = self.stage, self.x, self.x.shape
+        logits = features = None
+        if stage.project_out:
+            logits = x.new_empty(batch, self.parameters[-1].shape[0], frames, dtype=self.dtype)
+        if stage.return_features or not stage.project_out:
+            features = x.new_empty(batch, self.width, frames, dtype=self.dtype)
+        return StageOutputs(logits, features)
+
 
 Kept = dict[Any, Any]  # what a back end has derived from parameters that never change
 

@@ -13,7 +13,7 @@ from fastdil import backends, checks, chunks, reference, torch_private
 from fastdil.backends import cpu
 from fastdil.modules.fusion import FusedModule
 from fastdil.modules.models import MultiStageModule, chain, links
-from fastdil.modules.reading import Reading, are_untouched
+from fastdil.modules.parts import Reading, are_untouched
 from fastdil.modules.snapshot import Snapshot
 from fastdil.spec import Stage, StageOutputs
 

@@ -57,6 +57,15 @@ def constant_when_compiled(function: Any) -> Any:
     return function
 
 
+def direct_apply(function: Any) -> Any:
+    return super(torch.autograd.Function, function).apply
+
+
+def split_like(flat: Tensor, like: Sequence[Tensor]) -> Sequence[Tensor]:
+    pieces = flat.split([one.numel() for one in like])
+    return [piece.view_as(one) for piece, one in zip(pieces, like, strict=True)]
+
+
 def split_untracked(flat: Tensor, like: Sequence[Tensor]) -> Sequence[Tensor]:
     """Pieces of `flat` with the shapes of `like`. Autograd does not track them as views, which is slow."""
     with torch._C._AutoDispatchBelowADInplaceOrView():

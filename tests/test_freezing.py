@@ -53,7 +53,7 @@ def test_it_returns_what_the_model_does_in_eval_mode(native, x, name):
 
 
 @pytest.mark.parametrize("name", MODELS)
-def test_a_call_reads_no_module_and_takes_the_prepared_path(x, name):
+def test_a_call_reads_no_module_and_takes_the_frozen_path(x, name):
     frozen = fastdil.freeze(MODELS[name]().to(x))
     with (
         mock.patch.object(fusion.Snapshot, "has_same_objects", side_effect=AssertionError),
@@ -152,7 +152,7 @@ def test_weights_that_a_wrapper_sets_on_each_call_take_effect(model, x, call):
             assert_same(frozen(scale * x), wrapper(scale * x))
 
 
-def test_torchs_own_containers_keep_the_prepared_path(model, x):
+def test_torchs_own_containers_keep_the_frozen_path(model, x):
     frozen = fastdil.freeze(nn.Sequential(model, nn.Identity()))
     with mock.patch.object(functional, "stage", side_effect=AssertionError):
         result = frozen(x)

@@ -12,7 +12,7 @@ from fastdil.checks import Lengths
 from fastdil.functional import window_attention
 from fastdil.modules.fusion import FusedModule, as_layer_result, call_with_padding
 from fastdil.modules.layers import dilated_conv
-from fastdil.modules.reading import Reading, StageParts, are_untouched, dropout_rates, read_convolutions
+from fastdil.modules.parts import Reading, StageParts, are_untouched, dropout_rates, read_convolutions
 from fastdil.padding import apply_padding, clear_padding
 from fastdil.spec import NORM_EPSILON, AttentionStage, StageOutputs
 

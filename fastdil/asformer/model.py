@@ -12,7 +12,7 @@ from fastdil.asformer.layers import AttModule, checked_context, read_attention_s
 from fastdil.checks import Lengths
 from fastdil.modules.fusion import FusedModule, FusedRunner, call_with_padding, probabilities
 from fastdil.modules.models import MultiStageModule
-from fastdil.modules.reading import Reading, StageParts, are_untouched
+from fastdil.modules.parts import Reading, StageParts, are_untouched
 from fastdil.modules.settings import merged, settings_of
 from fastdil.modules.stages import doubling_dilations
 from fastdil.padding import apply_padding

@@ -10,7 +10,7 @@ from fastdil.checks import Lengths
 from fastdil.modules.fusion import FusedModule, LayerModule, call_with_padding
 from fastdil.modules.layers import dilated_conv
 from fastdil.modules.models import chain, stage_runners
-from fastdil.modules.reading import LayerParts, StageParts
+from fastdil.modules.parts import LayerParts, StageParts
 from fastdil.modules.stages import StageModule, doubling_dilations
 from fastdil.modules.tracing import TraceableModule, wants_features
 from fastdil.padding import apply_padding

@@ -10,11 +10,11 @@ from torch import Tensor, nn
 
 from fastdil import checks, functional, reference
 from fastdil.checks import Lengths
-from fastdil.modules.reading import LayerParts, Reading, StageParts, are_untouched, linked, read_stage
+from fastdil.frozen_stages import FrozenStage
+from fastdil.modules.parts import LayerParts, Reading, StageParts, are_untouched, linked, read_stage
 from fastdil.modules.settings import ModuleWithSettings
 from fastdil.modules.snapshot import Snapshot
 from fastdil.padding import apply_padding, clear_padding
-from fastdil.prepared import PreparedStage
 from fastdil.spec import AnyStage, StageOutputs
 
 # torch.fx cannot know whether `mask` and `lengths` will be None, so these stay calls in its graph.
@@ -30,14 +30,6 @@ class FusedRunner:
 
     def __call__(self, x: Tensor, mask: Tensor | None, **options: Any) -> StageOutputs:
         return functional.stage(x, self.spec, self.parameters, mask, **options)
-
-
-class _PreparedRunner(PreparedStage):
-    def __call__(
-        self, x: Tensor, mask: Tensor | None, lengths: Lengths | None, context: Tensor | None = None
-    ) -> StageOutputs:
-        checks.check_sequences("x", x, "B,D,T")
-        return super().__call__(x, *checks.checked_padding(x, mask, lengths), context)
 
 
 class _Memo(NamedTuple):
@@ -80,12 +72,12 @@ class FusedModule(ModuleWithSettings):
             memo.runners[key] = runner
         return runner
 
-    def prepare(self) -> None:
-        """For inference: its weights are prepared once, and kept. Nobody may change it afterwards."""
+    def keep_weights(self) -> None:
+        """For `freeze`: from now on its weights are packed only once. Nobody may change it afterwards."""
         reading = self.read()
         if reading and _has_lasting_parameters(reading) and not any(reading.spec.dropout):
             keys = product((False, True) if reading.spec.project_in else (False,), (False, True))
-            runners = {key: _PreparedRunner(*linked(reading, *key)) for key in keys}
+            runners = {key: FrozenStage(*linked(reading, *key)) for key in keys}
             self._memo = _Memo(lambda: True, dict(runners))
 
     def call_parts(

@@ -4,7 +4,7 @@ from torch import nn
 
 from fastdil import checks
 from fastdil.modules.fusion import LayerModule
-from fastdil.modules.reading import LayerParts
+from fastdil.modules.parts import LayerParts
 from fastdil.spec import DUAL_FORMS, anchor
 
 

@@ -10,13 +10,13 @@ from typing_extensions import Unpack
 
 from fastdil import checks
 from fastdil.checks import Lengths
+from fastdil.frozen_stages import FrozenChain
 from fastdil.functional import Seeds
 from fastdil.modules.fusion import FusedRunner, Runner, call_with_padding, probabilities
-from fastdil.modules.reading import are_untouched
+from fastdil.modules.parts import are_untouched
 from fastdil.modules.settings import ModuleWithSettings, merged, settings_of
 from fastdil.modules.stages import Prediction_Generation, Refinement, SingleStageModel, StageModule
 from fastdil.modules.tracing import wants_features
-from fastdil.prepared import PreparedChain
 
 
 class StageOptions(TypedDict, total=False):
@@ -32,7 +32,7 @@ class StageOptions(TypedDict, total=False):
 class MultiStageModule(ModuleWithSettings):
     """What all models share: (B,D,T) in; logits (S,B,K,T) out, and on request features (B,C,T)."""
 
-    _chains: tuple[PreparedChain | None, ...] = ()  # without and with features, once it is frozen
+    _chains: tuple[FrozenChain | None, ...] = ()  # without and with features, once it is frozen
 
     def __init__(self, pass_features: bool, return_features: bool) -> None:
         super().__init__()
@@ -52,18 +52,18 @@ class MultiStageModule(ModuleWithSettings):
         wanted = wants_features(return_features, self.return_features)
         checks.check_sequences("x", x, "B,D,T")
         frame_mask, lengths = checks.checked_padding(x, mask, lengths)  # uploads the lengths once
-        prepared = self._chains and self._chains[bool(wanted)]
-        if prepared and (whole := prepared(x, frame_mask, lengths)) is not None:
+        frozen = self._chains and self._chains[bool(wanted)]
+        if frozen and (whole := frozen(x, frame_mask, lengths)) is not None:
             return tuple(whole) if wanted else whole.logits
         outputs, features = self.run_stages(x, mask, lengths, wanted)
         logits = torch.stack(outputs)
         return (logits, features) if wanted else logits
 
-    def prepare(self) -> None:
-        """For inference, on a model that nobody will change and whose stages are prepared."""
+    def keep_weights(self) -> None:
+        """For `freeze`, which has already called the same method of each stage."""
         if type(self).run_stages is MultiStageModule.run_stages and not self.pass_features:
             runners = (stage_runners(self.all_stages(), False, wanted) for wanted in (False, True))
-            self._chains = tuple(map(PreparedChain.of, runners))
+            self._chains = tuple(map(FrozenChain.of, runners))
 
     def __getstate__(self) -> dict[str, Any]:
         """The chains would store each weight a second time."""

@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fastdil import torch_private
-from fastdil.modules.reading import FUNCTIONS
+from fastdil.modules.parts import FUNCTIONS
 
 _requires_grad = attrgetter("requires_grad")
 

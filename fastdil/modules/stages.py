@@ -8,7 +8,7 @@ from fastdil import checks
 from fastdil.checks import Lengths
 from fastdil.modules.fusion import FusedModule
 from fastdil.modules.layers import DilatedResidualLayer, DualDilatedLayer, dilated_conv
-from fastdil.modules.reading import LayerParts, StageParts
+from fastdil.modules.parts import LayerParts, StageParts
 from fastdil.modules.settings import merged, settings_of
 from fastdil.modules.tracing import wants_features
 from fastdil.spec import DUAL_FORMS

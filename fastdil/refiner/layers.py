@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from fastdil.modules.fusion import FusedModule, call_with_padding
 from fastdil.modules.layers import DilatedResidualLayer
-from fastdil.modules.reading import StageParts
+from fastdil.modules.parts import StageParts
 from fastdil.padding import clear_padding
 from fastdil.refiner.attention import NeighbourAttention, SegmentAttention
 from fastdil.refiner.segments import Segments, accumulator, segment_means

@@ -1,4 +1,4 @@
-"""Weights that are prepared once, in whichever layouts the lengths call for."""
+"""Weights that are packed once, in whichever layouts the lengths call for."""
 
 from concurrent.futures import ThreadPoolExecutor
 
@@ -8,7 +8,7 @@ import torch
 import fastdil
 from fastdil import reference
 from fastdil.backends import cpu
-from fastdil.prepared import PreparedStage
+from fastdil.frozen_stages import FrozenStage
 from tests.csrc.support import large_case
 from tests.support import (
     FORMS,
@@ -23,10 +23,10 @@ from tests.support import (
 LENGTHS = [300, 1, 7, 40, 151, 700, 2, 299]
 
 
-def assert_serves(prepared, frames, layout="contiguous"):
-    x = with_layout(torch.randn(1, prepared.parameters[0].shape[1], frames), layout)
-    exact = reference.stage(prepared.spec, x.double(), [p.double() for p in prepared.parameters])
-    assert_agree({"logits": prepared(x, None, None).logits}, {"logits": exact.logits})
+def assert_serves(frozen, frames, layout="contiguous"):
+    x = with_layout(torch.randn(1, frozen.parameters[0].shape[1], frames), layout)
+    exact = reference.stage(frozen.spec, x.double(), [p.double() for p in frozen.parameters])
+    assert_agree({"logits": frozen(x, None, None).logits}, {"logits": exact.logits})
 
 
 @pytest.mark.parametrize("form", FORMS)
@@ -37,11 +37,11 @@ def assert_serves(prepared, frames, layout="contiguous"):
 def test_each_length_gets_weights_that_fit_it(each_set, threads, paths, form, width, options):
     threads(3)
     case = large_case(whole_stage(form, [1, 150, 75, 2, 8, 8], **options), 1, 1, width, inputs=150)
-    prepared = PreparedStage(case.spec, case.parameters)
+    frozen = FrozenStage(case.spec, case.parameters)
     for frames in LENGTHS:
-        assert_serves(prepared, frames, "transposed" if frames % 2 else "contiguous")
+        assert_serves(frozen, frames, "transposed" if frames % 2 else "contiguous")
     paths()
-    assert_serves(prepared, 700)
+    assert_serves(frozen, 700)
     assert paths() & {"kept", "folded"} == {"kept"}
 
 
@@ -51,11 +51,11 @@ def test_few_frames_of_a_wide_layer_are_divided_by_channels_only_among_many_thre
 ):
     threads(count)
     case = large_case(stack("official", [1, 2]), 1, 1, 130)
-    prepared, x = PreparedStage(case.spec, case.parameters), torch.randn(1, 130, 7)
+    frozen, x = FrozenStage(case.spec, case.parameters), torch.randn(1, 130, 7)
     for _ in range(2):
-        result = prepared(x, None, None).features
+        result = frozen(x, None, None).features
     assert paths() & {"kept", "by_channels"} == {path}
-    exact = reference.stage(case.spec, x.double(), [p.double() for p in prepared.parameters])
+    exact = reference.stage(case.spec, x.double(), [p.double() for p in frozen.parameters])
     assert_agree({"features": result}, {"features": exact.features})
 
 
@@ -65,29 +65,29 @@ def test_kept_weights_are_not_read_again(each_set):
         large_case(whole_stage("official", [1, 2]), 1, 99, 32),
         AttentionCase.random(spec, 1, 99, 32),
     ):
-        prepared = PreparedStage(case.spec, case.parameters)
-        before = prepared(case.x, None, None).logits
-        for weight in prepared.parameters[:-2:2]:
-            if weight.shape[2] == 3 or weight is prepared.parameters[0] or case.spec is spec:
+        frozen = FrozenStage(case.spec, case.parameters)
+        before = frozen(case.x, None, None).logits
+        for weight in frozen.parameters[:-2:2]:
+            if weight.shape[2] == 3 or weight is frozen.parameters[0] or case.spec is spec:
                 weight.zero_()
-        assert torch.equal(prepared(case.x, None, None).logits, before)
+        assert torch.equal(frozen(case.x, None, None).logits, before)
 
 
 def test_each_instruction_set_keeps_its_own(best_set):
     case = large_case(whole_stage("residual", [1, 2]), 1, 1, 48)
-    prepared = PreparedStage(case.spec, case.parameters)
+    frozen = FrozenStage(case.spec, case.parameters)
     for name in cpu.instruction_sets() * 2:
         with cpu.use_instruction_set(name):
-            assert_serves(prepared, 100)
+            assert_serves(frozen, 100)
 
 
 def test_threads_may_prepare_the_same_weights_at_once(best_set):
     case = large_case(whole_stage("official", [1, 150, 75, 2]), 1, 1, 64)
 
-    def serve(prepared, frames):
+    def serve(frozen, frames):
         with fastdil.use_backend("cpu"):
-            assert_serves(prepared, frames)
+            assert_serves(frozen, frames)
 
     with ThreadPoolExecutor(4) as pool:
-        for prepared in (PreparedStage(case.spec, case.parameters) for _ in range(3)):
-            list(pool.map(serve, [prepared] * 8, [300] * 4 + LENGTHS[2:6]))
+        for frozen in (FrozenStage(case.spec, case.parameters) for _ in range(3)):
+            list(pool.map(serve, [frozen] * 8, [300] * 4 + LENGTHS[2:6]))

@@ -10,9 +10,9 @@ pytest.importorskip("triton")
 import triton.language as tl
 
 from fastdil.asformer import MyTransformer
+from fastdil.frozen_stages import FrozenStage
 from fastdil.kernels.device import norm
 from fastdil.kernels.host import chip, windows
-from fastdil.prepared import PreparedStage
 from fastdil.spec import Window
 from tests.kernels.ahead_of_time import CHIPS
 from tests.kernels.precisions import tf32, tf32_in_turn
@@ -80,14 +80,14 @@ def test_frozen_layers_get_no_backward_launches():
     assert (names.count("attend_bwd_kernel"), names.count("attention_weight_grad_kernel")) == (1, 1)
 
 
-def test_a_prepared_stage_packs_once(triton_target):
+def test_a_frozen_stage_packs_once(triton_target):
     case = AttentionCase.random(attention_stack("official", [2]), 1, 9, 8)
     x, *parameters = (tensor.to(triton_target.device) for tensor in (case.x, *case.parameters))
-    prepared = PreparedStage(case.spec, parameters)
-    prepared(x, None, None)
-    assert_agree({"features": prepared(x, None, None).features}, case.plain(wanted=nothing))
+    frozen = FrozenStage(case.spec, parameters)
+    frozen(x, None, None)
+    assert_agree({"features": frozen(x, None, None).features}, case.plain(wanted=nothing))
     with recorded_launches() as launches:
-        prepared(x, None, None)
+        frozen(x, None, None)
     assert [name_of(launch) for launch in launches][:2] == ["enter_kernel", "convolve_fwd_kernel"]
 
 

@@ -10,8 +10,8 @@ pytest.importorskip("triton")
 
 import fastdil
 from fastdil import backends, functional
+from fastdil.frozen_stages import FrozenStage
 from fastdil.kernels.host import attention_stage, trial, windows
-from fastdil.prepared import PreparedStage
 from tests.kernels.recording import recorded_launches
 from tests.support import AttentionCase, assert_agree, attention_stack
 
@@ -85,7 +85,7 @@ def test_one_wrong_convolution_of_a_stage_is_seen(triton_target, device):
     functional.truncated_mse_loss(case.x.to(device))
 
 
-@pytest.mark.parametrize("way", ["function", "prepared", "compiled"])
+@pytest.mark.parametrize("way", ["function", "frozen", "compiled"])
 def test_kernels_that_do_not_compile_fall_back_with_a_notice(device, way):
     case = AttentionCase.random(attention_stack("official", [2], 4, 4), 1, 9, 8)
     x, parameters = case.x.to(device), [parameter.to(device) for parameter in case.parameters]
@@ -94,7 +94,7 @@ def test_kernels_that_do_not_compile_fall_back_with_a_notice(device, way):
         return functional.stage(x, case.spec, parameters)
 
     compiled = torch.compile(function, backend="eager", fullgraph=True, dynamic=True)
-    run = {"function": function, "prepared": PreparedStage(case.spec, parameters), "compiled": compiled}[way]
+    run = {"function": function, "frozen": FrozenStage(case.spec, parameters), "compiled": compiled}[way]
     with (
         mock.patch.object(attention_stage, "forward", side_effect=RuntimeError("ptxas failed")) as forward,
         torch.backends.cudnn.flags(enabled=True, allow_tf32=False),

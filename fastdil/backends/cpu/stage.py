@@ -12,7 +12,6 @@ from torch import Tensor
 from fastdil import precision
 from fastdil.backends.cpu import extension, structs
 from fastdil.backends.cpu.structs import address, batch_of, strided
-from fastdil.operators import allocate_outputs, named_outputs
 from fastdil.spec import (
     AnyStage,
     AttentionStage,
@@ -188,7 +187,7 @@ class ChunkedStage:
         call = StageCall(
             self.stage, x, self._parameters, None, None, None, x.dtype, precision.of_products(x, None)
         )
-        outputs = named_outputs(self.stage, allocate_outputs(call))
+        outputs = call.empty_outputs()
         self._fields.past = structs.Past(rows=self._history.data_ptr(), frames=self.frames)
         _run(self._fields, call, outputs)
         self.frames += x.shape[2]

@@ -1,4 +1,4 @@
-"""A stage for inference whose parameters never change, so that a back end prepares them once."""
+"""The stages of a frozen model. Their parameters never change, so a back end packs them only once."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -8,32 +8,31 @@ import torch
 from torch import Tensor
 
 from fastdil import backends, checks, functional, operators, precision, trial
+from fastdil.checks import Lengths
 from fastdil.spec import AnyStage, Kept, StageCall, StageOutputs
 
 
-class PreparedStage:
+class FrozenStage:
     """`functional.stage` without dropout. It takes over `parameters`, which nobody may edit afterwards."""
 
     def __init__(self, spec: AnyStage, parameters: Sequence[Tensor]) -> None:
         checks.check_stage(spec)
         self.spec = spec._replace(dropout=(0.0,) * len(spec.dropout))
         self.parameters = [parameter.detach().contiguous() for parameter in parameters]
-        self._checked: tuple[Any, ...] = ()  # the last kind of input that passed every check
+        self._checked: tuple[Any, ...] = ()  # the channels, dtype and device that last passed the checks
         self.kept: defaultdict[str, Kept] = defaultdict(dict)
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return PreparedStage, (self.spec, self.parameters)
-
     def __call__(
-        self, x: Tensor, mask: Tensor | None, lengths: Tensor | None, context: Tensor | None = None
+        self, x: Tensor, mask: Tensor | None, lengths: Lengths | None, context: Tensor | None = None
     ) -> StageOutputs:
-        """`x` has passed `check_sequences`, and `mask` and `lengths` come from `checked_padding`."""
+        checks.check_sequences("x", x, "B,D,T")
+        mask, lengths = checks.checked_padding(x, mask, lengths)
         backend = self.backend_for(x, mask, lengths, context)
         if backend is not None:
             dense, products = functional.dense_float32(mask), precision.of_products(x, None)
             call = StageCall(self.spec, x, self.parameters, dense, lengths, None, x.dtype, products, context)
             if trial.passes(backend, call):
-                outputs = operators.named_outputs(self.spec, operators.allocate_outputs(call))
+                outputs = call.empty_outputs()
                 backends.load(backend).stage_forward(call, outputs, (), self.kept[backend])
                 return outputs
         return functional.stage(x, self.spec, self.parameters, mask, lengths=lengths, context=context)
@@ -59,31 +58,29 @@ class PreparedStage:
         return backend
 
 
-class PreparedChain:
-    """Stages in a row, each on the logits of the one before, with one check and one result for them all.
+class FrozenChain:
+    """Stages in a row, each on the logits of the one before. They share one check and one result tensor.
 
-    The kernels leave the caches cold, so on a short video each line of Python between them counts.
+    This only saves time in Python, which matters on videos of a few hundred frames.
     """
 
-    def __init__(self, stages: Sequence[PreparedStage]) -> None:
+    def __init__(self, stages: Sequence[FrozenStage]) -> None:
         self.stages = stages
         self._classes, self._width = len(stages[0].parameters[-1]), len(stages[-1].parameters[0])
 
     @classmethod
-    def of(cls, stages: Sequence[object]) -> "PreparedChain | None":
-        """None unless all are prepared, and the first one's checks hold for the rest."""
-        prepared = [stage for stage in stages if isinstance(stage, PreparedStage)]
-        if len(prepared) < len(stages) or not all(stage.spec.project_out for stage in prepared):
+    def of(cls, stages: Sequence[object]) -> "FrozenChain | None":
+        """None unless all are frozen, have the same classes, and fit the logits of the stage before."""
+        frozen = [stage for stage in stages if isinstance(stage, FrozenStage) and stage.spec.project_out]
+        if len(frozen) < len(stages) or len({stage.parameters[-1].shape for stage in frozen}) > 1:
             return None
-        classes = prepared[0].parameters[-1]
+        logits = frozen[0].parameters[-1][None, :, None]  # stands for their channels, dtype and device
         try:
-            for stage in prepared[1:]:
-                checks.check_parameters(stage.spec, classes[None, :, None], stage.parameters, autocast=False)
+            for stage in frozen[1:]:
+                checks.check_parameters(stage.spec, logits, stage.parameters, autocast=False)
         except (TypeError, ValueError):
             return None
-        return (
-            cls(prepared) if all(stage.parameters[-1].shape == classes.shape for stage in prepared) else None
-        )
+        return cls(frozen)
 
     def __call__(self, x: Tensor, mask: Tensor | None, lengths: Tensor | None) -> StageOutputs | None:
         """Logits (S,B,K,T) and the last features, or None where each stage must be called by itself."""

@@ -1,4 +1,4 @@
-"""Reads submodules, to decide whether one op may stand in for them."""
+"""The submodules of a layer or stage, and whether one op may stand in for them."""
 
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
