@@ -19,7 +19,7 @@ from fastdil.workflow.data.folder import split_name
 from fastdil.workflow.files import PathLike, replacing
 from fastdil.workflow.models import recipe_for
 from fastdil.workflow.reporting import InputError, log
-from fastdil.workflow.segmenter import load_run
+from fastdil.workflow.segmenter import centred_backbone, load_run
 
 OPSET = 18
 
@@ -46,7 +46,9 @@ def export(run: PathLike, out: PathLike, *, split: int | None = None, streaming:
         )
     if streaming and not recipe_for(segmenter.run.settings).streams():
         raise InputError(f"{folder}: reads later frames, so it cannot stream; train with --causal")
-    model = (_Streaming if streaming else _Whole)(segmenter.run, segmenter.backbone).eval()
+    model = (_Streaming if streaming else _Whole)(
+        segmenter.run, *centred_backbone(segmenter.run, segmenter.backbone)
+    ).eval()
 
     log.info("tracing the model, which may take a minute or more")
     with fastdil.use_backend("reference"), torch.no_grad(), _quiet():
@@ -70,10 +72,11 @@ def export(run: PathLike, out: PathLike, *, split: int | None = None, streaming:
 
 
 class _Graph(nn.Module):
-    """What `predict` does around the backbone, whose first projection already standardises."""
+    """What `predict` does around the backbone."""
 
-    def __init__(self, run: runs.Run) -> None:
+    def __init__(self, run: runs.Run, mean: Tensor) -> None:
         super().__init__()
+        self.mean = nn.Buffer(mean)
         self.sampling = run.sampling
         self.differences = bool(run.preparation and run.preparation.differences)
         self.dim = run.feature_dim // (1 + self.differences)
@@ -90,8 +93,8 @@ class _Graph(nn.Module):
 
 
 class _Whole(_Graph):
-    def __init__(self, run: runs.Run, backbone: nn.Module) -> None:
-        super().__init__(run)
+    def __init__(self, run: runs.Run, backbone: nn.Module, mean: Tensor) -> None:
+        super().__init__(run, mean)
         self.recipe, self.backbone = recipe_for(run.settings), backbone
 
     def example(self) -> tuple[dict[str, Tensor], list[dict[int, str]]]:
@@ -100,7 +103,7 @@ class _Whole(_Graph):
 
     def forward(self, features: Tensor) -> tuple[Tensor, ...]:
         x = self.with_differences(features, features[..., :1]) if self.differences else features
-        outputs = self.recipe.outputs(self.backbone, x[..., :: self.sampling.feature_step])
+        outputs = self.recipe.outputs(self.backbone, x[..., :: self.sampling.feature_step] - self.mean)
         labels, probabilities = self.recipe.label(outputs)
         return self.at_labels_rate(features.shape[2], probabilities, labels)
 
@@ -108,8 +111,8 @@ class _Whole(_Graph):
 class _Streaming(_Graph):
     """The state is one row for each sequence, so that zeroing a row starts that sequence anew."""
 
-    def __init__(self, run: runs.Run, backbone: nn.Module) -> None:
-        super().__init__(run)
+    def __init__(self, run: runs.Run, backbone: nn.Module, mean: Tensor) -> None:
+        super().__init__(run, mean)
         self.step = StreamStep(backbone)
         self.shapes = [zeros.shape[1:] for zeros in self.step.initial_state()]
         if self.differences:  # the last frame, and whether there has been one
@@ -131,7 +134,7 @@ class _Streaming(_Graph):
             kept = [features[..., -1:], torch.ones_like(has_started)]
         # The runtime refuses a chunk that this does not divide, which would shift all later samples.
         x = x.unflatten(2, (-1, self.sampling.feature_step))[..., 0]
-        logits, layers = self.step(x, layers)
+        logits, layers = self.step(x - self.mean, layers)
         probabilities = logits.softmax(1)
         next_state = torch.cat([part.flatten(1) for part in [*layers, *kept]], 1)
         return *self.at_labels_rate(frames, probabilities, probabilities.argmax(1)), next_state

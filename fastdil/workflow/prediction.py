@@ -14,13 +14,13 @@ from fastdil.workflow.data.features import FeatureFile, map_array, orient, repor
 from fastdil.workflow.data.folder import NO_SPLIT, DataFolder, is_file_name
 from fastdil.workflow.data.labels import check_same_classes, read_mapping
 from fastdil.workflow.data.record import Clock, read_clocks
+from fastdil.workflow.devices import choose_device
 from fastdil.workflow.files import PathLike, read_lines, starts_with
 from fastdil.workflow.models.official import check_agrees
 from fastdil.workflow.recordings.sources import kind_of, visible_files
 from fastdil.workflow.reporting import InputError, log, with_progress
 from fastdil.workflow.results.formats import CSV_HEADER, Format
 from fastdil.workflow.results.writer import PROBABILITIES, ResultWriter
-from fastdil.workflow.runs.processes import choose_device
 from fastdil.workflow.runs.settings import hidden_fields
 from fastdil.workflow.segmenter import Segmentation, Segmenter, is_recording, load_official, load_run
 

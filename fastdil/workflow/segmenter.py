@@ -1,8 +1,9 @@
 """A trained model, from a run folder or an official checkpoint, that labels frames."""
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -24,6 +25,7 @@ from fastdil.workflow.data.features import (
 from fastdil.workflow.data.folder import NEEDS_PREPARE
 from fastdil.workflow.data.labels import read_mapping
 from fastdil.workflow.data.loading import FeatureLoader, as_tensor
+from fastdil.workflow.data.scaling import centred, has_centre, kept_weights, restore_centre
 from fastdil.workflow.files import PathLike
 from fastdil.workflow.models import recipe_for
 from fastdil.workflow.models.official import read_official
@@ -69,7 +71,7 @@ class Segmenter:
         """Moves the models. `predict` runs a snapshot of the backbone, which this takes anew."""
         for model in filter(None, (self.backbone, self.refiner)):
             model.to(device).eval()
-        self._frozen = freeze(self.backbone) if self.freezes else self.backbone
+        self._frozen = runnable(self.run, self.backbone, freezes=self.freezes)
         self._like = _parameter(self.backbone).new_empty(0)  # has the snapshot's device and dtype
         self.reader = self.run.preparation and RecordingReader(self.run.preparation, str(device))
         return self
@@ -150,7 +152,8 @@ class RunStream:
         self._run = run = segmenter.run
         if run.refiner or not recipe_for(run.settings).streams():
             raise InputError("this run reads later frames; to stream, train with --causal, and do not refine")
-        self._stream = Stream(segmenter.backbone)
+        model, self._mean = centred_backbone(run, segmenter.backbone)
+        self._stream = Stream(model)
         self.reset()
 
     def reset(self) -> None:
@@ -170,7 +173,7 @@ class RunStream:
         x = as_tensor(array[:, -before % step :: step]).to(weight)
         known = weight.new_zeros(len(self._run.classes), 1) if self._held is None else self._held
         if x.shape[1]:
-            known = torch.cat([known, self._stream(x[None])[0].softmax(0)], 1)
+            known = torch.cat([known, self._stream(x[None] - self._mean)[0].softmax(0)], 1)
         self._seen, self._held = after, known[:, -1:].clone()
         if not known.isfinite().all():
             raise InputError(f"chunk: {_NON_FINITE_OUTPUT}, and call reset()")
@@ -197,10 +200,37 @@ def _parameter(model: nn.Module) -> Tensor:
     return next(model.parameters())
 
 
+def centred_backbone(run: runs.Run, backbone: nn.Module) -> tuple[nn.Module, Tensor]:
+    """A model that takes `x - mean`, and that (D,1) mean, which is zero unless the run standardises."""
+    (projection,) = recipe_for(run.settings).projections(backbone)
+    if has_centre(projection):
+        return centred(backbone, projection)
+    return backbone, _parameter(backbone).new_zeros(run.feature_dim, 1)
+
+
+def runnable(run: runs.Run, backbone: nn.Module, *, freezes: bool = True) -> Callable[..., Any]:
+    """Calls a backbone for inference, on raw features from which it first subtracts their mean."""
+    (projection,) = recipe_for(run.settings).projections(backbone)
+    if run.settings.standardize and not has_centre(projection):  # as in a refined run of release 0.2
+        return partial(_call_on_own_mean, backbone, projection)
+    model, mean = centred_backbone(run, backbone)
+    call = freeze(model) if freezes else model
+    return partial(_call_centred, call, mean) if run.settings.standardize else call
+
+
+def _call_centred(model: Callable[..., Any], mean: Tensor, x: Tensor, **options: Any) -> Any:
+    return model(x - mean, **options)
+
+
+def _call_on_own_mean(backbone: nn.Module, projection: nn.Conv1d, x: Tensor, **options: Any) -> Any:
+    return _call_centred(*centred(backbone, projection, x[0].mean(1, keepdim=True)), x, **options)
+
+
 def load_backbone(run: runs.Run, weights: Weights, path: Path) -> nn.Module:
     with torch.random.fork_rng([]):  # its first weights are thrown away
         backbone = recipe_for(run.settings).build(run.feature_dim, len(run.classes)).eval()
     load_weights(backbone, weights, path)
+    restore_centre(backbone, weights)
     return backbone
 
 
@@ -219,7 +249,7 @@ def load_run(folder: PathLike) -> Segmenter:
     if not has_finished(state, epochs := (run.refiner or run.settings).epochs):
         log.warning(f"{folder}: only {len(state['history'])} of {epochs} epochs have finished")
     if not run.refiner:
-        return Segmenter(run, load_backbone(run, state["model"], path))
+        return Segmenter(run, load_backbone(run, kept_weights(state), path))
     with torch.random.fork_rng([]):
         refiner = build_refiner(run).eval()
     load_weights(refiner, state["model"], path)

@@ -155,7 +155,7 @@ class BackboneTask(Task):
         if self.standardizer:
             model = copy.deepcopy(model)
             for projection in self.recipe.projections(model):
-                self.standardizer.fold_into(projection)
+                self.standardizer.merge_into(projection)
         return model
 
     def scheduler(self, optimizer: Optimizer) -> LRScheduler | None:
@@ -189,7 +189,7 @@ def backbone_trainer(
             kept = transfer(read_source(run.started_from, vars(settings)), run, model)
             for projection in task.recipe.projections(model):
                 if task.standardizer and projection in kept:
-                    task.standardizer.unfold_from(projection)
+                    task.standardizer.separate_from(projection)
     return Trainer(model, task, settings, folder, team, resume, validation)
 
 

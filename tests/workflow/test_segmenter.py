@@ -1,15 +1,22 @@
 """`fastdil.load_run`."""
 
+import pickle
+
 import numpy as np
+import onnxruntime
 import pytest
 import torch
 
 from fastdil import load_run
+from fastdil.workflow.exporting import export
+from fastdil.workflow.segmenter import Segmenter, load_backbone
 from fastdil.workflow.training import train
 from tests.workflow.support import (
     CLASSES,
     STORED,
     TINY,
+    checkpoint,
+    copy_folder,
     edit_features,
     edit_text,
     predicted_names,
@@ -77,3 +84,56 @@ def test_what_does_not_fit_is_refused(clean_run, data):
     ]:
         with pytest.raises(ValueError, match=phrase):
             call()
+
+
+@pytest.fixture(scope="module")
+def far_from_zero(tmp_path_factory):
+    """A causal run on columns such as GPS degrees, a test video, and its probabilities in float64."""
+    folder = tmp_path_factory.mktemp("far")
+    data, run = write_data(folder / "data"), folder / "run"
+    edit_features(data.glob("features/*"), lambda x: 48.1 + 1e-4 * x)
+    train(data, run, causal=True, standardize=True, learning_rate=0.05, **TINY)
+    state, features = checkpoint(run), np.load(data / "features/x.npy")
+    model = load_run(run).backbone.double()
+    model.load_state_dict(state["training_model"])
+    mean, scale = (state["task"][f"standardizer.{name}"].double() for name in ("mean", "scale"))
+    logits = model(((torch.from_numpy(features) - mean) * scale)[None])[-1, 0]
+    return run, features, logits.softmax(0).detach().numpy()
+
+
+def without_centre(weights):
+    """As release 0.2 saved them."""
+    for entry in weights._metadata.values():
+        entry.pop("centre", None)
+    return weights
+
+
+@pytest.mark.parametrize("stored_by_0_2", [False, True])
+def test_a_large_mean_costs_no_accuracy(far_from_zero, tmp_path, stored_by_0_2):
+    run, features, expected = far_from_zero
+    if stored_by_0_2:
+        state = checkpoint(run := copy_folder(run, tmp_path / "run"))
+        without_centre(state["model"])
+        torch.save(state, run / "checkpoint.pt")
+    segmenter = load_run(run)
+    for label in (segmenter.predict, segmenter.stream(), pickle.loads(pickle.dumps(segmenter)).predict):
+        np.testing.assert_allclose(label(features).probabilities, expected, atol=1e-5)
+
+
+@pytest.mark.parametrize("streaming", [False, True])
+def test_an_exported_model_subtracts_the_mean_first(far_from_zero, tmp_path, streaming):
+    run, features, expected = far_from_zero
+    export(run, tmp_path / "model.onnx", streaming=streaming)
+    session, inputs = onnxruntime.InferenceSession(tmp_path / "model.onnx"), {"features": features[None]}
+    if streaming:
+        inputs["state"] = np.zeros((1, session.get_inputs()[1].shape[1]), np.float32)
+    np.testing.assert_allclose(session.run(None, inputs)[0][0], expected, atol=1e-5)
+
+
+def test_a_backbone_that_was_saved_without_its_mean_takes_the_recordings(far_from_zero):
+    run, features, _ = far_from_zero
+    description = load_run(run).run
+    backbone = load_backbone(description, without_centre(checkpoint(run)["model"]), run)
+    found = Segmenter(description, backbone).predict(features).probabilities
+    expected = backbone.double()(torch.from_numpy(features).double()[None])[-1, 0].softmax(0)
+    np.testing.assert_allclose(found, expected.detach(), atol=1e-5)

@@ -14,10 +14,10 @@ import torch
 from torch import Tensor
 
 import fastdil
+from fastdil.workflow.devices import choose_device
 from fastdil.workflow.recordings.timing import Timeline
 from fastdil.workflow.recordings.videos import read_pictures
 from fastdil.workflow.reporting import InputError
-from fastdil.workflow.runs.processes import choose_device
 
 _BATCH_SIZES = {"cpu": 8, "cuda": 64}
 _SIGNATURE_VALUES = 16
