@@ -9,7 +9,6 @@ import typer
 
 import fastdil
 from fastdil.cli import evaluation, exporting, info, plotting, prediction, preparation, refinement, training
-from fastdil.cli.help import with_plain_help
 from fastdil.cli.output import report_to_terminal, show_error
 from fastdil.workflow.reporting import InputError, PeerError
 
@@ -56,7 +55,7 @@ def main(arguments: list[str] | None = None) -> None:
         sys.stdout.reconfigure(errors="backslashreplace")  # a narrow encoding must not lose the scores
     try:
         with report_to_terminal():
-            with_plain_help(typer.main.get_command(app))(arguments, prog_name="fastdil")
+            app(arguments, prog_name="fastdil")
     except PeerError:
         sys.exit(1)
     except InputError as error:

@@ -1,14 +1,18 @@
 """Arguments that several commands share."""
 
+from collections import defaultdict
 from collections.abc import Callable, Collection
 from dataclasses import fields
 from inspect import Parameter, Signature, signature
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, get_args
 
 from typer import Argument, BadParameter, Option
 
-from fastdil.workflow.runs.settings import option
+from fastdil.workflow.models import MODELS
+from fastdil.workflow.runs.settings import Settings, option
+
+_ABLATIONS = "The papers' ablations"  # the last part of --help
 
 
 def _split(value: str | None) -> str | None:
@@ -51,29 +55,47 @@ Resume = Annotated[bool, Option("--resume", help="Continue the run in --out, wit
 def with_settings(
     settings: Any, only: Collection[str] = ()
 ) -> Callable[[Callable[..., None]], Callable[..., None]]:
-    """Adds an option for each field of a dataclass, which reaches the command's `**` as None if absent."""
+    """Adds an option for each field of a dataclass, which reaches the command's `**` as None if absent.
+
+    With `only`, it adds those fields, as a description of a `.model` file.
+    """
 
     def decorate(command: Any) -> Any:
-        own = [one for one in signature(command).parameters.values() if one.kind != one.VAR_KEYWORD]
-        added = [_as_option(one) for one in fields(settings) if not only or one.name in only]
-        command.__signature__ = Signature(own + added)
+        options = [one for one in signature(command).parameters.values() if one.kind != one.VAR_KEYWORD]
+        for field in fields(settings):
+            if not only or field.name in only:
+                panel = _ABLATIONS if field.metadata.get("ablation") else field.metadata["panel"]
+                shown = field.metadata.get("shown") or _shown_default(field, settings is Settings)
+                options.append(_as_option(field, shown, "For a .model file" if only else panel))
+        options.sort(key=lambda one: get_args(one.annotation)[1].rich_help_panel == _ABLATIONS)
+        command.__signature__ = Signature(options)
         return command
 
     return decorate
 
 
-def _as_option(field: Any) -> Parameter:
-    about, default, name = field.metadata, field.default, option(field.name)
-    kind: Any = Literal[about["choices"]] if "choices" in about else field.type
-    shown = about.get("shown", default is not None and default is not False and str(default))
+def _shown_default(field: Any, by_model: bool) -> str:
+    """Such as "50; asformer: 120"."""
+    models = defaultdict(list)
+    for name, recipe in MODELS.items() if by_model else ():
+        if leader := recipe.follows.get(field.name):
+            models[option(leader)].append(name)
+        elif field.name in recipe.defaults:
+            value = recipe.defaults[field.name]
+            models["on" if value is True else value].append(name)
+    usual = [] if field.default is None or field.default is False else [str(field.default)]
+    return "; ".join(usual + [f"{', '.join(names)}: {value}" for value, names in models.items()])
+
+
+def _as_option(field: Any, shown: str, panel: str) -> Parameter:
+    name, kind, text, metavar = option(field.name), field.type, field.metadata["about"], None
     if kind is bool and shown:  # it may be on unless it is turned off
         name = f"{name}/--no-{name[2:]}"
-    text, metavar = about["about"], None
-    if "choices" in about:
-        text, metavar = f"One of {', '.join(about['choices'])}. {text}", "<name>"
+    if choices := tuple(MODELS) if field.name == "model" else field.metadata.get("choices"):
+        kind, text, metavar = Literal[choices], f"One of {', '.join(choices)}. {text}", "<name>"
     if field.name == "seed":
         kind, metavar = list[int], "<int>"
-    info = Option(name, help=text, metavar=metavar, show_default=shown, rich_help_panel=about["panel"])
+    info = Option(name, help=text, metavar=metavar, show_default=shown or False, rich_help_panel=panel)
     return Parameter(
         field.name, Parameter.KEYWORD_ONLY, default=None, annotation=Annotated[kind | None, info]
     )

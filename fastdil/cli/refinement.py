@@ -36,10 +36,7 @@ def refine(
     backend: Backend = "auto",
     **settings: Any,
 ) -> None:
-    """Train a Temporal Segment Transformer that corrects a run's segments, then print its scores.
-
-    --sample-rate and the options that describe the backbone are for a .model file that does not record them.
-    """
+    """Train a Temporal Segment Transformer that corrects a run's segments, then print its scores."""
     from fastdil.workflow.refinement import refining
 
     settings = given(settings)

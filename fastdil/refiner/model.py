@@ -85,7 +85,6 @@ class TemporalSegmentTransformer(nn.Module):
         self.offset_head = nn.Linear(width, 2) if offset_head else None
         self.frame_head = FrameHead(feature_dim, frame_width, num_classes) if frame_head else None
         self.order = ClassOrder(num_classes) if frame_head and class_head else None
-        self._additions: tuple[Any, Any] = self.frame_head, self.order  # loading may set them aside
         # Training starts from what the frames say or, without their head, from the backbone's boundaries.
         _set_output(self.offset_head, 1.0 if frame_head else 0.0)
         _set_output(self.class_head if frame_head else None, 0.0)
@@ -200,25 +199,18 @@ class TemporalSegmentTransformer(nn.Module):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """A pickle of version 0.1 has no frame head."""
-        absent = (
-            {} if "_additions" in state else {"frame_head": None, "order": None, "_additions": (None, None)}
-        )
-        super().__setstate__(state | absent)
+        absent = [name for name in ("frame_head", "order") if name not in state["_modules"]]
+        super().__setstate__(dict.fromkeys(absent) | state)
 
-    def _load_from_state_dict(
-        self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any
-    ) -> None:
-        # The heads of a refiner without a frame head mean something else, so this one becomes such a refiner.
-        # Weights that lack a head too are a part of some refiner, as for other classes, and change nothing.
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
+        # Without a frame head the other heads mean something else, so even a lenient load must refuse them.
         parts = {key.removeprefix(prefix).split(".")[0] for key in state_dict if key.startswith(prefix)}
         heads = {name for name in ("class_head", "offset_head") if getattr(self, name) is not None}
-        if "frame_head" in parts:
-            self.frame_head, self.order = (
-                part and part.to(self.norm.weight).train(self.training) for part in self._additions
+        if self.frame_head is not None and "frame_head" not in parts and heads <= parts:
+            raise RuntimeError(
+                "these weights are of a refiner with no frame head; build it with frame_head=False"
             )
-        elif heads <= parts:
-            self.frame_head = self.order = None
-        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
+        super()._load_from_state_dict(state_dict, prefix, *args)
 
     def _find_segments(self, features: Tensor, logits: Tensor, lengths: Lengths | None) -> Segments:
         checks.check_sequences("logits", logits, "B,K,T", "S,B,K,T")

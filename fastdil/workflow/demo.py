@@ -8,7 +8,7 @@ from fastdil.workflow.data.folder import DataFolder
 from fastdil.workflow.files import PathLike, replacing, write_text
 from fastdil.workflow.metrics import Scores
 from fastdil.workflow.plotting import plot
-from fastdil.workflow.runs import check_free
+from fastdil.workflow.runs.starting import check_free
 from fastdil.workflow.training import train
 
 FPS = 15

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from fastdil import backends
+from fastdil.choices import check_choice
 from fastdil.workflow.reporting import InputError
 
 
@@ -47,6 +48,5 @@ def computing_on(device: torch.device, backend: str = "auto") -> Iterator[None]:
 
 def in_precision(device: torch.device, precision: str) -> AbstractContextManager[Any]:
     """Goes around a model's forward pass."""
-    if precision not in ("float32", "bfloat16"):
-        raise InputError(f"--precision must be float32 or bfloat16, got {precision!r}")
+    check_choice("--precision", precision, ("float32", "bfloat16"), InputError)
     return torch.autocast(device.type, torch.bfloat16) if precision == "bfloat16" else nullcontext()

@@ -16,11 +16,11 @@ from fastdil.replay import replayer
 from fastdil.workflow import runs
 from fastdil.workflow.data.loading import FeatureLoader
 from fastdil.workflow.data.videos import Video
+from fastdil.workflow.fitting.plans import Plan
+from fastdil.workflow.fitting.team import Team
 from fastdil.workflow.models import recipe_for
 from fastdil.workflow.models.recipe import Recipe
 from fastdil.workflow.runs.checkpoints import read_tensors, write_tensors
-from fastdil.workflow.runs.jobs import Job
-from fastdil.workflow.runs.processes import Team
 from fastdil.workflow.segmenter import load_backbone
 from fastdil.workflow.training import backbone_trainer
 
@@ -36,7 +36,7 @@ class Linear(NamedTuple):
     bias: Tensor
 
 
-class Snapshot(NamedTuple):
+class FoldBackbone(NamedTuple):
     """A fold's backbone at one epoch. Its features have a basis of their own, which `to_final` translates."""
 
     recipe: Recipe
@@ -66,33 +66,33 @@ def some_of(videos: Sequence[Video]) -> Sequence[Video]:
     return videos[:: -(-len(videos) // MOST_FITTED_VIDEOS)]
 
 
-def held_out_snapshots(job: Job, backbone: Any, loader: FeatureLoader, team: Team) -> list[list[Snapshot]]:
+def held_out_snapshots(
+    plan: Plan, backbone: Any, loader: FeatureLoader, team: Team
+) -> list[list[FoldBackbone]]:
     """For each training video, young and old backbones that never saw it. `backbone` is the final one.
 
     Folds are consecutive videos, because neighbours in a bundle tend to share a subject.
     """
-    videos, settings = job.videos.train, job.run.refiner
+    videos, settings = plan.videos.train, plan.run.refiner
     assert settings is not None
     snapshots = []
     folds = np.array_split(np.arange(len(videos)), min(settings.folds, len(videos)))
     for number, held_out in enumerate(folds, 1):
-        run = _fold_run(job.run, settings.seed + number, settings.fold_epochs)
+        run = _fold_run(plan.run, settings.seed + number, settings.fold_epochs)
         rest = [*videos[: held_out[0]], *videos[held_out[-1] + 1 :]]
-        paths = _train_fold(job, run, rest, number, len(folds), loader, team)
-        snapshots += [_load_fold(job.run, backbone, run, paths, some_of(rest), loader)] * len(held_out)
+        paths = _train_fold(plan, run, rest, number, len(folds), loader, team)
+        snapshots += [_load_fold(plan.run, backbone, run, paths, some_of(rest), loader)] * len(held_out)
     return snapshots
 
 
 def _fold_run(run: runs.Run, seed: int, epochs: int | None) -> runs.Run:
     """Without --boundaries, whose branch the refiner does not read."""
-    settings = replace(run.settings, seed=seed, epochs=epochs or run.settings.epochs)
-    if settings.boundaries:
-        settings = replace(settings, boundaries=False, boundary_stages=type(settings).boundary_stages)
+    settings = replace(run.settings.without_boundaries(), seed=seed, epochs=epochs or run.settings.epochs)
     return replace(run, settings=settings)
 
 
 def _train_fold(
-    job: Job,
+    plan: Plan,
     run: runs.Run,
     videos: Sequence[Video],
     number: int,
@@ -101,12 +101,12 @@ def _train_fold(
     team: Team,
 ) -> list[Path]:
     """The files of its snapshots. It trains only for those that are missing."""
-    scratch = job.folder / runs.FOLDS / f"fold_{number}"
+    scratch = plan.folder / runs.FOLDS / f"fold_{number}"
     stops = sorted({-(-run.settings.epochs * step // SNAPSHOTS) for step in range(1, SNAPSHOTS + 1)})
     paths = {epoch: scratch.with_name(f"{scratch.name}_epoch_{epoch}.model") for epoch in stops}
     missing = team.gather([epoch for epoch, path in paths.items() if not path.exists()])[0]
     if missing:
-        trainer = backbone_trainer(run, videos, loader, scratch, team, job.resumed)
+        trainer = backbone_trainer(run, videos, loader, scratch, team, plan.resumed)
     for epoch in missing:
         trainer.train_until(epoch, f"fold {number}/{count}, epoch")
         with team.together():
@@ -125,7 +125,7 @@ def _load_fold(
     paths: Sequence[Path],
     seen: Sequence[Video],
     loader: FeatureLoader,
-) -> list[Snapshot]:
+) -> list[FoldBackbone]:
     """Each map is fitted on videos that both backbones `seen`, so it knows nothing of the held-out ones."""
 
     def features(recipe: Recipe, model: Any) -> Iterable[Tensor]:
@@ -139,6 +139,6 @@ def _load_fold(
     if loader.device.type != replayer.DEVICE_TYPE:
         models = list(map(freeze, models))
     return [
-        Snapshot(recipe, model, fit_linear(zip(features(recipe, model), wanted, strict=True)))
+        FoldBackbone(recipe, model, fit_linear(zip(features(recipe, model), wanted, strict=True)))
         for model in models
     ]

@@ -20,16 +20,18 @@ from fastdil.workflow.data.labels import NO_LABEL
 from fastdil.workflow.data.loading import FeatureLoader, pad_batch
 from fastdil.workflow.data.videos import Split, Video
 from fastdil.workflow.files import PathLike
-from fastdil.workflow.folds import Snapshot, fit_linear, held_out_snapshots, some_of
+from fastdil.workflow.fitting.command import Command
+from fastdil.workflow.fitting.plans import Plan, Request, make_plan, score_run, start_run, videos_of_run
+from fastdil.workflow.fitting.team import Team
+from fastdil.workflow.fitting.trainer import Task, Trainer, check_not_past, reseed
+from fastdil.workflow.folds import FoldBackbone, fit_linear, held_out_snapshots, some_of
 from fastdil.workflow.metrics import Scores
 from fastdil.workflow.models import recipe_for
 from fastdil.workflow.models.official import read_official
 from fastdil.workflow.models.refiner import build_refiner
 from fastdil.workflow.reporting import InputError, log
+from fastdil.workflow.runs import starting
 from fastdil.workflow.runs.checkpoints import Weights, has_finished, load_weights, read_tensors, write_tensors
-from fastdil.workflow.runs.fitting import Task, Trainer, check_not_past, reseed
-from fastdil.workflow.runs.jobs import Command, Job, Request, make_job, score_run, start_run, videos_of_run
-from fastdil.workflow.runs.processes import Team
 from fastdil.workflow.runs.refiner_settings import MODEL_FILE_OPTIONS, RefinerSettings
 from fastdil.workflow.runs.settings import architecture_fields, option
 from fastdil.workflow.segmenter import Segmenter, load_backbone
@@ -75,8 +77,8 @@ class _Source:
     given: dict[str, Any]
     split: int | None = None  # the one that a `.model` file has been taken for
 
-    def prepare(self, request: Request) -> Job:
-        earlier, out = runs.earlier_run(request.out, request.resume), request.out
+    def prepare(self, request: Request) -> Plan:
+        earlier, out = starting.earlier_run(request.out, request.resume), request.out
         base = self._read_file(request, earlier) if self.path.is_file() else self._read_run(request)
         if len(base.videos.train) < 2:
             raise InputError(f"{base.path}: has one training video, and the refiner needs some to hold out")
@@ -85,7 +87,7 @@ class _Source:
             run = replace(run, background=earlier.background)
             if not earlier.refiner or replace(earlier, refiner=None) != run or not _holds(out, base.weights):
                 raise InputError(f"{out}: is not a refined run of {base.path}; choose another --out")
-            settings = runs.continued(out, earlier.refiner, request.options)
+            settings = starting.continued(out, earlier.refiner, request.options)
             check_not_past(out, settings.epochs)
         elif run.started_from and not Path(run.started_from).exists():
             raise InputError(
@@ -95,8 +97,8 @@ class _Source:
         else:
             settings = RefinerSettings(**base.defaults | request.options)
         backbone = load_backbone(run, base.weights, base.path)
-        job = make_job(request, replace(run, refiner=settings), base.videos, resumed=earlier is not None)
-        return job._replace(backbone=backbone)
+        plan = make_plan(request, replace(run, refiner=settings), base.videos, resumed=earlier is not None)
+        return plan._replace(backbone=backbone)
 
     def _read_run(self, request: Request) -> _Base:
         source = runs.find_run(self.path, request.split, request.seed)
@@ -153,36 +155,36 @@ def _holds(folder: Path, weights: Weights) -> bool:
     )
 
 
-def _refine(job: Job, team: Team) -> Scores:
-    settings, backbone = job.run.refiner, job.backbone
+def _refine(plan: Plan, team: Team) -> Scores:
+    settings, backbone = plan.run.refiner, plan.backbone
     assert settings is not None
     assert backbone is not None
-    loader = FeatureLoader(team.device, job.run.sampling.feature_step, reuse=True)
+    loader = FeatureLoader(team.device, plan.run.sampling.feature_step, reuse=True)
     frozen = freeze(backbone.to(team.device))
     reseed(settings.seed)
-    refiner = build_refiner(job.run).to(team.device)
+    refiner = build_refiner(plan.run).to(team.device)
     with team.together():
-        _check_segments(job, frozen, loader)
-        _start_from_backbone(refiner, job, frozen, loader)
-    start_run(job, team)
+        _check_segments(plan, frozen, loader)
+        _start_from_backbone(refiner, plan, frozen, loader)
+    start_run(plan, team)
     if team.leads:
-        write_tensors(job.folder / runs.BACKBONE, backbone.state_dict())
-    path = job.folder / runs.CHECKPOINT
-    state = read_tensors(path, "model", "history") if job.resumed and path.exists() else None
+        write_tensors(plan.folder / runs.BACKBONE, backbone.state_dict())
+    path = plan.folder / runs.CHECKPOINT
+    state = read_tensors(path, "model", "history") if plan.resumed and path.exists() else None
     if state and has_finished(state, settings.epochs):  # it needs no folds, which may have been deleted
         load_weights(refiner, state["model"], path)
     else:
-        task = RefinerTask(job.videos.train, loader, refiner, held_out_snapshots(job, frozen, loader, team))
-        Trainer(refiner, task, settings, job.folder, team, job.resumed).train_until(settings.epochs)
-    return score_run(job, Segmenter(job.run, backbone, refiner), team)
+        task = RefinerTask(plan.videos.train, loader, refiner, held_out_snapshots(plan, frozen, loader, team))
+        Trainer(refiner, task, settings, plan.folder, team, plan.resumed).train_until(settings.epochs)
+    return score_run(plan, Segmenter(plan.run, backbone, refiner), team)
 
 
 @torch.no_grad()
-def _check_segments(job: Job, backbone: Any, loader: FeatureLoader) -> None:
+def _check_segments(plan: Plan, backbone: Any, loader: FeatureLoader) -> None:
     """The refiner would refuse such a video only after all the training."""
-    videos = [video for video in (*job.videos.train, *job.videos.test) if len(video.labels) > MAX_SEGMENTS]
+    videos = [video for video in (*plan.videos.train, *plan.videos.test) if len(video.labels) > MAX_SEGMENTS]
     for video, x in zip(videos, loader.batches([video.features] for video in videos), strict=True):
-        logits = recipe_for(job.run.settings).outputs(backbone, x).stages[-1, 0]
+        logits = recipe_for(plan.run.settings).outputs(backbone, x).stages[-1, 0]
         if (count := len(_draft(logits).starts)) > MAX_SEGMENTS:
             raise InputError(
                 f"{video.features.path}: the backbone finds {count:,} segments in it, and the refiner takes "
@@ -192,16 +194,16 @@ def _check_segments(job: Job, backbone: Any, loader: FeatureLoader) -> None:
 
 @torch.no_grad()
 def _start_from_backbone(
-    refiner: TemporalSegmentTransformer, job: Job, backbone: Any, loader: FeatureLoader
+    refiner: TemporalSegmentTransformer, plan: Plan, backbone: Any, loader: FeatureLoader
 ) -> None:
     """The frame head starts as the backbone's last layer, so that it need only learn to do better."""
     if refiner.frame_head is not None:
-        batches = loader.batches([video.features] for video in some_of(job.videos.train))
-        outputs = (recipe_for(job.run.settings).outputs(backbone, x) for x in batches)
+        batches = loader.batches([video.features] for video in some_of(plan.videos.train))
+        outputs = (recipe_for(plan.run.settings).outputs(backbone, x) for x in batches)
         linear = fit_linear((one.features[0], one.stages[-1, 0]) for one in outputs)
         refiner.frame_head.classifier.load_state_dict(linear._asdict())
     if refiner.order is not None:
-        refiner.order.count([runs_of(video.labels) for video in job.videos.train])
+        refiner.order.count([runs_of(video.labels) for video in plan.videos.train])
 
 
 class RefinerTask(Task):
@@ -215,7 +217,7 @@ class RefinerTask(Task):
         videos: Sequence[Video],
         loader: FeatureLoader,
         refiner: TemporalSegmentTransformer,
-        snapshots: Sequence[Sequence[Snapshot]],
+        snapshots: Sequence[Sequence[FoldBackbone]],
     ) -> None:
         super().__init__(videos, loader)
         self.refiner, self.snapshots = refiner, snapshots

@@ -22,23 +22,23 @@ from fastdil.workflow.data.record import read_preparation
 from fastdil.workflow.data.scaling import Standardizer
 from fastdil.workflow.data.videos import Split, Video, load_split, validation_videos
 from fastdil.workflow.files import PathLike
-from fastdil.workflow.metrics import Scores
-from fastdil.workflow.models import recipe_for
-from fastdil.workflow.models.transfer import plan_transfer, read_source, transfer
-from fastdil.workflow.reporting import InputError, log
-from fastdil.workflow.runs.fitting import Step, Stepper, Task, Trainer, Validation, check_not_past, reseed
-from fastdil.workflow.runs.jobs import (
-    Command,
-    Job,
+from fastdil.workflow.fitting.command import Command
+from fastdil.workflow.fitting.plans import (
+    Plan,
     Request,
-    make_job,
+    make_plan,
     score_run,
     score_videos,
     start_run,
     videos_of_run,
 )
-from fastdil.workflow.runs.processes import Team
-from fastdil.workflow.runs.settings import Settings
+from fastdil.workflow.fitting.team import Team
+from fastdil.workflow.fitting.trainer import Step, Stepper, Task, Trainer, Validation, check_not_past, reseed
+from fastdil.workflow.metrics import Scores
+from fastdil.workflow.models import recipe_for, settings_for
+from fastdil.workflow.models.transfer import plan_transfer, read_source, transfer
+from fastdil.workflow.reporting import InputError, log
+from fastdil.workflow.runs import starting
 from fastdil.workflow.segmenter import Segmenter
 
 
@@ -56,24 +56,24 @@ def cross_validate(data: PathLike, out: PathLike, **options: Any) -> dict[str, S
     return TRAIN.all_splits(data, out, **options)
 
 
-def _prepare(request: Request) -> Job:
+def _prepare(request: Request) -> Plan:
     options = dict(request.options)
     for name, as_text in (("init", os.path.abspath), ("validation", str)):
         if options.get(name) is not None:
             options[name] = as_text(options[name])
-    earlier = runs.earlier_run(request.out, request.resume)
+    earlier = starting.earlier_run(request.out, request.resume)
     run, videos = _continued_run(request, earlier, options) if earlier else new_run(request, options)
     run = replace(
         run, transposed=videos.transposed, fingerprints=[video.fingerprint() for video in videos.train]
     )
-    return make_job(request, run, videos, resumed=earlier is not None)
+    return make_plan(request, run, videos, resumed=earlier is not None)
 
 
 def _continued_run(request: Request, earlier: runs.Run, options: dict[str, Any]) -> tuple[runs.Run, Split]:
     out = request.out
     if earlier.refiner:
         raise InputError(f"{out}: is a refined run; continue it with `fastdil refine --resume`")
-    run = replace(earlier, settings=runs.continued(out, earlier.settings, options))
+    run = replace(earlier, settings=starting.continued(out, earlier.settings, options))
     check_not_past(out, run.settings.epochs)
     if not (out / runs.CHECKPOINT).exists():  # nothing has been learnt, so a file may have been repaired
         run = replace(run, fingerprints=[])
@@ -96,7 +96,7 @@ def new_run(request: Request, options: dict[str, Any]) -> tuple[runs.Run, Split]
     if options.get("init"):
         source = read_source(options["init"], options, split)
         options = source.defaults(options.get("model")) | options
-    settings = Settings.for_model(**options)
+    settings = settings_for(**options)
     held_out = validation_videos(data, split, settings.validation)
     videos = load_split(data, split, settings.sample_rate, validation=held_out)
     names = [video.name for video in videos.train]
@@ -193,18 +193,18 @@ def backbone_trainer(
     return Trainer(model, task, settings, folder, team, resume, validation)
 
 
-def _train(job: Job, team: Team) -> Scores:
-    run, videos = job.run, job.videos
+def _train(plan: Plan, team: Team) -> Scores:
+    run, videos = plan.run, plan.videos
 
     def validate(model: nn.Module) -> Scores:
-        return score_videos(Segmenter(run, model, freezes=False), videos.validation, job.background, team)
+        return score_videos(Segmenter(run, model, freezes=False), videos.validation, plan.background, team)
 
     validation = Validation(validate, run.settings.patience) if videos.validation else None
     loader = FeatureLoader(team.device, run.sampling.feature_step, reuse=True)
-    trainer = backbone_trainer(run, videos.train, loader, job.folder, team, job.resumed, validation)
-    start_run(job, team)
+    trainer = backbone_trainer(run, videos.train, loader, plan.folder, team, plan.resumed, validation)
+    start_run(plan, team)
     trainer.train_until(run.settings.epochs)
-    return score_run(job, Segmenter(run, trainer.snapshot()), team)
+    return score_run(plan, Segmenter(run, trainer.snapshot()), team)
 
 
 TRAIN = Command(_prepare, _train)

@@ -5,7 +5,7 @@ import sys
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
-from fastdil.workflow.runs.processes import joined_team
+from fastdil.workflow.fitting.team import joined_team
 from tests.modules.support import KINDS, batch, build, gradients
 from tests.processes import print_threads
 

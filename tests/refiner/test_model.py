@@ -152,24 +152,21 @@ def test_a_part_can_be_left_out(part, frame_head):
     assert part != "offset_head" or not proposals.offsets.any()
 
 
-def test_weights_without_a_frame_head_load_into_the_default_model_and_give_their_labels():
+@pytest.mark.parametrize("strict", [True, False])
+def test_weights_without_a_frame_head_are_refused_with_the_option_that_loads_them(strict):
     saved, inputs = small_refiner(frame_head=False), video([30, 5, 20, 9, 70])
-    loaded = torch.nn.Sequential(small_refiner())
-    loaded.load_state_dict(torch.nn.Sequential(saved).state_dict())
-    assert torch.equal(loaded[0].predict(*inputs), saved.predict(*inputs))
+    weights = torch.nn.Sequential(saved).state_dict()
+    with pytest.raises(RuntimeError, match="frame_head=False"):
+        torch.nn.Sequential(small_refiner()).load_state_dict(weights, strict=strict)
+    loaded = torch.nn.Sequential(small_refiner(frame_head=False))
+    loaded.load_state_dict(weights, strict=strict)
     assert torch.equal(loaded[0](*inputs).offsets, saved(*inputs).offsets)
-    with pytest.raises(RuntimeError, match="frame_head"):
-        saved.load_state_dict(small_refiner().state_dict())
-
-    current = small_refiner().double()
-    loaded[0].double().load_state_dict(current.state_dict())
-    assert torch.equal(*(one(*(x.double() for x in inputs)).logits for one in (loaded[0], current)))
 
 
 def test_a_refiner_that_was_pickled_before_there_was_a_frame_head_gives_its_labels():
     refiner, inputs = small_refiner(frame_head=False), video([30, 2, 9])
     expected = refiner.predict(*inputs)
-    del refiner.frame_head, refiner.order, refiner._additions
+    del refiner.frame_head, refiner.order
     assert torch.equal(pickle.loads(pickle.dumps(refiner)).predict(*inputs), expected)
     assert pickle.loads(pickle.dumps(small_refiner(frame_head=True))).frame_head is not None
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from fastdil.workflow.runs import fitting
+from fastdil.workflow.fitting import trainer
 
 CLASSES = ["background", "cut", "mélanger", "pour"]
 FEATURE_DIM = 6
@@ -95,7 +95,7 @@ def interrupt_write(monkeypatch, number):
         return replace(source, destination)
 
     monkeypatch.setattr(Path, "replace", interrupted)
-    monkeypatch.setattr(fitting, "CHECKPOINT_SECONDS", 0)
+    monkeypatch.setattr(trainer, "CHECKPOINT_SECONDS", 0)
 
 
 def last_logits(model, data, step=1):

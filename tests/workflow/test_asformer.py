@@ -4,9 +4,9 @@ import pytest
 import torch
 
 from fastdil.asformer import MyTransformer
+from fastdil.workflow.models import settings_for
 from fastdil.workflow.prediction import predict
 from fastdil.workflow.refinement import refine
-from fastdil.workflow.runs.settings import Settings
 from fastdil.workflow.training import train
 from tests.workflow.support import (
     TINY_REFINER,
@@ -39,7 +39,7 @@ def test_asformer_halves_its_rate_on_a_plateau_also_when_resumed(data, out, tmp_
     assert_same_weights(out, tmp_path / "unbroken")
     (group,) = checkpoint(out)["optimizer"]["param_groups"]
     assert (group["lr"], group["weight_decay"]) == (2.5e-8, 1e-5)
-    assert Settings.for_model("asformer").epochs == 120
+    assert settings_for("asformer").epochs == 120
 
 
 def test_it_resumes_exactly_with_dropout_and_can_be_refined(data, out, tmp_path):

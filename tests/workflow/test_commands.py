@@ -1,4 +1,3 @@
-import re
 import shlex
 
 import pytest
@@ -35,7 +34,12 @@ def test_every_command_has_help(command, name):
     outcome = command(name, "-h")
     assert outcome.status == 0
     assert f"fastdil {name}" in outcome.out
-    assert not re.search(r"<bool>|<list|[{}]", outcome.out)
+
+
+@pytest.mark.parametrize(("name", "first"), [("train", "--max-dilation"), ("refine", "--class-head")])
+def test_the_ablations_come_last_in_the_help(command, name, first):
+    before, last = command(name, "-h").out.split("The papers' ablations")
+    assert (first in before, first in last, "╭" in last) == (False, True, False)
 
 
 def test_the_version_is_printed(command):

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from fastdil.workflow.evaluation import evaluate
-from fastdil.workflow.runs.fitting import plan_steps
-from fastdil.workflow.runs.processes import Team
+from fastdil.workflow.fitting.team import Team
+from fastdil.workflow.fitting.trainer import plan_steps
 from fastdil.workflow.training import train
 from tests.processes import assert_clean_exit, torchrun
 from tests.workflow.support import TINY, TINY_FLAGS, as_flags, checkpoint, edit_features, edit_text, poison

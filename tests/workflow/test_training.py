@@ -9,9 +9,8 @@ from fastdil import MS_TCN2, MultiStageModel, SegmentationLoss
 from fastdil.workflow import training
 from fastdil.workflow.data.folder import DataFolder
 from fastdil.workflow.evaluation import evaluate
-from fastdil.workflow.models import recipe_for
-from fastdil.workflow.runs.fitting import reseed
-from fastdil.workflow.runs.settings import Settings
+from fastdil.workflow.fitting.trainer import reseed
+from fastdil.workflow.models import recipe_for, settings_for
 from fastdil.workflow.segmenter import load_run
 from fastdil.workflow.training import train
 from tests.workflow.support import (
@@ -40,7 +39,7 @@ from tests.workflow.support import (
     ],
 )
 def test_default_models_have_the_papers_sizes(model, count):
-    backbone = recipe_for(Settings.for_model(model)).build(2048, 19)
+    backbone = recipe_for(settings_for(model)).build(2048, 19)
     assert sum(parameter.numel() for parameter in backbone.parameters()) == count
 
 

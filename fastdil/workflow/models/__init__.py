@@ -1,28 +1,44 @@
 """The backbones that the commands know. To add one, write its `Recipe` and name it in `MODELS`."""
 
-from pkgutil import resolve_name
-from typing import TYPE_CHECKING
+from dataclasses import fields
+from typing import Any
 
-if TYPE_CHECKING:  # recipes load torch, which `eval` and `--help` do without
-    from fastdil.workflow.models.recipe import Recipe
-    from fastdil.workflow.runs.settings import Settings
+from fastdil.choices import check_choice
+from fastdil.workflow.models.asformer import ASFormer
+from fastdil.workflow.models.asrf import ASRF, WithBoundaries
+from fastdil.workflow.models.mstcn import MSTCN, MSTCN2, SSTCN, SharedMSTCN2
+from fastdil.workflow.models.recipe import Recipe
+from fastdil.workflow.reporting import InputError
+from fastdil.workflow.runs.settings import Settings, architecture_fields, option
 
-MODELS = {
-    "ms-tcn": "mstcn:MSTCN",
-    "ss-tcn": "mstcn:MSTCN",
-    "ms-tcn++": "mstcn:MSTCN2",
-    "ms-tcn++sh": "mstcn:MSTCN2",
-    "asformer": "asformer:ASFormer",
-    "asrf": "asrf:ASRF",
+MODELS: dict[str, type[Recipe]] = {
+    "ms-tcn": MSTCN,
+    "ss-tcn": SSTCN,
+    "ms-tcn++": MSTCN2,
+    "ms-tcn++sh": SharedMSTCN2,
+    "asformer": ASFormer,
+    "asrf": ASRF,
 }
 
 
-def recipe_class(model: str) -> type["Recipe"]:
-    return resolve_name(f"{__name__}.{MODELS[model]}")
+def recipe_class(model: str) -> type[Recipe]:
+    check_choice("--model", model, list(MODELS), InputError)
+    return MODELS[model]
 
 
-def recipe_for(settings: "Settings") -> "Recipe":
+def recipe_for(settings: Settings) -> Recipe:
     recipe = recipe_class(settings.model)(settings)
-    return (
-        resolve_name(f"{__name__}.asrf:WithBoundaries")(settings, recipe) if settings.boundaries else recipe
-    )
+    return WithBoundaries(settings, recipe) if settings.boundaries else recipe
+
+
+def settings_for(model: str = Settings.model, **options: Any) -> Settings:
+    """The model's official settings, changed by `options`. One that the model does not have is refused."""
+    recipe = recipe_class(model)
+    usual = {one.name: one.default for one in fields(Settings)} | recipe.defaults | {"model": model}
+    usual |= {name: (usual | options)[leader] for name, leader in recipe.follows.items()}
+    settings = Settings(**usual | options)
+    for name in architecture_fields():
+        if name not in recipe.takes and getattr(settings, name) != usual[name]:
+            raise InputError(f"{option(name)} does not apply to --model {model}")
+    recipe_for(settings).check()
+    return settings

@@ -1,14 +1,18 @@
 """ASFormer: an encoder and decoders of windowed attention."""
 
-from typing import Any
+from __future__ import annotations
 
-from torch import nn
-from torch.optim import Optimizer
-from torch.optim.lr_scheduler import ReduceLROnPlateau
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, ClassVar
 
-from fastdil.asformer import MyTransformer
 from fastdil.workflow.models.recipe import Recipe, count_modules
-from fastdil.workflow.runs.checkpoints import Weights
+
+if TYPE_CHECKING:
+    from torch import Tensor, nn
+    from torch.optim import Optimizer
+    from torch.optim.lr_scheduler import LRScheduler
+
+_ATTENTION = ("window_form", "key_ratio", "value_ratio")
 
 
 class ASFormer(Recipe):
@@ -17,20 +21,15 @@ class ASFormer(Recipe):
         "layers",
         "width",
         "dropout",
-        "window_form",
         "channel_masking",
-        "key_ratio",
-        "value_ratio",
         "boundaries",
         "boundary_stages",
+        *_ATTENTION,
     )
+    defaults: ClassVar = {"layers": 10, "epochs": 120, "weight_decay": 1e-5}
 
     @classmethod
-    def defaults(cls, given: dict[str, Any]) -> dict[str, Any]:
-        return {"layers": 10, "epochs": 120, "weight_decay": 1e-5}
-
-    @classmethod
-    def recognise(cls, weights: Weights) -> dict[str, Any] | None:
+    def recognise(cls, weights: Mapping[str, Tensor]) -> dict[str, Any] | None:
         if "encoder.conv_1x1.weight" not in weights:
             return None
         width, feature_dim, _ = weights["encoder.conv_1x1.weight"].shape
@@ -44,10 +43,21 @@ class ASFormer(Recipe):
             "value_ratio": width // len(weights["encoder.layers.0.att_layer.value_conv.weight"]),
         }
 
+    def check(self) -> None:
+        super().check()
+        for name in ("key_ratio", "value_ratio"):
+            self.settings.require(
+                name, getattr(self.settings, name) <= self.settings.width, "at most --width"
+            )
+
     def build(self, feature_dim: int, num_classes: int) -> nn.Module:
+        from fastdil.asformer import MyTransformer
+
         s = self.settings
         sizes = s.stages - 1, s.layers, s.key_ratio, s.value_ratio, s.width, feature_dim, num_classes
         return MyTransformer(*sizes, s.channel_masking, dropout=s.dropout, window_form=s.window_form)
 
-    def scheduler(self, optimizer: Optimizer) -> ReduceLROnPlateau:
+    def scheduler(self, optimizer: Optimizer) -> LRScheduler:
+        from torch.optim.lr_scheduler import ReduceLROnPlateau
+
         return ReduceLROnPlateau(optimizer, factor=0.5, patience=3)

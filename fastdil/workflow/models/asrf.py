@@ -1,26 +1,26 @@
 """ASRF, and its boundary branch on another backbone."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+from __future__ import annotations
 
-import torch
-from torch import Tensor, nn
-from torch.optim import Optimizer
-from torch.optim.lr_scheduler import LRScheduler
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any, ClassVar
 
-from fastdil import asrf
-from fastdil.asrf.loss import BOUNDARY_WEIGHT
-from fastdil.asrf.voting import vote_in_pieces
 from fastdil.workflow.data.videos import Video
 from fastdil.workflow.models.recipe import Outputs, Recipe, count_modules
-from fastdil.workflow.runs.checkpoints import Weights
+
+if TYPE_CHECKING:
+    from torch import Tensor, nn
+    from torch.optim import Optimizer
+    from torch.optim.lr_scheduler import LRScheduler
 
 MOST_BRANCH_LAYERS = 10  # ASRF's own depth
 
 
 class Voting(Recipe):
     """For a model that returns class logits and boundary logits."""
+
+    predicts_boundaries = True
 
     def last_logits(self, output: Any) -> Tensor:
         return output[0][-1]
@@ -30,20 +30,19 @@ class Voting(Recipe):
         return Outputs(logits[None], features, boundaries)
 
     def label(self, outputs: Outputs) -> tuple[Tensor, Tensor]:
+        from fastdil.asrf.voting import vote_in_pieces
+
         assert outputs.boundaries is not None
         return vote_in_pieces(outputs.stages[-1].softmax(1), outputs.boundaries)
 
 
 class ASRF(Voting):
     takes = ("stages", "boundary_stages", "layers", "width", "dropout")
+    defaults: ClassVar = {"layers": 10, "smoothing": 1.0, "class_weights": True}
+    follows: ClassVar = {"boundary_stages": "stages"}
 
     @classmethod
-    def defaults(cls, given: dict[str, Any]) -> dict[str, Any]:
-        stages = given.get("stages", 4)
-        return {"layers": 10, "boundary_stages": stages, "smoothing": 1.0, "class_weights": True}
-
-    @classmethod
-    def recognise(cls, weights: Weights) -> dict[str, Any] | None:
+    def recognise(cls, weights: Mapping[str, Tensor]) -> dict[str, Any] | None:
         if "conv_bound.weight" not in weights or "conv_cls.weight" not in weights:
             return None
         width, feature_dim, _ = weights["conv_in.weight"].shape
@@ -56,7 +55,13 @@ class ASRF(Voting):
             "layers": count_modules(weights, "shared_layers."),
         }
 
+    def check(self) -> None:
+        super().check()
+        self.settings.require("loss", self.settings.loss != "kl", "ce or tmse for asrf")
+
     def build(self, feature_dim: int, num_classes: int) -> nn.Module:
+        from fastdil import asrf
+
         s = self.settings
         sizes = feature_dim, s.width, num_classes, s.stages, s.layers
         return asrf.ActionSegmentRefinementFramework(
@@ -64,7 +69,10 @@ class ASRF(Voting):
         )
 
     def criterion(self, videos: Sequence[Video], num_classes: int) -> nn.Module:
-        s, (class_weight, pos_weight) = self.settings, _loss_weights(videos, num_classes)
+        from fastdil import asrf
+        from fastdil.workflow.models.losses import weights_of
+
+        s, (class_weight, pos_weight) = self.settings, weights_of(videos, num_classes)
         smoothing = 0.0 if s.loss == "ce" else s.smoothing
         return asrf.ASRFLoss(
             class_weight if s.class_weights else None, pos_weight, smoothing=smoothing, tau=s.tau
@@ -77,31 +85,26 @@ class WithBoundaries(Voting):
 
     backbone: Recipe
 
+    def check(self) -> None:
+        super().check()
+        replace(self.backbone, settings=self.settings.without_boundaries()).check()
+
     def build(self, feature_dim: int, num_classes: int) -> nn.Module:
+        from fastdil import asrf
+
         s, backbone = self.settings, self.backbone.build(feature_dim, num_classes)
         layers = min(s.layers, MOST_BRANCH_LAYERS)
         return asrf.WithBoundaries(backbone, s.width, s.boundary_stages, layers, dropout=s.dropout)
 
     def criterion(self, videos: Sequence[Video], num_classes: int) -> nn.Module:
-        _, pos_weight = _loss_weights(videos, num_classes)
-        return _BothLosses(self.backbone.criterion(videos, num_classes), asrf.BoundaryLoss(pos_weight))
+        from fastdil.workflow.models.losses import WithBoundaryLoss, weights_of
+
+        return WithBoundaryLoss(
+            self.backbone.criterion(videos, num_classes), weights_of(videos, num_classes)[1]
+        )
 
     def scheduler(self, optimizer: Optimizer) -> LRScheduler | None:
         return self.backbone.scheduler(optimizer)
 
     def projections(self, model: Any) -> list[nn.Conv1d]:
         return self.backbone.projections(model.backbone)
-
-
-class _BothLosses(nn.Module):
-    def __init__(self, classes: nn.Module, boundaries: nn.Module) -> None:
-        super().__init__()
-        self.classes, self.boundaries = classes, boundaries
-
-    def forward(self, outputs: Any, target: Tensor, *, lengths: Any = None) -> Tensor:
-        classes = self.classes(outputs[0], target, lengths=lengths)
-        return classes + BOUNDARY_WEIGHT * self.boundaries(outputs[1], target, lengths=lengths)
-
-
-def _loss_weights(videos: Sequence[Video], num_classes: int) -> tuple[Tensor, float]:
-    return asrf.loss_weights([torch.from_numpy(video.labels) for video in videos], num_classes)

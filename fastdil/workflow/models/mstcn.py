@@ -1,49 +1,61 @@
-"""MS-TCN and MS-TCN++. SS-TCN is MS-TCN with one stage, so that it too returns (S,B,K,T)."""
+"""MS-TCN and MS-TCN++."""
 
-from typing import Any
+from __future__ import annotations
 
-from torch import nn
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, ClassVar
 
-from fastdil import MS_TCN2, MultiStageModel
+import fastdil
 from fastdil.workflow.models.recipe import Recipe, count_modules
-from fastdil.workflow.runs.checkpoints import Weights
+
+if TYPE_CHECKING:
+    from torch import Tensor, nn
 
 _KEYWORDS = ("dropout", "kernel_size", "causal", "dual_form", "max_dilation", "dual_layers", "pass_features")
 
 
 class MSTCN(Recipe):
     takes = ("stages", "layers", "later_layers", "width", "boundaries", "boundary_stages", *_KEYWORDS)
+    defaults: ClassVar = {"layers": 10}
+    follows: ClassVar = {"later_layers": "layers"}
 
     @classmethod
-    def defaults(cls, given: dict[str, Any]) -> dict[str, Any]:
-        stages = 1 if given["model"] == "ss-tcn" else 4
-        return {"stages": stages, "layers": 10, "later_layers": given.get("layers", 10)}
-
-    @classmethod
-    def recognise(cls, weights: Weights) -> dict[str, Any] | None:
+    def recognise(cls, weights: Mapping[str, Tensor]) -> dict[str, Any] | None:
         return _read_keys(weights, "stage1", "conv_1x1", "layers", "stages")
 
     def build(self, feature_dim: int, num_classes: int) -> nn.Module:
         s, keywords = self.settings, {name: getattr(self.settings, name) for name in _KEYWORDS}
         sizes = s.stages, s.layers, s.width, feature_dim, num_classes
-        return MultiStageModel(*sizes, num_layers_later=s.later_layers, **keywords)
+        return fastdil.MultiStageModel(*sizes, num_layers_later=s.later_layers, **keywords)
+
+
+class SSTCN(MSTCN):
+    """MS-TCN with one stage, so that it too returns (S,B,K,T)."""
+
+    takes = tuple(name for name in MSTCN.takes if name != "stages")
+    defaults: ClassVar = MSTCN.defaults | {"stages": 1}
 
 
 class MSTCN2(Recipe):
     takes = MSTCN.takes
+    shares_refinement = False
 
     @classmethod
-    def recognise(cls, weights: Weights) -> dict[str, Any] | None:
+    def recognise(cls, weights: Mapping[str, Tensor]) -> dict[str, Any] | None:
         return _read_keys(weights, "PG", "conv_1x1_in", "conv_fusion", "Rs")
 
     def build(self, feature_dim: int, num_classes: int) -> nn.Module:
         s, keywords = self.settings, {name: getattr(self.settings, name) for name in _KEYWORDS}
         sizes = s.layers, s.later_layers, s.stages - 1, s.width, feature_dim, num_classes
-        return MS_TCN2(*sizes, share_refinement=s.model == "ms-tcn++sh", **keywords)
+        return fastdil.MS_TCN2(*sizes, share_refinement=self.shares_refinement, **keywords)
+
+
+class SharedMSTCN2(MSTCN2):
+    shares_refinement = True
 
 
 def _read_keys(
-    weights: Weights, first: str, projection: str, layers: str, later: str
+    weights: Mapping[str, Tensor], first: str, projection: str, layers: str, later: str
 ) -> dict[str, Any] | None:
     if f"{first}.{projection}.weight" not in weights:
         return None

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from fastdil.workflow import runs
-from fastdil.workflow.models import MODELS, recipe_class
+from fastdil.workflow.models import MODELS, settings_for
 from fastdil.workflow.reporting import InputError, log
 from fastdil.workflow.runs.checkpoints import Weights, read_tensors
 from fastdil.workflow.runs.settings import Settings, hidden_fields, option
@@ -37,11 +37,9 @@ def read_official(path: Path, given: Mapping[str, Any], *, overrule: bool = Fals
     if not overrule:
         check_agrees(path, recorded, given)
     try:
-        model, found = next(
-            (name, keys) for name in MODELS if (keys := recipe_class(name).recognise(weights))
-        )
+        model, found = next((name, keys) for name in MODELS if (keys := MODELS[name].recognise(weights)))
         feature_dim, num_classes = found.pop("feature_dim"), found.pop("num_classes")
-        settings = Settings.for_model(model, **found | recorded | dict(given))
+        settings = settings_for(model, **found | recorded | dict(given))
     except InputError as error:
         raise InputError(
             f"{path}: does not fit the options, or the official ones in their place: {error}"
@@ -50,7 +48,7 @@ def read_official(path: Path, given: Mapping[str, Any], *, overrule: bool = Fals
         raise InputError(
             f"{path}: not the state_dict of a known model; for a run, pass its folder"
         ) from error
-    unknown = [name for name in hidden_fields() if name in recipe_class(model).takes and name not in given]
+    unknown = [name for name in hidden_fields() if name in MODELS[model].takes and name not in given]
     if unknown and not recorded:
         assumed = ", ".join(_as_typed(name, getattr(settings, name)) for name in unknown)
         log.warning(

@@ -10,11 +10,11 @@ from torch import nn
 from fastdil.workflow import runs
 from fastdil.workflow.data.labels import class_key
 from fastdil.workflow.data.videos import Split, aligned
-from fastdil.workflow.models import MODELS, recipe_for
+from fastdil.workflow.models import recipe_class, recipe_for
 from fastdil.workflow.models.official import read_official
 from fastdil.workflow.reporting import InputError, listed, log
 from fastdil.workflow.runs.checkpoints import Weights, read_tensors
-from fastdil.workflow.runs.settings import Settings, architecture_fields, hidden_fields
+from fastdil.workflow.runs.settings import Settings, hidden_fields
 
 _MOST_NAMED = 12
 _WITH_BOUNDARIES = "backbone."  # what --boundaries puts before a backbone's keys
@@ -26,13 +26,14 @@ class Source(NamedTuple):
     weights: Weights  # for raw features
 
     def defaults(self, model: str | None) -> dict[str, Any]:
-        """The settings that a run of `model` takes over when it starts from here."""
-        settings, names = self.run.settings, {*architecture_fields(), "standardize"}
-        if model and MODELS.get(model) != MODELS[settings.model]:
+        """The settings that a run of `model` takes over: none, unless it is a variant of this model."""
+        settings = self.run.settings
+        old, new = recipe_class(settings.model), recipe_class(model or settings.model)
+        if not (issubclass(old, new) or issubclass(new, old)):
             return {}
-        if model not in (None, settings.model) and "ss-tcn" in (model, settings.model):
-            names.remove("stages")
-        return {name: getattr(settings, name) for name in names}
+        return {
+            name: getattr(settings, name) for name in {*old.takes} & {*new.takes} | {"model", "standardize"}
+        }
 
     def check_unseen(self, run: runs.Run, videos: Split) -> None:
         seen = set(zip(self.run.train_videos, self.run.fingerprints, strict=False))

@@ -22,14 +22,16 @@ class RefinerSettings(Schedule):
     )
     width: int = architecture(256, "Channels of the segment decoder.", least=4, most=4096)
     frame_width: int = architecture(64, "Channels of the frame encoder.", least=4, most=4096)
-    class_head: bool = architecture(True, "Correct the segments' classes.")
-    offset_head: bool = architecture(True, "Move the segments' boundaries.")
-    frame_head: bool = architecture(True, "Base both on each frame's class. The paper's model does not.")
-    frame_attention: bool = architecture(True, "Segments attend to nearby frames.")
-    segment_attention: bool = architecture(True, "Segments attend to each other.")
+    class_head: bool = architecture(True, "Correct the segments' classes.", ablation=True)
+    offset_head: bool = architecture(True, "Move the segments' boundaries.", ablation=True)
+    frame_head: bool = architecture(
+        True, "Base both on each frame's class. The paper's model does not.", ablation=True
+    )
+    frame_attention: bool = architecture(True, "Segments attend to nearby frames.", ablation=True)
+    segment_attention: bool = architecture(True, "Segments attend to each other.", ablation=True)
 
     def __post_init__(self) -> None:
         super().__post_init__()
         for name in ("width", "frame_width"):
-            self._check(name, getattr(self, name) % 4 == 0, "a multiple of 4")
-        self._check("offset_head", self.class_head or self.offset_head, "on with --no-class-head")
+            self.require(name, getattr(self, name) % 4 == 0, "a multiple of 4")
+        self.require("offset_head", self.class_head or self.offset_head, "on with --no-class-head")

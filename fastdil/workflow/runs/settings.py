@@ -1,15 +1,13 @@
 """Everything that decides what a run learns, with the papers' defaults. Each field is also an option."""
 
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from math import inf
 from typing import Any
 
-from fastdil.workflow.models import MODELS, recipe_class
+from fastdil.choices import check_choice
 from fastdil.workflow.reporting import InputError
 
 MOST_DOUBLINGS = 24  # the next dilation would span more than a week at 15 fps
-MOST_LAYERS = 10_000
-MOST_WEIGHTS = 2_000_000_000
 
 
 def option(name: str) -> str:
@@ -18,7 +16,10 @@ def option(name: str) -> str:
 
 
 def training(default: Any, about: str, **more: Any) -> Any:
-    """A field. `more` may give `choices`, an integer's `least` and `most`, and the default `shown`."""
+    """A field. `more` may give `choices`, or an integer's `least` and `most`.
+
+    For `--help`, it may say how the default is `shown`, and that the field is one of a paper's `ablation`s.
+    """
     return field(default=default, metadata={"about": about, "panel": "Training", **more})
 
 
@@ -31,79 +32,81 @@ def architecture(default: Any, about: str, **more: Any) -> Any:
 class Schedule:
     """How Adam runs."""
 
-    epochs: int = training(
-        50, "Passes over the training videos.", least=1, most=10**9, shown="50; asformer: 120"
-    )
+    epochs: int = training(50, "Passes over the training videos.", least=1, most=10**9)
     batch_size: int = training(1, "Videos in a step, in each process.", least=1)
     learning_rate: float = training(5e-4, "Adam's learning rate.")
-    weight_decay: float = training(0.0, "Adam's weight decay.", shown="0; asformer: 1e-5")
+    weight_decay: float = training(0.0, "Adam's weight decay.")
     seed: int = training(0, "Decides all chance. Repeat it for a run with each, and their mean.", least=0)
 
     def __post_init__(self) -> None:
         for one in fields(self):
             value, least, choices = getattr(self, one.name), *map(one.metadata.get, ("least", "choices"))
             if choices:
-                self._check(one.name, value in choices, f"one of {', '.join(choices)}")
+                check_choice(option(one.name), value, choices, InputError)
             if least is not None and not value is one.default is None:
-                self._check(
+                self.require(
                     one.name, isinstance(value, int) and value >= least, f"an integer of at least {least}"
                 )
                 most = one.metadata.get("most", inf)
-                self._check(one.name, value <= most, f"at most {most:,}")
+                self.require(one.name, value <= most, f"at most {most:,}")
             if one.type is float:
-                self._check(one.name, 0 <= value < inf, "at least 0")
-        self._check("learning_rate", self.learning_rate > 0, "above 0")
+                self.require(one.name, 0 <= value < inf, "at least 0")
+        self.require("learning_rate", self.learning_rate > 0, "above 0")
 
-    def _check(self, name: str, valid: bool, expected: str) -> None:
+    def require(self, name: str, valid: bool, expected: str) -> None:
         if not valid:
             raise InputError(f"{option(name)} must be {expected}, got {getattr(self, name)!r}")
 
 
 @dataclass(frozen=True)
 class Settings(Schedule):
-    """A backbone and its training. `for_model` supplies the defaults that depend on the model."""
+    """A backbone and its training. `models.settings_for` supplies the defaults that depend on the model."""
 
-    model: str = architecture("ms-tcn++", "ms-tcn++sh shares one refinement stage.", choices=tuple(MODELS))
+    model: str = architecture("ms-tcn++", "ms-tcn++sh shares one refinement stage.")
     stages: int = architecture(4, "Stages, the first included.", least=1, most=1000)
-    layers: int = architecture(11, "In the first stage.", least=1, most=1000, shown="10; ms-tcn++: 11")
-    later_layers: int = architecture(
-        10, "In each later stage.", least=1, most=1000, shown="--layers; ms-tcn++: 10"
-    )
+    layers: int = architecture(11, "In the first stage.", least=1, most=1000)
+    later_layers: int = architecture(10, "In each later stage.", least=1, most=1000)
     max_dilation: int | None = architecture(
-        None, "Dilations restart from 1 after this one.", least=1, hidden=True
+        None, "Dilations restart from 1 after this one.", least=1, ablation=True, hidden=True
     )
     width: int = architecture(64, "Channels in each layer.", least=1, most=16384)
     kernel_size: int = architecture(3, "Taps of a dilated convolution.", least=1, most=1024)
     causal: bool = architecture(False, "Look at no later frame.", hidden=True)
     dropout: float = architecture(0.5, "The rate in each layer.")
     dual_form: str = architecture(
-        "official", "Follow the code or the equations.", choices=("official", "paper"), hidden=True
+        "official",
+        "Follow the code or the equations.",
+        choices=("official", "paper"),
+        ablation=True,
+        hidden=True,
     )
-    dual_layers: bool = architecture(False, "Dual dilated layers in every stage.")
-    pass_features: bool = architecture(False, "Later stages also get features.")
+    dual_layers: bool = architecture(False, "Dual dilated layers in every stage.", ablation=True)
+    pass_features: bool = architecture(False, "Later stages also get features.", ablation=True)
     window_form: str = architecture(
         "official",
         "asformer: windows in blocks, or centred on each frame.",
         choices=("official", "paper"),
+        ablation=True,
         hidden=True,
     )
     channel_masking: float = architecture(0.3, "asformer: the share of input features that training drops.")
     key_ratio: int = architecture(2, "asformer: the width over that of queries and keys.", least=1)
     value_ratio: int = architecture(2, "asformer: the width over that of values.", least=1)
     boundaries: bool = architecture(False, "Also predict boundaries and vote between them, as asrf does.")
-    boundary_stages: int = architecture(
-        4, "Stages that predict boundaries.", least=1, most=1000, shown="4; asrf: --stages"
-    )
+    boundary_stages: int = architecture(4, "Stages that predict boundaries.", least=1, most=1000)
     loss: str = training(
-        "tmse", "Cross-entropy alone, or with that smoothing term.", choices=("ce", "kl", "tmse")
+        "tmse",
+        "Cross-entropy alone, or with that smoothing term.",
+        choices=("ce", "kl", "tmse"),
+        ablation=True,
     )
-    smoothing: float = training(0.15, "Lambda, the smoothing term's weight.", shown="0.15; asrf: 1")
-    tau: float = training(4.0, "Where the truncated MSE is cut.")
+    smoothing: float = training(0.15, "Lambda, the smoothing term's weight.", ablation=True)
+    tau: float = training(4.0, "Where the truncated MSE is cut.", ablation=True)
     sample_rate: int = training(1, "Use every Nth frame.", least=1, most=10**6, shown="1; 50salads: 2")
     standardize: bool = training(
         False, "Scale each feature by the training videos' mean and deviation.", shown="on for prepared data"
     )
-    class_weights: bool = training(False, "Weigh rare classes up in the loss.", shown="on for asrf")
+    class_weights: bool = training(False, "Weigh rare classes up in the loss.")
     validation: str | None = training(
         None, "Score these after each epoch: a share of the training videos, such as 0.2, or a bundle."
     )
@@ -114,40 +117,23 @@ class Settings(Schedule):
         None, "Start from this run or .model file, whose architecture is the default."
     )
 
-    @classmethod
-    def for_model(cls, model: str = "ms-tcn++", **options: Any) -> "Settings":
-        defaults = recipe_class(model).defaults({"model": model, **options}) if model in MODELS else {}
-        settings = cls(model=model, **defaults | options)
-        usual = {one.name: one.default for one in fields(cls)} | defaults
-        for name in set(architecture_fields()) - {"model", *recipe_class(model).takes}:
-            if getattr(settings, name) != usual[name]:
-                raise InputError(f"{option(name)} does not apply to --model {model}")
-        return settings
-
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._check("stages", self.model != "ss-tcn" or self.stages == 1, "1 for ss-tcn")
-        self._check("kernel_size", self.causal or self.kernel_size % 2 == 1, "odd unless --causal")
+        self.require("kernel_size", self.causal or self.kernel_size % 2 == 1, "odd unless --causal")
         for name in ("dropout", "channel_masking"):
-            self._check(name, getattr(self, name) < 1, "below 1")
-        for name in ("key_ratio", "value_ratio") if self.model == "asformer" else ():
-            self._check(name, getattr(self, name) <= self.width, "at most --width")
-        self._check("patience", not self.patience or bool(self.validation), "given with --validation")
-        votes = self.boundaries or self.model == "asrf"
-        self._check("causal", not (self.causal and votes), "off with --boundaries, which reads later frames")
-        self._check("boundary_stages", votes or self.boundary_stages == 4, "given with --boundaries")
-        self._check("loss", (self.model, self.loss) != ("asrf", "kl"), "ce or tmse for asrf")
-        layers = self.layers + (self.stages - 1) * self.later_layers
-        layers += votes * (self.boundary_stages - 1) * self.layers
-        if layers > MOST_LAYERS or layers * self.width**2 * (self.kernel_size + 1) > MOST_WEIGHTS:
-            raise InputError(
-                f"a model has at most {MOST_LAYERS:,} layers and {MOST_WEIGHTS:,} weights in them; "
-                "lower --stages, --layers, --width or --kernel-size"
-            )
+            self.require(name, getattr(self, name) < 1, "below 1")
+        self.require("patience", not self.patience or bool(self.validation), "given with --validation")
         if self.max_dilation is None or self.max_dilation >= 2**MOST_DOUBLINGS:
             expected = f"at most {MOST_DOUBLINGS} unless dilations restart, as with --max-dilation 512"
             for name in ("layers", "later_layers"):
-                self._check(name, getattr(self, name) <= MOST_DOUBLINGS, expected)
+                self.require(name, getattr(self, name) <= MOST_DOUBLINGS, expected)
+
+    def without_boundaries(self) -> "Settings":
+        return (
+            replace(self, boundaries=False, boundary_stages=Settings.boundary_stages)
+            if self.boundaries
+            else self
+        )
 
 
 def architecture_fields(kind: type[Schedule] = Settings) -> list[str]:

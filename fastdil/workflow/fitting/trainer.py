@@ -19,10 +19,10 @@ from fastdil.workflow import runs
 from fastdil.workflow.data.loading import FeatureLoader
 from fastdil.workflow.data.videos import Video
 from fastdil.workflow.files import write_text
+from fastdil.workflow.fitting.team import Team
 from fastdil.workflow.metrics import Scores
 from fastdil.workflow.reporting import InputError, log, with_progress
 from fastdil.workflow.runs.checkpoints import load_weights, read_tensors, write_tensors
-from fastdil.workflow.runs.processes import Team
 from fastdil.workflow.runs.settings import Schedule
 
 CHECK_EVERY = 64  # steps between reads of the losses, each of which waits for the GPU

@@ -1,0 +1,83 @@
+"""`run.json`. Every release must open the formats before it, so a new field needs a default."""
+
+import json
+from dataclasses import asdict, dataclass, field, fields
+from pathlib import Path
+
+import fastdil
+from fastdil.workflow.data.alignment import Sampling
+from fastdil.workflow.data.record import Preparation, read_preparation
+from fastdil.workflow.files import read_lines, write_json
+from fastdil.workflow.reporting import InputError
+from fastdil.workflow.runs.layout import DESCRIPTION
+from fastdil.workflow.runs.refiner_settings import IN_FORMAT_1, RefinerSettings
+from fastdil.workflow.runs.settings import Settings
+
+FORMAT = 2
+
+
+@dataclass(frozen=True)
+class Run:
+    """What `run.json` holds."""
+
+    settings: Settings
+    feature_dim: int
+    classes: list[str]
+    split: int | None = None  # None for an official checkpoint; may be NO_SPLIT
+    train_videos: list[str] = field(default_factory=list)
+    already_sampled: str | None = None
+    refiner: RefinerSettings | None = None
+    transposed: bool | None = False  # whether the feature files were (T,D); None if only some were
+    background: list[str] | None = None  # as named for the scores
+    fingerprints: list[str] = field(default_factory=list)  # of the training videos
+    validation_videos: list[str] = field(default_factory=list)
+    test_videos: list[str] = field(default_factory=list, compare=False)  # as last scored
+    started_from: str | None = None  # the run or file that `--init` led to
+    preparation: Preparation | None = None  # how `fastdil prepare` made the data
+
+    @property
+    def sampling(self) -> Sampling:
+        return Sampling.at_rate(self.settings.sample_rate, self.already_sampled)
+
+
+def check_prepared_alike(folder: Path, run: Run, data: Path) -> None:
+    """Features of the same size may still mean other things."""
+    if run.preparation and (found := read_preparation(data)) and found != run.preparation:
+        ours, theirs = vars(run.preparation), vars(found)
+        name = next(one.name for one in fields(found) if one.compare and ours[one.name] != theirs[one.name])
+        raise InputError(
+            f"{data}: was prepared with {name} {str(theirs[name])[:200]}, but the data of {folder} with "
+            f"{str(ours[name])[:200]}; `fastdil predict` treats the recordings themselves the right way"
+        )
+
+
+def read_run(folder: Path) -> Run:
+    path = folder / DESCRIPTION
+    text = "\n".join(read_lines(path))
+    try:
+        stored = json.loads(text)
+        version, writer = stored.pop("format"), stored.pop("fastdil")
+        if version not in (1, FORMAT):
+            raise InputError(
+                f"fastdil {writer} wrote format {version!r}, but this release reads {FORMAT}; upgrade fastdil"
+            )
+        if version == 1 and stored["refiner"]:
+            stored["refiner"] = IN_FORMAT_1 | stored["refiner"]
+        stored["settings"] = Settings(**stored["settings"])
+        stored["refiner"] = stored["refiner"] and RefinerSettings(**stored["refiner"])
+        stored["preparation"] = stored.get("preparation") and Preparation(**stored["preparation"])
+        run = Run(**stored)
+        if not isinstance(run.feature_dim, int) or run.feature_dim < 1:
+            raise InputError(f"feature_dim must be an integer of at least 1, got {run.feature_dim!r}")
+        if not run.classes or not all(name.split() for name in run.classes):
+            raise InputError("classes must list names")
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from None
+    except (ValueError, TypeError, KeyError, AttributeError) as error:
+        raise InputError(f"{path}: damaged ({type(error).__name__}: {error})") from None
+    return run
+
+
+def write_description(folder: Path, run: Run) -> None:
+    stored = {"format": FORMAT, "fastdil": fastdil.__version__, **asdict(run)}
+    write_json(folder / DESCRIPTION, stored, durable=True)
