@@ -1,8 +1,15 @@
-"""One test for each private name of torch. If one fails, torch has changed: mend fastdil/torch_private.py."""
+"""What each private name of torch does, and what fastdil does without it.
 
+If a test fails on a new release of torch, mend fastdil/torch_private.py.
+"""
+
+import ast
 import ctypes
+import re
 import sys
 from collections import OrderedDict
+from pathlib import Path
+from types import FunctionType, ModuleType
 
 import pytest
 import torch
@@ -11,7 +18,43 @@ from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
+import fastdil
+import fastdil.kernels
 from fastdil import torch_private
+from fastdil.asformer import MyTransformer
+from tests.support import assert_agree
+
+SOURCE = Path(torch_private.__file__)
+PRIVATE_NAMES = sorted(
+    {
+        node.attr
+        for node in ast.walk(ast.parse(SOURCE.read_text()))
+        if isinstance(node, ast.Attribute) and node.attr.startswith("_") and not node.attr.endswith("__")
+    }
+    - {"_C", "_dynamo_marked_constant", "_slow_forward"}  # torch's core, and two that fastdil only offers
+)
+
+
+def without(names, monkeypatch):
+    """Lets fastdil see a torch that has renamed them. Deleting them would break torch's own code."""
+
+    class Rename(ast.NodeTransformer):
+        def visit_Attribute(self, node):
+            node.attr += "_renamed" * (node.attr in names)
+            return self.generic_visit(node)
+
+    module = ModuleType(torch_private.__name__)
+    exec(compile(Rename().visit(ast.parse(SOURCE.read_text())), SOURCE, "exec"), vars(module))
+    functions = {
+        id(value): vars(module)[name]
+        for name, value in vars(torch_private).items()
+        if isinstance(value, FunctionType)
+    }
+    for name, user in list(sys.modules.items()):
+        if name.startswith("fastdil."):
+            for key, value in list(vars(user).items()):
+                if id(value) in functions:
+                    monkeypatch.setattr(user, key, functions[id(value)])
 
 
 def seen_by(probe, run):
@@ -30,7 +73,7 @@ def test_an_assertion_without_waiting_still_raises_on_the_cpu():
 def test_fake_tensors_and_their_dispatch_mode_are_recognised():
     assert torch_private.count_dispatch_modes() == 0
     with FakeTensorMode():
-        assert isinstance(torch.ones(1), torch_private.FakeTensor)
+        assert torch_private.is_fake(torch.ones(1))
         assert torch_private.count_dispatch_modes() == 1
 
 
@@ -132,7 +175,7 @@ def test_each_kind_of_hook_is_found(kind):
     assert not torch_private.has_global_hooks()
     with getattr(torch.nn.modules.module, f"register_module_{kind}_hook")(print):
         assert torch_private.has_global_hooks()
-        assert any(torch_private.GLOBAL_HOOK_TABLES)
+        assert any(torch_private.global_hook_tables())
 
 
 def test_a_dicts_version_changes_with_it():
@@ -202,7 +245,7 @@ def test_cudnns_settings_are_read(on):
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 def test_the_guard_and_the_raw_stream_agree_with_the_public_calls():
     last = torch.cuda.device_count() - 1
-    with torch.cuda.stream(stream := torch.cuda.Stream(last)), torch_private.CudaDeviceGuard(last):
+    with torch.cuda.stream(stream := torch.cuda.Stream(last)), torch_private.cuda_device_guard(last):
         assert torch.cuda.current_device() == last
         assert torch_private.raw_cuda_stream(last) == stream.cuda_stream
 
@@ -267,4 +310,81 @@ def test_each_setting_that_chooses_kernels_shows():
         with torch.backends.cudnn.flags(**{"allow_tf32": False} | ({} if name == "none" else {name: True})):
             settings.add(torch_private.kernel_settings())
     assert len(settings) == 5
-    assert hasattr(torch._C, "_cuda_endAllocateToPool")
+
+
+@pytest.mark.skipif(torch.version.cuda is None, reason="only a CUDA build has these names")
+def test_a_graphs_memory_pool_can_be_closed():
+    assert callable(torch_private.stop_allocating_to_pool)
+    assert callable(torch_private.release_pool)
+
+
+def results_of_each_interface():
+    torch.manual_seed(0)
+    x, target, lengths = torch.randn(2, 6, 20), torch.randint(5, (2, 20)), [20, 9]
+    causal = fastdil.MS_TCN2(2, 2, 1, 8, 6, 5, causal=True, dropout=0.0)
+    results = {}
+    for name, model in {
+        "ms-tcn++": causal,
+        "asformer": MyTransformer(1, 2, 2, 2, 8, 6, 5, 0, dropout=0.0),
+    }.items():
+        step = fastdil.TrainStep(model, fastdil.SegmentationLoss(), torch.optim.SGD(model.parameters(), 0.1))
+        step(x, target, lengths=lengths)
+        results[name] = fastdil.freeze(model)(x, lengths=lengths)
+        results[f"{name} under vmap"] = torch.vmap(model)(x[None])
+    causal.PG.conv_out.register_forward_hook(lambda _, __, logits: 2 * logits)
+    return results | {"hooked": causal(x)}
+
+
+@pytest.fixture(scope="module")
+def usual_results():
+    return results_of_each_interface()
+
+
+@pytest.mark.filterwarnings("ignore:fastdil runs slower")
+@pytest.mark.parametrize("name", [*PRIVATE_NAMES, "all of them"])
+def test_models_give_the_same_results_without_a_name(name, usual_results, monkeypatch):
+    without([name] if name in PRIVATE_NAMES else PRIVATE_NAMES, monkeypatch)
+    assert_agree(results_of_each_interface(), usual_results)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "_AutoDispatchBelowADInplaceOrView",
+        "_dynamo",
+        "_has_storage",
+        "_is_exporting_flag",
+        "_len_torch_dispatch_stack",
+        "_modules",
+    ],
+)
+def test_the_kernels_still_run_without_a_name_that_only_buys_speed(name, native, monkeypatch):
+    without([name], monkeypatch)
+    model = fastdil.SingleStageModel(2, 8, 6, 5).to(native.device)
+    with pytest.warns(RuntimeWarning, match="fastdil runs slower"):
+        model(torch.randn(1, 6, 9, device=native.device)).sum().backward()
+
+
+@pytest.mark.parametrize(
+    "test",
+    [
+        test_an_assertion_without_waiting_still_raises_on_the_cpu,
+        test_make_fx_is_recognised,
+        test_lazy_tensors_have_no_ordinary_memory,
+        test_lists_of_tensors_are_copied_and_a_change_of_device_is_one_op,
+        test_each_setting_that_chooses_kernels_shows,
+        lambda: test_cudnns_settings_are_read(True),
+        lambda: test_cudnns_settings_are_read(False),
+    ],
+)
+def test_the_public_way_gives_the_same_answers(test, monkeypatch):
+    without(PRIVATE_NAMES, monkeypatch)
+    with pytest.warns(RuntimeWarning, match="fastdil runs slower"):
+        test()
+
+
+def test_no_other_file_uses_a_private_name_of_torch():
+    package = SOURCE.parent
+    files = {*package.rglob("*.py"), *Path(fastdil.kernels.__path__[0]).rglob("*.py")} - {SOURCE}
+    private = re.compile(r"(?<![\w\"])torch(\.\w+)*\._[a-zA-Z]|from torch[\w.]* import .*\b_[a-zA-Z]")
+    assert not [file.name for file in files if private.search(file.read_text())]

@@ -112,8 +112,8 @@ def select(x: Tensor, *constants: Tensor | None, owner: Tensor | None = None) ->
     name, usual = _choice.name, _DEFAULT_FOR_DEVICE.get(device_type(x))
     if owner is not None and not torch.compiler.is_compiling():
         name = _repeated_choice(name, usual, owner)
-    if name == "reference":
-        return name
+    if name == "reference" or (name == "auto" and _is_counting_flops()):
+        return "reference"
     candidate = (usual or "cpu") if name == "auto" else name
     reason = _common_refusal(x, constants) or _device_refusal(
         candidate, x.device, name == "auto" and usual is not None
@@ -123,6 +123,11 @@ def select(x: Tensor, *constants: Tensor | None, owner: Tensor | None = None) ->
     if name == "auto":
         return "reference"
     raise RuntimeError(f"the {name!r} back end cannot serve this call: {reason}")
+
+
+def _is_counting_flops() -> bool:
+    """`FlopCounterMode` knows only torch's own operators, and would count a kernel as no work."""
+    return not torch.compiler.is_compiling() and torch_private.is_counting_flops()
 
 
 def _repeated_choice(name: str, usual: str | None, owner: Tensor) -> str:

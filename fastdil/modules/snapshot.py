@@ -34,7 +34,7 @@ class Snapshot:
         self._owners, self._names = zip(*methods, strict=True)
         self._methods = list(map(getattr, self._owners, self._names))
 
-        tables: list[Any] = [*torch_private.GLOBAL_HOOK_TABLES]
+        tables: list[Any] = [*torch_private.global_hook_tables()]
         for module in modules:
             tables += *torch_private.hook_tables(module), *torch_private.member_tables(module)
         self._empty = [table for table in tables if not table]

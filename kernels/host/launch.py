@@ -137,7 +137,7 @@ class Program:
                 kernel[grid](*args)
             return
         index = device.index
-        with torch_private.CudaDeviceGuard(index):
+        with torch_private.cuda_device_guard(index):
             stream = torch_private.raw_cuda_stream(index)
             for linked in self._linked.get(index, ()):
                 if linked(inputs, stream):

@@ -9,6 +9,7 @@ import pytest
 import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
 
 import fastdil
 from bench import plain
@@ -282,3 +283,12 @@ MISTAKES = {
 def test_a_mistake_is_named(message):
     with pytest.raises((TypeError, ValueError), match=message):
         MISTAKES[message]()
+
+
+def test_the_flop_counter_counts_the_official_codes_products():
+    model, frames = MyTransformer(0, 3, 2, 4, 16, 6, 5, 0.3).eval(), 21
+    with FlopCounterMode(display=False) as counter:
+        model(torch.randn(1, 6, frames))
+    weights = sum(module.weight.numel() for module in model.modules() if isinstance(module, nn.Conv1d))
+    pairs = 21 * 1 + 22 * 4 + 24 * 8  # each window's queries, padded to whole blocks, times its keys
+    assert counter.get_total_flops() == 2 * (frames * weights + pairs * (8 + 4))
