@@ -11,17 +11,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fastdil import freeze
 from fastdil.replay import replayer
 from fastdil.workflow import runs
 from fastdil.workflow.data.loading import FeatureLoader
+from fastdil.workflow.data.scaling import weights_of
 from fastdil.workflow.data.videos import Video
 from fastdil.workflow.fitting.plans import Plan
 from fastdil.workflow.fitting.team import Team
 from fastdil.workflow.models import recipe_for
 from fastdil.workflow.models.recipe import Recipe
 from fastdil.workflow.runs.checkpoints import read_tensors, write_tensors
-from fastdil.workflow.segmenter import load_backbone
+from fastdil.workflow.segmenter import load_backbone, runnable
 from fastdil.workflow.training import backbone_trainer
 
 SNAPSHOTS = 10  # of each fold's backbone, evenly spaced over its epochs
@@ -111,7 +111,7 @@ def _train_fold(
         trainer.train_until(epoch, f"fold {number}/{count}, epoch")
         with team.together():
             if team.leads:
-                write_tensors(paths[epoch], trainer.snapshot().state_dict())
+                write_tensors(paths[epoch], weights_of(trainer.snapshot()))
     if team.leads and scratch.exists():
         shutil.rmtree(scratch)
     return list(paths.values())
@@ -134,10 +134,9 @@ def _load_fold(
         )
 
     recipe, wanted = recipe_for(run.settings), list(features(recipe_for(final.settings), backbone))
-    models: list[Any] = [load_backbone(run, read_tensors(path), path).to(loader.device) for path in paths]
+    backbones = [load_backbone(run, read_tensors(path), path).to(loader.device) for path in paths]
     # On CUDA each frozen model would keep its own graphs, and a buffer as large as the longest video.
-    if loader.device.type != replayer.DEVICE_TYPE:
-        models = list(map(freeze, models))
+    models = [runnable(run, one, freezes=loader.device.type != replayer.DEVICE_TYPE) for one in backbones]
     return [
         FoldBackbone(recipe, model, fit_linear(zip(features(recipe, model), wanted, strict=True)))
         for model in models

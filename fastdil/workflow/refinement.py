@@ -11,13 +11,14 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ExponentialLR
 
-from fastdil import TemporalSegmentTransformer, freeze
+from fastdil import TemporalSegmentTransformer
 from fastdil.intervals import Runs, runs_of
 from fastdil.refiner.model import MAX_SEGMENTS
 from fastdil.refiner.segments import pack
 from fastdil.workflow import runs
 from fastdil.workflow.data.labels import NO_LABEL
 from fastdil.workflow.data.loading import FeatureLoader, pad_batch
+from fastdil.workflow.data.scaling import kept_weights, weights_of
 from fastdil.workflow.data.videos import Split, Video
 from fastdil.workflow.files import PathLike
 from fastdil.workflow.fitting.command import Command
@@ -34,7 +35,7 @@ from fastdil.workflow.runs import starting
 from fastdil.workflow.runs.checkpoints import Weights, has_finished, load_weights, read_tensors, write_tensors
 from fastdil.workflow.runs.refiner_settings import MODEL_FILE_OPTIONS, RefinerSettings
 from fastdil.workflow.runs.settings import architecture_fields, option
-from fastdil.workflow.segmenter import Segmenter, load_backbone
+from fastdil.workflow.segmenter import Segmenter, load_backbone, runnable
 from fastdil.workflow.training import new_run
 
 RATE_DECAY = 0.95  # in each epoch; at a constant rate the refiner learns a small data set by heart
@@ -115,7 +116,7 @@ class _Source:
         if (epochs := len(state["history"])) < run.settings.epochs:  # --patience stopped it
             defaults["fold_epochs"] = epochs
         videos = videos_of_run(request.data, source, run, request.split)
-        return _Base(source, run, state["model"], videos, defaults)
+        return _Base(source, run, kept_weights(state), videos, defaults)
 
     def _read_file(self, request: Request, earlier: runs.Run | None) -> _Base:
         """Its folds train with the official settings of its model."""
@@ -160,7 +161,7 @@ def _refine(plan: Plan, team: Team) -> Scores:
     assert settings is not None
     assert backbone is not None
     loader = FeatureLoader(team.device, plan.run.sampling.feature_step, reuse=True)
-    frozen = freeze(backbone.to(team.device))
+    frozen = runnable(plan.run, backbone.to(team.device))
     reseed(settings.seed)
     refiner = build_refiner(plan.run).to(team.device)
     with team.together():
@@ -168,7 +169,7 @@ def _refine(plan: Plan, team: Team) -> Scores:
         _start_from_backbone(refiner, plan, frozen, loader)
     start_run(plan, team)
     if team.leads:
-        write_tensors(plan.folder / runs.BACKBONE, backbone.state_dict())
+        write_tensors(plan.folder / runs.BACKBONE, weights_of(backbone))
     path = plan.folder / runs.CHECKPOINT
     state = read_tensors(path, "model", "history") if plan.resumed and path.exists() else None
     if state and has_finished(state, settings.epochs):  # it needs no folds, which may have been deleted

@@ -10,7 +10,7 @@ from fastdil.workflow import folds, refinement
 from fastdil.workflow.evaluation import evaluate
 from fastdil.workflow.prediction import predict
 from fastdil.workflow.refinement import refine
-from fastdil.workflow.segmenter import load_run
+from fastdil.workflow.segmenter import centred_backbone, load_backbone, load_run
 from fastdil.workflow.training import cross_validate, train
 from tests.processes import torchrun
 from tests.workflow.support import (
@@ -222,3 +222,24 @@ def test_runs_that_do_not_belong_together_are_refused(command, data, out, clean_
     edit_text([other / "run.json"], lambda text: text.replace('"epochs": 2', '"epochs": 3'))
     command("refine", other, data, "--out", out).assert_refused("has not finished")
     assert not out.exists()
+
+
+def test_a_large_mean_costs_a_refined_run_with_patience_no_accuracy(data, out, tmp_path):
+    found = {}
+    edit_features(data.glob("features/*"), lambda x: np.round(x * 8) / 2**16)  # exact beside 48
+    for offset in (0, 48):
+        edit_features(data.glob("features/*"), lambda x, offset=offset: x + np.float32(offset))
+        run, options = tmp_path / f"run{offset}", {**TINY, "validation": 0.2, "patience": 5}
+        train(data, run, standardize=True, **options)
+        train(data, run, resume=True, **options)
+        refine(run, data, out / run.name, **TINY_REFINER)
+        x = torch.from_numpy(np.load(data / "features/x.npy"))
+        mean = checkpoint(run)["task"]["standardizer.mean"]
+        for path in (out / run.name / "backbone.pt", out / run.name / "folds/fold_1_epoch_2.model"):
+            backbone = load_backbone(load_run(run).run, torch.load(path), path)
+            torch.testing.assert_close(
+                centred_backbone(load_run(run).run, backbone)[1], mean, atol=1e-4, rtol=0
+            )
+        found[offset] = [load_run(one).predict(x).probabilities for one in (run, out / run.name)]
+        found[offset].append(checkpoint(out / run.name)["history"][-1]["loss"])
+    torch.testing.assert_close(found[48], found[0], rtol=0, atol=5e-3)

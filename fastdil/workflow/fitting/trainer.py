@@ -17,6 +17,7 @@ from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from fastdil.workflow import runs
 from fastdil.workflow.data.loading import FeatureLoader
+from fastdil.workflow.data.scaling import kept_weights, restore_centre, weights_of
 from fastdil.workflow.data.videos import Video
 from fastdil.workflow.files import write_text
 from fastdil.workflow.fitting.team import Team
@@ -241,7 +242,7 @@ class Trainer:
             raise InputError(f"non-finite weights after {videos} in epoch {epoch}; {_IF_DIVERGED}")
         kept = self.snapshot()
         state = {
-            "model": kept.state_dict(),
+            "model": weights_of(kept),
             "optimizer": self.optimizer.state_dict(),
             "random": {"seed": self.schedule.seed, "epoch": len(self.history), "processes": self.team.size},
             "history": self.history,
@@ -262,6 +263,7 @@ class Trainer:
         if self.validation and self.validation.patience:
             self.best = copy.deepcopy(self.model)
             load_weights(self.best, state["model"], self.checkpoint)
+            restore_centre(self.best, kept_weights(state))
         if self.scheduler and "scheduler" in state:
             self.scheduler.load_state_dict(state["scheduler"])
         self.optimizer.load_state_dict(state["optimizer"])

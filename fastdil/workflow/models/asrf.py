@@ -70,9 +70,9 @@ class ASRF(Voting):
 
     def criterion(self, videos: Sequence[Video], num_classes: int) -> nn.Module:
         from fastdil import asrf
-        from fastdil.workflow.models.losses import weights_of
+        from fastdil.workflow.models.losses import training_weights
 
-        s, (class_weight, pos_weight) = self.settings, weights_of(videos, num_classes)
+        s, (class_weight, pos_weight) = self.settings, training_weights(videos, num_classes)
         smoothing = 0.0 if s.loss == "ce" else s.smoothing
         return asrf.ASRFLoss(
             class_weight if s.class_weights else None, pos_weight, smoothing=smoothing, tau=s.tau
@@ -97,10 +97,10 @@ class WithBoundaries(Voting):
         return asrf.WithBoundaries(backbone, s.width, s.boundary_stages, layers, dropout=s.dropout)
 
     def criterion(self, videos: Sequence[Video], num_classes: int) -> nn.Module:
-        from fastdil.workflow.models.losses import WithBoundaryLoss, weights_of
+        from fastdil.workflow.models.losses import WithBoundaryLoss, training_weights
 
         return WithBoundaryLoss(
-            self.backbone.criterion(videos, num_classes), weights_of(videos, num_classes)[1]
+            self.backbone.criterion(videos, num_classes), training_weights(videos, num_classes)[1]
         )
 
     def scheduler(self, optimizer: Optimizer) -> LRScheduler | None:

@@ -11,7 +11,7 @@ from fastdil.asrf.loss import BOUNDARY_WEIGHT
 from fastdil.workflow.data.videos import Video
 
 
-def weights_of(videos: Sequence[Video], num_classes: int) -> tuple[Tensor, float]:
+def training_weights(videos: Sequence[Video], num_classes: int) -> tuple[Tensor, float]:
     """The weight of each class, and that of a boundary frame."""
     return loss_weights([torch.from_numpy(video.labels) for video in videos], num_classes)
 

@@ -75,10 +75,10 @@ class Recipe(ABC):
 
         If it has `takes_features` set, it also gets `features=x`.
         """
-        from fastdil.workflow.models.losses import weights_of
+        from fastdil.workflow.models.losses import training_weights
 
         s = self.settings
-        weight = weights_of(videos, num_classes)[0] if s.class_weights else None
+        weight = training_weights(videos, num_classes)[0] if s.class_weights else None
         term = "kl" if s.loss == "kl" else "truncated_mse"
         return fastdil.SegmentationLoss(
             0.0 if s.loss == "ce" else s.smoothing, s.tau, weight, smoothing_term=term
