@@ -20,8 +20,6 @@ from tests.kernels.recording import name_of, recorded_launches
 from tests.kernels.test_compilation import compiled_kernels
 from tests.kernels.test_launches import TorchLaunches, step
 from tests.kernels.test_memory_access import checked_launches, interpreter
-from tests.modules import test_asformer
-from tests.modules.test_asformer import golden  # noqa: F401
 from tests.support import AttentionCase, WindowCase, assert_agree, attention_stack, relative_error
 
 interpreted = pytest.mark.skipif(torch.cuda.is_available(), reason="relies on Triton's interpreter")
@@ -111,11 +109,6 @@ def test_the_default_kernels_fit_an_h100():
 def test_too_many_frames_are_refused():
     with pytest.raises(ValueError, match="at most 268435456 frames"):
         windows.check_frames(torch.empty(1, 1, 2**28 + 1, device="meta"))
-
-
-@interpreted
-def test_the_golden_file_matches(triton_target, golden):  # noqa: F811
-    test_asformer.test_logits_loss_and_gradients_are_the_official_ones(triton_target, golden)
 
 
 @interpreted

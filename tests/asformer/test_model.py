@@ -56,10 +56,10 @@ def golden_model(golden, **options):
     return model
 
 
-def test_logits_loss_and_gradients_are_the_official_ones(native, golden):
-    model, x = golden_model(golden).to(native.device), golden["x"].float().to(native.device).requires_grad_()
+def test_logits_loss_and_gradients_are_the_official_ones(target, golden):
+    model, x = golden_model(golden).to(target.device), golden["x"].float().to(target.device).requires_grad_()
     logits = model(x, torch.ones_like(x))
-    loss = fastdil.SegmentationLoss()(logits, golden["target"].to(native.device))
+    loss = fastdil.SegmentationLoss()(logits, golden["target"].to(target.device))
     loss.backward()
     actual = {"output": logits, "x": x.grad} | {name: p.grad for name, p in model.named_parameters()}
     expected = {"output": golden["logits"], "x": golden["x_grad"]}
