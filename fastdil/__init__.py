@@ -1,4 +1,4 @@
-"""Fused kernels behind drop-in MS-TCN and MS-TCN++ modules."""
+"""Fused kernels behind drop-in PyTorch modules for temporal action segmentation."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
