@@ -9,13 +9,15 @@ from torch import Tensor, nn
 from fastdil import torch_private
 from fastdil.modules.fusion import FusedModule
 from fastdil.modules.models import MultiStageModule
-from fastdil.replay.inference import ReplayedModel
+from fastdil.replay.inference import replayed_call
+from fastdil.replay.replayer import Replayer
 
 
-def freeze(model: nn.Module) -> "Frozen":
+def freeze(model: nn.Module, *, graphs: bool | None = None) -> "Frozen":
     """A function that returns what `model.eval()` does now. Later edits of `model` do not reach it.
 
     Its stages pack their weights once, at their first call, unless it has hooks or classes of your own.
+    On CUDA its calls are replayed as graphs. `graphs` means what it does for `TrainStep`.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
@@ -27,15 +29,15 @@ def freeze(model: nn.Module) -> "Frozen":
             for value in vars(module).values()
             if isinstance(value, Tensor) and not value.is_leaf
         }
-        return Frozen(deepcopy(model, derived))
+        return Frozen(deepcopy(model, derived), graphs)
 
 
 class Frozen:
     """What `freeze` returns. It takes the model's arguments, serves any number of threads, and pickles."""
 
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: nn.Module, graphs: bool | None = None) -> None:
         """Takes over `model`, which nobody else may hold."""
-        self._model, self._replayed = model, ReplayedModel(model)
+        self._model, self._replayer = model, Replayer("freeze", graphs, follows_changes=False)
         model.eval()
         model.requires_grad_(False)
         if any(map(_runs_users_code, model.modules())):
@@ -45,15 +47,19 @@ class Frozen:
                 module.keep_weights()
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self._replayed(*args, **kwargs)
+        if args and self._replayer.applies_to(args[0]):
+            results = replayed_call(self._replayer, self._model, args, kwargs)
+            if results is not None:
+                return results.outputs
+        return self._model(*args, **kwargs)
 
     @property
     def replays(self) -> int:
         """How many calls so far were replayed as a CUDA graph."""
-        return self._replayed.replayer.replays
+        return self._replayer.replays
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Frozen, (self._model,)
+        return Frozen, (self._model, self._replayer.choice)
 
 
 def _runs_users_code(module: nn.Module) -> bool:

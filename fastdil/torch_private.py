@@ -26,8 +26,6 @@ torch_optimizer = import_module("torch.optim.optimizer")  # `torch.optim` delete
 # These have no public form. Only `TrainStep` and CUDA graphs need them.
 _PATHS = {
     "pytree": "utils._pytree",
-    "TorchDispatchMode": "utils._python_dispatch.TorchDispatchMode",
-    "device_copy_op": "ops.aten._to_copy.default",
     "stop_allocating_to_pool": "_C._cuda_endAllocateToPool",
     "release_pool": "_C._cuda_releasePool",
 }

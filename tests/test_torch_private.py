@@ -265,13 +265,6 @@ def test_lists_of_tensors_are_copied_and_a_change_of_device_is_one_op():
     torch_private.copy_each(copies := [torch.zeros(2), torch.zeros(1)], [torch.ones(2), torch.ones(1)])
     assert torch.cat(copies).tolist() == [1, 1, 1]
 
-    class Names(torch_private.TorchDispatchMode):
-        def __torch_dispatch__(self, op, *_):
-            return torch.zeros(int(op is torch_private.device_copy_op))
-
-    with Names():
-        assert len(copies[0].to("meta")) == 1
-
 
 @pytest.mark.parametrize("register", ["register_hook", "register_post_accumulate_grad_hook"])
 def test_a_parameters_hooks_are_found(register):

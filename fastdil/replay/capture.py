@@ -4,6 +4,7 @@ import gc
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import cache
+from itertools import repeat
 from threading import RLock
 from typing import Any, NamedTuple
 
@@ -12,8 +13,8 @@ from torch import Tensor
 
 from fastdil import torch_private
 
-LOCK = RLock()  # a process may capture only one graph at a time, and graphs share their input buffers
-_failed_graphs: list[Any] = []  # torch's allocators keep pointers to them
+LOCK = RLock()  # a process can capture only one graph at a time, and graphs share their input buffers
+_failed_graphs: list[Any] = []  # never freed, because torch's allocators keep pointers to them
 
 
 class Uncapturable(Exception):
@@ -24,53 +25,6 @@ class Results(NamedTuple):
     outputs: Any  # a tree of tensors, which the next replay overwrites
     shared: Sequence[Tensor | None] = ()  # tensors outside the graph that it writes, such as gradients
 
-    def copy(self) -> "Results":
-        return torch_private.pytree.tree_map_only(Tensor, Tensor.clone, self)
-
-    def has_nan(self) -> bool:
-        leaves = torch_private.pytree.tree_leaves(self.outputs)
-        return any(isinstance(leaf, Tensor) and leaf.isnan().any() for leaf in leaves)
-
-    def agrees_with(self, expected: "Results", tolerance: float) -> bool:
-        """By relative error in norm. `shared` counts as one tensor, since one gradient may be all noise."""
-        (mine, tree), (theirs, their_tree) = (
-            torch_private.pytree.tree_flatten(one) for one in (self, expected)
-        )
-        if tree != their_tree or [getattr(a, "shape", a) for a in mine] != [
-            getattr(b, "shape", b) for b in theirs
-        ]:
-            return False
-        pairs, count = list(zip(mine, theirs, strict=True)), len(mine) - len(self.shared)
-        groups = [*([pair] for pair in pairs[:count]), pairs[count:]]
-        return all(_is_close(group, tolerance) for group in groups)
-
-
-def _is_close(pairs: Sequence[tuple[Any, Any]], tolerance: float) -> bool:
-    tensors = [pair for pair in pairs if isinstance(pair[0], Tensor)]
-    if not tensors:
-        return True
-    mine, theirs = (
-        torch.cat([one.flatten() for one in side]).double() for side in zip(*tensors, strict=True)
-    )
-    finite = theirs.isfinite()
-    error, size = (torch.where(finite, values, 0).norm() for values in (mine - theirs, theirs))
-    return torch.equal(mine.isfinite(), finite) and bool(error <= tolerance * size)
-
-
-def remember(tensors: Sequence[Tensor], device: torch.device) -> Callable[[], None]:
-    """Returns a function that puts back these tensors' values and torch's random state."""
-    on_host, on_device = torch.get_rng_state(), torch.cuda.get_rng_state(device)
-    pairs = [(one.data, one.data.clone()) for one in tensors]
-
-    def restore() -> None:
-        torch.set_rng_state(on_host)
-        torch.cuda.set_rng_state(on_device, device)
-        for tensor, values in pairs:
-            if not torch.allclose(tensor, values, rtol=0, atol=0, equal_nan=True):
-                tensor.copy_(values)
-
-    return restore
-
 
 @cache
 def _side_stream(device: torch.device) -> Any:
@@ -80,46 +34,60 @@ def _side_stream(device: torch.device) -> Any:
 
 def capture(function: Callable[[], Results], device: torch.device, pool: Any) -> tuple[Any, Results]:
     """Runs the function's Python, but none of its work on the device. It must have run before."""
-    graph, stream, collecting = torch.cuda.CUDAGraph(), _side_stream(device), gc.isenabled()
-    torch.cuda.synchronize(device)  # to begin a capture overwrites the random state that running graphs read
-    _capture_nothing(device)
-    gc.disable()  # to free an older graph would end this capture
+    torch.cuda.synchronize(device)  # a new capture overwrites the random state that running graphs read
+    torch.cuda.empty_cache()  # the pool cannot use cached memory
+    collecting = gc.isenabled()
+    gc.disable()  # freeing an older graph would end this capture
     try:
-        # The outer context restores the stream, which `torch.cuda.graph` fails to do after an error.
-        with torch.cuda.stream(stream), torch.cuda.graph(graph, pool, stream, "thread_local"):
-            results = function()
-    except BaseException as error:
-        _recover(graph, device, pool)
-        if isinstance(error, Exception):
-            raise Uncapturable(f"the capture failed: {error}") from None
-        raise
+        _capture_nothing(device)
+        graph, results = _record(function, device, pool)
+    except Exception as error:
+        with suppress(Exception):
+            _capture_nothing(device)  # a failure may leave torch's random generator in capture mode
+        raise Uncapturable(f"the capture failed: {error.__context__ or error}") from None
     finally:
         if collecting:
             gc.enable()
+    for leaf in torch_private.pytree.tree_leaves(results.outputs):
+        if not isinstance(leaf, Tensor | None):
+            raise Uncapturable(f"its output holds a {type(leaf).__name__}")
     return graph, results
 
 
-def _recover(graph: Any, device: torch.device, pool: Any) -> None:
-    """After a failure, some versions of torch leave the allocator and the random generator capturing."""
+def _capture_nothing(device: torch.device) -> None:
+    """Freeing any graph frees its stream's cuBLAS workspace, whose address other graphs may hold.
+
+    So a trivial graph is freed before each capture, which then allocates a workspace in its own pool.
+    """
+    _record(lambda: Results(torch.zeros(1, device=device)), device, torch.cuda.graph_pool_handle())
+
+
+def _record(function: Callable[[], Results], device: torch.device, pool: Any) -> tuple[Any, Results]:
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.stream(_side_stream(device)):
+        graph.capture_begin(pool, capture_error_mode="thread_local")
+        try:
+            try:
+                return graph, function()
+            finally:
+                graph.capture_end()
+        except BaseException:
+            _release(graph, device, pool)
+            raise
+
+
+def _release(graph: Any, device: torch.device, pool: Any) -> None:
+    """Frees the pool of a failed capture, because ordinary steps now need that memory."""
     _failed_graphs.append(graph)
     with suppress(RuntimeError):
         torch_private.stop_allocating_to_pool(device.index, pool)
-    _capture_nothing(device)
     with suppress(RuntimeError):
-        graph.reset()  # frees its pool: ordinary steps now need that memory
-
-
-def _capture_nothing(device: torch.device) -> None:
-    """Makes a graph on the side stream, and frees it.
-
-    Recent versions of torch then free that stream's cuBLAS workspace, although other graphs may hold its
-    address. Doing so before each capture makes the graph allocate one in its own pool, where it stays valid.
-    """
-    with torch.cuda.stream(_side_stream(device)):
-        trivial = torch.cuda.CUDAGraph()
-        trivial.capture_begin(capture_error_mode="thread_local")
-        torch.zeros(1, device=device)
-        trivial.capture_end()
+        try:
+            graph.pool()
+        except RuntimeError:  # the capture never ended, and then `reset` keeps the pool up to torch 2.13.0
+            if torch.__version__ < "2.13.1":
+                torch_private.release_pool(device.index, pool)
+        graph.reset()
 
 
 def checked_capture(
@@ -128,22 +96,51 @@ def checked_capture(
     pool: Any,
     state: Sequence[Tensor],
     tolerance: float,
+    load_inputs: Callable[[], None] = lambda: None,
 ) -> tuple[Any, Results]:
     """`capture`, if a replay agrees with a plain run. Neither changes `state` or the random state."""
-    restore, side, current = remember(state, device), _side_stream(device), torch.cuda.current_stream(device)
+    on_host, on_device = torch.get_rng_state(), torch.cuda.get_rng_state(device)
+    copies = [(tensor.data, tensor.data.clone()) for tensor in state]
+
+    def restore() -> None:
+        load_inputs()
+        torch.set_rng_state(on_host)
+        torch.cuda.set_rng_state(on_device, device)
+        for tensor, values in copies:
+            if not torch.allclose(tensor, values, rtol=0, atol=0, equal_nan=True):
+                tensor.copy_(values)
+
+    side, current = _side_stream(device), torch.cuda.current_stream(device)
     try:
         side.wait_stream(current)
-        with torch.cuda.stream(side):  # which also sets up the libraries for that stream
-            expected = function().copy()
+        with torch.cuda.stream(side):  # this also sets up cuDNN and cuBLAS for that stream
+            expected = _flattened(function())
         current.wait_stream(side)
         graph, results = capture(function, device, pool)
         for tensor in results.shared:
             if tensor is not None:
-                tensor.zero_()  # or it would pass on what the plain run left
+                tensor.zero_()  # or what the plain run left there would pass the check
         restore()
         graph.replay()
-        if not results.agrees_with(expected, tolerance):
+        actual = _flattened(results)
+        if len(actual) != len(expected) or not all(map(_is_close, actual, expected, repeat(tolerance))):
             raise Uncapturable("a replay gave other results than an ordinary run")
     finally:
+        current.wait_stream(side)
         restore()
     return graph, results
+
+
+def _flattened(results: Results) -> list[Tensor]:
+    """A copy of each output, and one of all shared tensors together, since one gradient may be all noise."""
+    groups = [*([leaf] for leaf in torch_private.pytree.tree_leaves(results.outputs)), results.shared]
+    flat = [[one.flatten() for one in group if isinstance(one, Tensor)] for group in groups]
+    return [torch.cat(group) for group in flat if group]
+
+
+def _is_close(actual: Tensor, expected: Tensor, tolerance: float) -> bool:
+    finite = expected.isfinite()
+    if not torch.equal(actual.isfinite(), finite):
+        return False
+    error, size = (torch.where(finite, x, 0).double().norm() for x in (actual.double() - expected, expected))
+    return bool(error <= tolerance * size)

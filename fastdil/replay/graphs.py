@@ -1,9 +1,10 @@
 """The graphs of one function: one for each shape of input, all on the same memory."""
 
 from collections.abc import Callable, Hashable, Sequence
+from functools import partial
 from math import prod
 from threading import local
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -58,37 +59,28 @@ class Graphs:
         sequences: Sequence[Tensor],
         lengths: Lengths | None,
         options: Hashable,
-        along_frames: Sequence[bool] | None,
+        pads: bool,
     ) -> Results:
-        """Pads to a bucket if `along_frames` is given. It says which outputs then have padding to cut."""
-        x, padded = sequences[0], along_frames is not None
-        frames = x.shape[-1]
-        shapes = [(*one.shape[:-1], bucket(frames)) if padded else one.shape for one in sequences]
-        if padded or lengths is not None:
+        """With `pads`, the sequences are padded to a bucket, and the outputs are cut back."""
+        x, frames = sequences[0], sequences[0].shape[-1]
+        pads = pads and all(one.dim() > 1 and one.shape[-1] == frames for one in sequences)
+        shapes = [(*one.shape[:-1], bucket(frames)) if pads else one.shape for one in sequences]
+        if pads or lengths is not None:
             shapes.append((len(x),))
-        transposed = x.stride(-2) == 1 and x.stride(-1) != 1  # kept, since to copy it across is slow
-        key = (options, transposed, *shapes)
+        transposed = x.stride(-2) == 1 and x.stride(-1) != 1  # kept, because a transposing copy is slow
+        key = (options, transposed, *shapes, *(one.dtype for one in sequences))
         self._follow_stream()
         known = self._graphs.get(key)
         inputs = known.inputs if known else self._inputs(sequences, shapes, transposed)
-        for buffer, given in zip(inputs, sequences, strict=False):
-            if padded:
-                buffer[..., :frames].copy_(given)
-                buffer[..., frames:].zero_()  # as in the rehearsal, and not what an earlier video left
-            else:
-                buffer.copy_(given)
-        if lengths is not None:
-            inputs[-1].copy_(_checked_lengths(x, lengths))
-        elif padded:
-            inputs[-1].fill_(frames)
-
+        load = partial(_load, inputs, sequences, lengths, pads)
+        load()
         if known is None:
-            known = self._first_run(function, key, inputs, len(sequences))
+            given = inputs[: len(sequences)], inputs[-1] if len(inputs) > len(sequences) else None
+            known = self._first_run(partial(function, *given), key, inputs, load)
         self.has_replayed = known.graph is not None
         if self.has_replayed:
             known.graph.replay()
-        cut = along_frames or [False] * len(known.leaves)
-        leaves = [_copied(leaf, frames, one) for leaf, one in zip(known.leaves, cut, strict=True)]
+        leaves = [_copied(leaf, frames if pads else None) for leaf in known.leaves]
         return Results(torch_private.pytree.tree_unflatten(leaves, known.tree), known.shared)
 
     def _follow_stream(self) -> None:
@@ -119,10 +111,9 @@ class Graphs:
         return views
 
     @torch.inference_mode(False)
-    def _first_run(self, function: Function, key: Hashable, inputs: list[Tensor], count: int) -> _Graph:
-        def run() -> Results:
-            return function(inputs[:count], inputs[count] if len(inputs) > count else None)
-
+    def _first_run(
+        self, run: Callable[[], Results], key: Hashable, inputs: list[Tensor], load: Callable[[], None]
+    ) -> _Graph:
         if not self._graphs:
             self._pool = torch.cuda.graph_pool_handle()  # a pool ends with its last graph
         if key not in self._seen or len(self._graphs) >= MAX_GRAPHS or not self._before_capture():
@@ -130,8 +121,9 @@ class Graphs:
         elif hasattr(self._thread, "is_checked"):
             graph, results = capture(run, self._device, self._pool)
         else:
-            state = [*self._state, *inputs]
-            graph, results = checked_capture(run, self._device, self._pool, state, _CHECK_TOLERANCE)
+            graph, results = checked_capture(
+                run, self._device, self._pool, self._state, _CHECK_TOLERANCE, load
+            )
             self._thread.is_checked = True
         self._seen.add(key)
         done = _Graph(graph, inputs, *torch_private.pytree.tree_flatten(results.outputs), results.shared)
@@ -140,15 +132,23 @@ class Graphs:
         return done
 
 
-def _checked_lengths(x: Tensor, lengths: Lengths) -> Any:
-    """The kernels check them only against the bucket."""
-    uploaded = checks.checked_padding(x, None, lengths)[1]
-    if isinstance(lengths, Tensor):
-        checks.assert_length_values(lengths, x.shape[-1])
-    return uploaded
+def _load(inputs: Sequence[Tensor], sequences: Sequence[Tensor], lengths: Lengths | None, pads: bool) -> None:
+    frames = sequences[0].shape[-1]
+    for buffer, given in zip(inputs, sequences, strict=False):
+        (buffer[..., :frames] if pads else buffer).copy_(given)
+        if pads:
+            buffer[..., frames:].zero_()
+    if lengths is not None:
+        inputs[-1].copy_(cast(Tensor, checks.checked_padding(sequences[0], None, lengths)[1]))
+        if isinstance(lengths, Tensor):  # the kernels would check them only against the bucket
+            checks.assert_length_values(lengths, frames)
+    elif pads:
+        inputs[-1].fill_(frames)
 
 
-def _copied(leaf: Any, frames: int, is_padded: bool) -> Any:
-    if is_padded:
-        return leaf[..., :frames].clone(memory_format=torch.contiguous_format)
-    return leaf.clone() if isinstance(leaf, Tensor) else leaf
+def _copied(leaf: Any, frames: int | None) -> Any:
+    if not isinstance(leaf, Tensor):
+        return leaf
+    if frames is None or leaf.shape[-1:] != (bucket(frames),):
+        return leaf.clone()
+    return leaf[..., :frames].clone(memory_format=torch.contiguous_format)

@@ -1,9 +1,10 @@
 """One call for a whole training step."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
+from functools import partial
 from operator import attrgetter
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -14,8 +15,7 @@ from fastdil.backends import device_type
 from fastdil.checks import Lengths
 from fastdil.replay import updates
 from fastdil.replay.capture import Results
-from fastdil.replay.replayer import Replayer, call_obstacle, is_worth_replaying
-from fastdil.replay.watch import are_same
+from fastdil.replay.replayer import Replayer, are_same, call_obstacle
 
 _grad = attrgetter("grad")
 
@@ -23,7 +23,9 @@ _grad = attrgetter("grad")
 class TrainStep:
     """`zero_grad`, `criterion(model(features), target)`, `backward`, clipping and `optimizer.step()`.
 
-    On CUDA the step is replayed as graphs. A criterion with `takes_features = True` also gets `features=`.
+    On CUDA the step is replayed as graphs if the model and the criterion are fastdil's and torch's own code.
+    `graphs=True` replays your code too, with the Python values that it read at first, and `False` nothing.
+    A criterion with `takes_features = True` also gets `features=`.
     """
 
     def __init__(
@@ -33,6 +35,7 @@ class TrainStep:
         optimizer: Optimizer,
         *,
         max_grad_norm: float | None = None,
+        graphs: bool | None = None,
     ) -> None:
         if not (isinstance(model, nn.Module) and callable(criterion) and isinstance(optimizer, Optimizer)):
             kinds = ", ".join(type(one).__name__ for one in (model, criterion, optimizer))
@@ -41,7 +44,7 @@ class TrainStep:
             raise ValueError(f"max_grad_norm must be above 0, got {max_grad_norm}")
         self.model, self.criterion, self.optimizer = model, criterion, optimizer
         self.max_grad_norm = max_grad_norm
-        self._replayer, self._update = Replayer("TrainStep"), updates.ReplayedUpdate()
+        self._replayer, self._update = Replayer("TrainStep", graphs), updates.ReplayedUpdate()
         self._gradients: dict[int, Tensor] = {}
 
     @property
@@ -50,97 +53,84 @@ class TrainStep:
         return self._replayer.replays
 
     def __call__(
-        self, features: Tensor, target: Any, *, lengths: Lengths | None = None
+        self, features: Tensor, target: Any, *, mask: Tensor | None = None, lengths: Lengths | None = None
     ) -> tuple[Tensor, Any]:
-        """Returns the loss and the output, detached. `lengths` goes to the model and the criterion."""
+        """Returns the loss and the output, detached. The model and the criterion get `mask` or `lengths`."""
         checks.check_tensor("features", features)
-        parameters, sequences, results = updates.parameters_of(self.optimizer), (features, target), None
-        job = _Gradients(
-            self.model, self.criterion, self.optimizer, self.max_grad_norm, parameters, self._gradients
-        )
-        if is_worth_replaying(features) and torch.is_grad_enabled():
-            if reason := call_obstacle(sequences) or job.obstacle():
-                self._replayer.notice(reason)
-            else:
-                results = self._replayer.run(job, sequences, lengths)
+        if mask is not None and lengths is not None:
+            raise ValueError("pass either mask or lengths, not both")
+        sequences = (features, target) if mask is None else (features, target, mask)
+        parameters = updates.parameters_of(self.optimizer)
+        results = self._replay(parameters, sequences, lengths)
         if results is None:
-            results = job.ordinary(sequences, lengths)
+            results = self._compute_gradients(parameters, sequences, lengths)
             updates.ordinary_update(self.optimizer)
-            return results.outputs
-        if not are_same(list(map(_grad, parameters)), results.shared):  # as after a `zero_grad`
-            job.attach(results.shared)
-        self._update(self.optimizer, parameters, results.shared)
+        else:
+            if not are_same(list(map(_grad, parameters)), results.shared):  # as after a `zero_grad`
+                _attach(parameters, results.shared)
+            self._update(self.optimizer, parameters, results.shared)
+        torch.clear_autocast_cache()  # it may hold copies of the weights from before the update
         return results.outputs
 
+    def _replay(self, parameters: list[Tensor], sequences: Sequence[Any], lengths: Any) -> Results | None:
+        if not (self._replayer.applies_to(sequences[0]) and torch.is_grad_enabled()):
+            return None
+        reason = call_obstacle(sequences)
+        if torch_private.has_gradient_hooks(parameters) or updates.has_own_zero_grad(self.optimizer):
+            reason = "a parameter's hook, or the optimizer's own zero_grad, must run at every step"
+        if reason is not None:
+            self._replayer.notice(reason)
+            return None
+        torch.clear_autocast_cache()  # its copies of the weights keep an autograd graph alive
+        function, roots = partial(self._fill_buffers, parameters), [self.model, self.criterion, *parameters]
+        return self._replayer.run(function, roots, self.max_grad_norm, sequences, lengths, len(sequences) > 2)
 
-class _Gradients(NamedTuple):
-    """All of a step but the update, as a `replayer.Job`."""
-
-    model: nn.Module
-    criterion: Callable[..., Tensor]
-    optimizer: Optimizer
-    max_grad_norm: float | None
-    parameters: list[Tensor]
-    buffers: dict[int, Tensor]  # where all graphs leave the gradient of each parameter, by its index
-
-    def roots(self) -> Sequence[Any]:
-        return [self.model, self.criterion, *self.parameters]
-
-    def options(self) -> Hashable:
-        return self.max_grad_norm
-
-    def trained(self) -> Sequence[Tensor]:
-        return self.parameters
-
-    def obstacle(self) -> str | None:
-        if torch_private.has_gradient_hooks(self.parameters) or updates.has_own_zero_grad(self.optimizer):
-            return "a parameter's hook, or the optimizer's own zero_grad, must run at every step"
-        return None
-
-    def ordinary(self, sequences: Sequence[Any], lengths: Any) -> Results:
-        features, target = sequences
+    def _compute_gradients(self, parameters: list[Tensor], sequences: Sequence[Any], lengths: Any) -> Results:
+        """All of a step but the update."""
+        features, target, *mask = sequences
         if updates.has_own_zero_grad(self.optimizer):
             self.optimizer.zero_grad()
         else:
-            self.attach([None] * len(self.parameters))
+            _attach(parameters, [None] * len(parameters))
         padding = {} if lengths is None else {"lengths": lengths}
         extra = {"features": features} if getattr(self.criterion, "takes_features", False) else {}
+        # A graph must convert the weights itself, and must leave none of its own tensors in the cache.
+        torch.clear_autocast_cache()
+        output = self.model(features, *mask, **padding)
+        loss = self.criterion(output, target, *mask, **extra, **padding)
+        torch.clear_autocast_cache()
         device = device_type(features)
         autocast = device != "meta" and torch.is_autocast_enabled(device)
-        if autocast:
-            torch.clear_autocast_cache()  # around a whole loop, it would hold the weights of an earlier step
-        output = self.model(features, **padding)
-        loss = self.criterion(output, target, **extra, **padding)
-        if autocast:
-            torch.clear_autocast_cache()
         with torch.autocast(device, enabled=False) if autocast else nullcontext():
             loss.backward()
         if self.max_grad_norm is not None:
-            nn.utils.clip_grad_norm_(self.parameters, self.max_grad_norm)
+            nn.utils.clip_grad_norm_(parameters, self.max_grad_norm)
         if isinstance(output, Tensor):
             output = output.detach()
         else:
             output = torch_private.pytree.tree_map_only(Tensor, Tensor.detach, output)
-        return Results((loss.detach(), output), list(map(_grad, self.parameters)))
+        return Results((loss.detach(), output), list(map(_grad, parameters)))
 
-    def recorded(self, sequences: Sequence[Tensor], lengths: Any) -> Results:
-        outputs, fresh = self.ordinary(sequences, lengths)
-        kept = [None if grad is None else self._buffer(index) for index, grad in enumerate(fresh)]
+    def _fill_buffers(self, parameters: list[Tensor], sequences: Sequence[Tensor], lengths: Any) -> Results:
+        """The same, with each gradient copied to a buffer that all graphs share."""
+        outputs, fresh = self._compute_gradients(parameters, sequences, lengths)
+        kept = [None if grad is None else self._buffer(i, parameters[i]) for i, grad in enumerate(fresh)]
         targets, sources = ([grad for grad in side if grad is not None] for side in (kept, fresh))
         if targets:
             torch_private.copy_each(targets, sources)
-        self.attach(kept)
+        _attach(parameters, kept)
         return Results(outputs, kept)
 
-    def attach(self, gradients: Sequence[Tensor | None]) -> None:
-        for parameter, gradient in zip(self.parameters, gradients, strict=True):
-            parameter.grad = gradient
-
-    def _buffer(self, index: int) -> Tensor:
-        known, parameter = self.buffers.get(index), self.parameters[index]
+    def _buffer(self, index: int, parameter: Tensor) -> Tensor:
+        known = self._gradients.get(index)
         if known is None or _layout(known) != _layout(parameter):
-            known = self.buffers[index] = torch.empty_like(parameter)
+            known = self._gradients[index] = torch.empty_like(parameter)
         return known
+
+
+def _attach(parameters: Sequence[Tensor], gradients: Sequence[Tensor | None]) -> None:
+    for parameter, gradient in zip(parameters, gradients, strict=True):
+        parameter.grad = gradient
 
 
 def _layout(tensor: Tensor) -> tuple[Any, ...]:

@@ -13,7 +13,7 @@ from torch.optim import Adam, AdamW, Optimizer
 
 from fastdil import torch_private
 from fastdil.replay.capture import LOCK, Results, Uncapturable, checked_capture
-from fastdil.replay.watch import are_same
+from fastdil.replay.replayer import are_same
 from fastdil.spec import KERNEL_DTYPES
 
 

@@ -40,12 +40,15 @@ class RecordedGraph(TorchDispatchMode):
     def __init__(self):
         super().__init__()
         self.steps, self.undo, self.allocated = [], [], []
-        self.pool = self.used_workspace = None
+        self.memory = self.used_workspace = None
 
     def reset(self):
         type(self).workspace = None
 
     __del__ = reset
+
+    def pool(self):
+        return self.memory
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         kwargs, schema = kwargs or {}, op._schema
@@ -57,7 +60,7 @@ class RecordedGraph(TorchDispatchMode):
         if op.is_view or op.namespace == "profiler":
             return op(*args, **kwargs)
         if op.overloadpacket.__name__ in ("mm", "addmm", "bmm"):
-            RecordedGraph.workspace = RecordedGraph.workspace or SimpleNamespace(pool=self.pool)
+            RecordedGraph.workspace = RecordedGraph.workspace or SimpleNamespace(pool=self.memory)
             self.used_workspace = RecordedGraph.workspace
         given = dict(zip([argument.name for argument in schema.arguments], args, strict=False)) | kwargs
         written = [
@@ -76,7 +79,7 @@ class RecordedGraph(TorchDispatchMode):
 
     def capture_begin(self, pool=None, capture_error_mode="global"):
         assert RecordedGraph.capturing is None
-        self.pool, self.thread, self.random_state = pool, get_ident(), torch.get_rng_state()
+        self.memory, self.thread, self.random_state = pool, get_ident(), torch.get_rng_state()
         RecordedGraph.capturing = self
         self.__enter__()
 
@@ -91,19 +94,10 @@ class RecordedGraph(TorchDispatchMode):
 
     def replay(self):
         if (used := self.used_workspace) is not None:
-            assert used is RecordedGraph.workspace or used.pool is self.pool, "its workspace has been freed"
+            assert used is RecordedGraph.workspace or used.pool is self.memory, "its workspace has been freed"
         with torch.no_grad(), torch.autocast("cpu", enabled=False):
             for step in self.steps:
                 step()
-
-
-@contextmanager
-def _graph(graph, pool, stream, capture_error_mode):
-    graph.capture_begin(pool, capture_error_mode)
-    try:
-        yield
-    finally:
-        graph.capture_end()
 
 
 @contextmanager
@@ -127,7 +121,7 @@ def recorded_graphs(triton=False):
     stream = mock.Mock(name="stream")
     cuda = {
         "CUDAGraph": RecordedGraph,
-        "graph": _graph,
+        "empty_cache": lambda: None,
         "graph_pool_handle": object,
         "Stream": lambda device: stream,
         "stream": nullcontext,

@@ -23,15 +23,16 @@ def video(frames, batch=1, device="cpu"):
 
 
 class PlainStep:
-    def __init__(self, model, criterion, optimizer, *, max_grad_norm=None):
+    def __init__(self, model, criterion, optimizer, *, max_grad_norm=None, graphs=None):
         self.model, self.criterion, self.optimizer = model, criterion, optimizer
         self.max_grad_norm = max_grad_norm
 
-    def __call__(self, features, target, **padding):
+    def __call__(self, features, target, mask=None, **padding):
+        masks = [] if mask is None else [mask]
         self.optimizer.zero_grad()
-        output = self.model(features, **padding)
+        output = self.model(features, *masks, **padding)
         extra = [features] if hasattr(self.criterion, "takes_features") else []
-        loss = self.criterion(output, target, *extra, **padding)
+        loss = self.criterion(output, target, *masks, *extra, **padding)
         with torch.autocast(features.device.type, enabled=False):
             loss.backward()
         if self.max_grad_norm:

@@ -4,15 +4,15 @@ import gc
 import pickle
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
+from functools import partial
 from unittest import mock
 
 import pytest
 import torch
 
 import fastdil
-from fastdil.replay import graphs
-from fastdil.replay.capture import Uncapturable
-from fastdil.replay.rehearsal import DeviceOnly
+from bench.memory import allocated_by
+from fastdil.replay import graphs, replayer
 from tests.replay.support import small_model, video
 
 
@@ -51,7 +51,7 @@ def test_a_nan_spoils_only_its_own_call(device):
         assert frozen(video(frames + 1, device=device)[0] * torch.nan).isnan().all()
         x = video(frames, device=device)[0]
         torch.testing.assert_close(frozen(x), model(x))
-    assert frozen.replays == 4
+    assert frozen.replays == 5
 
 
 def test_an_input_that_needs_a_gradient_gets_one(device):
@@ -107,18 +107,44 @@ def test_another_stream_waits_for_the_last_one(device):
     second.wait_stream.assert_called_once_with(first)
 
 
-@pytest.mark.parametrize(
-    ("operation", "is_allowed"),
-    [
-        (lambda x: x * 2 + torch.ones(3, device="meta"), True),
-        (lambda x: x[x.long()] * torch.full((), 2.0), True),
-        (lambda x: x + torch.ones(3).to("meta"), False),
-        (lambda x: x + torch.ones(()).to("meta"), False),
-        (lambda x: x * torch.rand(()), False),
-        (lambda x: x.nonzero(), False),
-    ],
-)
-def test_the_hosts_part_in_a_function_is_found(operation, is_allowed):
-    x = torch.ones(3, device="meta")
-    with DeviceOnly(x.device), nullcontext() if is_allowed else pytest.raises(Uncapturable):
-        assert operation(x).is_meta
+class Doubled(torch.nn.Module):
+    def forward(self, x):
+        return 2 * x
+
+
+@pytest.mark.parametrize(("graphs", "replays"), [(None, 0), (True, 2), (False, 0)])
+def test_a_users_model_is_replayed_only_on_request_and_so_is_its_copy(device, graphs, replays):
+    frozen = pickle.loads(pickle.dumps(fastdil.freeze(Doubled(), graphs=graphs)))
+    x = video(9, device=device)[0]
+    with pytest.warns(match="Doubled is not .* graphs=True") if graphs is None else nullcontext():
+        assert all(torch.equal(frozen(x + shift), 2 * (x + shift)) for shift in range(3))
+    assert frozen.replays == replays
+
+
+def test_the_first_calls_make_one_copy_of_the_input(device):
+    frozen, x = fastdil.freeze(fastdil.SingleStageModel(1, 4, 512, 3).to(device)), torch.randn(1, 512, 1000)
+    for copies in (1, 0, 0):  # a plain run, the capture with its check, and a replay
+        assert (
+            allocated_by(partial(frozen, x.to(device)), torch.device(device)).peak < (copies + 0.3) * x.nbytes
+        )
+    assert frozen.replays == 2
+
+
+def test_an_input_whose_copy_does_not_fit_takes_a_plain_run(device):
+    model, x = small_model().to(device).eval(), video(20, device=device)[0]
+    frozen = fastdil.freeze(model)
+    with (
+        mock.patch.object(graphs.Graphs, "_inputs", side_effect=torch.OutOfMemoryError),
+        pytest.warns(match="do not fit in memory"),
+    ):
+        torch.testing.assert_close(frozen(x), model(x))
+    for _ in range(replayer._PAUSE + 2):
+        frozen(x)
+    assert frozen.replays == 1, "graphs are tried again after a pause"
+
+
+def test_a_model_that_overwrites_its_input_passes_the_check_of_its_capture(device):
+    frozen, x = fastdil.freeze(torch.nn.ELU(inplace=True)), video(9, device=device)[0]
+    for _ in range(3):
+        torch.testing.assert_close(frozen(x), torch.nn.functional.elu(x))
+    assert frozen.replays == 2

@@ -36,6 +36,25 @@ def test_a_resumed_run_repeats_an_unbroken_one(device, tmp_path, model, batch_si
     support.assert_same_weights(tmp_path / "unbroken", tmp_path / "resumed")
 
 
+@pytest.mark.parametrize(
+    "options",
+    [{"model": name} for name in ("ss-tcn", "ms-tcn++sh", "asformer", "asrf")] + [{"boundaries": True}],
+    ids=str,
+)
+def test_every_model_trains_and_predicts_in_buckets(device, tmp_path, options):
+    padded = {"training": set(), "inference": set()}
+
+    def noted(graphs, *args, run=Graphs.run):
+        results = run(graphs, *args)
+        padded["training" if results.shared else "inference"].add(args[-1])
+        return results
+
+    with mock.patch.object(Graphs, "run", noted):
+        data = support.write_data(tmp_path / "data")
+        training.train(data, tmp_path / "run", epochs=1, layers=2, width=8, device=device, **options)
+    assert padded == {"training": {True}, "inference": {True}}
+
+
 def test_the_many_snapshots_of_a_refiners_folds_keep_no_graphs(device, tmp_path):
     data, frozen = support.write_data(tmp_path / "data"), set()
     training.train(data, tmp_path / "run", model="ss-tcn", layers=1, width=8, epochs=2, device=device)

@@ -2,12 +2,14 @@
 
 import copy
 import io
-import random
+from collections import UserDict
+from configparser import ConfigParser
 from contextlib import nullcontext
-from functools import partial
+from functools import partial, wraps
 from types import SimpleNamespace
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -15,9 +17,9 @@ from torch import nn
 from torch.optim import lr_scheduler
 
 import fastdil
-from fastdil import asrf
+from fastdil import asrf, functional, torch_private
 from fastdil.asformer import MyTransformer
-from fastdil.replay import graphs, replayer
+from fastdil.replay import capture, graphs, replayer
 from tests.replay.recorded_graphs import recorded_graphs
 from tests.replay.support import CLASSES, FEATURES, Adam, AdamW, PlainStep, small_model, twins, video
 from tests.support import assert_agree, assert_identical, relative_error
@@ -212,38 +214,110 @@ def test_an_added_hook_runs_once_a_step_until_it_is_removed(device, kind):
 
 
 class Wrapped(nn.Module):
-    """A user's model. `after` takes the module, the logits and the lengths."""
+    """A user's model. `after` takes the module and the logits."""
 
-    def __init__(self, after, passes_lengths=True):
+    def __init__(self, after=lambda self, logits: 2 * logits, ignores_padding=False):
         super().__init__()
         self.stage = fastdil.SingleStageModel(1, 8, FEATURES, CLASSES, dropout=0.0)
-        self.norm, self.after, self.passes_lengths = nn.BatchNorm1d(CLASSES), after, passes_lengths
-        self.calls, self.config = 0, SimpleNamespace(scale=1.0)
+        self.after, self.ignores_padding, self.calls = after, ignores_padding, 0
 
     def forward(self, x, lengths=None):
-        return self.after(self, self.stage(x, lengths=lengths if self.passes_lengths else None))
+        return self.after(self, self.stage(x, lengths=lengths))
+
+
+def edited(path, value):
+    model = small_model(dropout=0.0)
+    parent, _, name = path.rpartition(".")
+    setattr(model.get_submodule(parent), name, value)
+    return model
 
 
 REPEATING = [20, 21, 20, 21, 20, 22]
+BUCKETS, EXACT_LENGTHS = 5, 3  # replays among those videos
 
 
 @pytest.mark.parametrize(
-    ("model", "replays"),
+    ("model", "graphs", "replays"),
     [
-        (partial(Wrapped, lambda self, logits: 2 * logits), 5),
-        (partial(Wrapped, lambda self, logits: 2 * logits, passes_lengths=False), 3),
-        (partial(Wrapped, lambda self, logits: self.norm(logits)), 3),
-        (partial(Wrapped, lambda self, logits: logits + 1e-3 * logits.mean(2, keepdim=True)), 3),
-        (partial(nn.Conv1d, FEATURES, CLASSES, 1), 3),
+        (lambda: edited("PG.conv_out", nn.Conv1d(8, CLASSES, 1)), None, BUCKETS),
+        (
+            lambda: edited("PG.conv_fusion.0", nn.Sequential(nn.Conv1d(16, 8, 1), nn.BatchNorm1d(8))),
+            None,
+            EXACT_LENGTHS,
+        ),
+        (
+            lambda: edited("Rs.0.conv_out", nn.Conv1d(8, CLASSES, 3, padding=1, padding_mode="reflect")),
+            None,
+            EXACT_LENGTHS,
+        ),
+        (partial(nn.Conv1d, FEATURES, CLASSES, 1), None, EXACT_LENGTHS),
+        (
+            partial(Wrapped, lambda self, logits: logits + 1e-7 * logits.mean(2, keepdim=True)),
+            True,
+            EXACT_LENGTHS,
+        ),
+        (partial(Wrapped, ignores_padding=True), True, BUCKETS),
+        (partial(small_model, dropout=0.0), False, 0),
     ],
-    ids=["ignores-padding", "drops-lengths", "batch-norm", "small-leak", "takes-no-lengths"],
+    ids=["new-head", "batch-norm", "wide-head", "takes-no-lengths", "small-leak", "declared", "no-graphs"],
 )
-def test_only_a_model_that_ignores_padding_gets_buckets(device, model, replays):
-    steps = twins(model().to(device), optimizer=SGD)
+def test_only_a_model_that_is_known_to_ignore_padding_gets_buckets(device, model, graphs, replays):
+    steps = twins(model().to(device), optimizer=SGD, graphs=graphs)
     mine, plain = (train(step, videos_of(REPEATING, device)) for step in steps)
     torch.testing.assert_close(mine, plain)
     torch.testing.assert_close(*(step.model.state_dict() for step in steps))
     assert steps[0].replays == replays
+
+
+@pytest.mark.parametrize(
+    ("criterion", "replays"),
+    [(functional.segmentation_loss, BUCKETS), (F.cross_entropy, EXACT_LENGTHS)],
+    ids=["fastdil", "torch"],
+)
+def test_a_librarys_function_is_replayed_and_its_keywords_are_followed(device, criterion, replays):
+    model = fastdil.SingleStageModel(1, 8, FEATURES, CLASSES, dropout=0.0).to(device)
+    steps = twins(model, partial(criterion, ignore_index=0), SGD)
+    assert_same_training(steps, videos_of(REPEATING, device))
+    assert steps[0].replays == replays
+    assert_same_training(
+        steps, videos_of([20] * 2, device), lambda step, _: step.criterion.keywords.update(ignore_index=1)
+    )
+
+
+def test_a_mask_reaches_the_model_and_the_criterion(device):
+    steps, (features, target) = twins(steady_model(device), optimizer=SGD), video(20, 2, device)
+    masks = [(torch.arange(20, device=device) < end).float().expand(2, CLASSES, 20) for end in (5, 9, 14, 18)]
+    mine, plain = (
+        [(torch.manual_seed(1), step(features, target, mask=mask))[1] for mask in masks] for step in steps
+    )
+    torch.testing.assert_close(mine, plain)
+    assert steps[0].replays == 3
+    with pytest.raises(ValueError, match="mask or lengths, not both"):
+        steps[0](features, target, mask=masks[0], lengths=[20, 20])
+
+
+def test_a_criterion_sees_no_value_that_it_was_not_given(device):
+    def criterion(logits, target, lengths=None):
+        seen.append(target.clone())
+        return F.binary_cross_entropy(logits.sigmoid(), target)  # NaN would be a fatal assertion on CUDA
+
+    (features, _), target = video(20, device=device), torch.rand(1, CLASSES, 20, device=device)
+    steps, seen = twins(Wrapped().to(device), criterion, SGD, graphs=True), []
+    assert_same_training(steps, [(features, target)] * 3)
+    assert all(torch.equal(one, target) for one in seen)
+    assert steps[0].replays == 2
+
+
+def test_validation_under_one_long_autocast_sees_each_replayed_update(device):
+    step, _ = twins(
+        nn.Conv1d(FEATURES, CLASSES, 1).to(device), optimizer=lambda weights, _: SGD(weights, 1.0)
+    )
+    features, target = video(20, device=device)
+    with torch.autocast(device, torch.bfloat16):
+        for _ in range(4):
+            step(features, target)
+            assert torch.equal(step.model(features).detach(), copy.deepcopy(step.model)(features))
+    assert step.replays == 3
 
 
 class Layer(nn.Module):
@@ -256,38 +330,10 @@ class Layer(nn.Module):
         return x + self.dropout(self.mix(F.relu(self.dilated(x))))
 
 
-class WithMissingValues(nn.Module):
-    """Its first convolution reads the padding."""
-
-    def __init__(self, marks):
-        super().__init__()
-        self.marks, self.body = marks, small_model(dropout=0.0)
-        self.front = nn.Conv1d(FEATURES, FEATURES, 5, padding=2)
-
-    def forward(self, x, lengths=None):
-        return self.body(self.front(x.nan_to_num() + self.marks * ~x.isnan()), lengths=lengths)
-
-
-@pytest.mark.parametrize(("marks", "replays"), [(0, 2), (1, 0)])
-def test_a_model_that_hides_nan_never_sees_an_earlier_video(device, marks, replays):
-    steps = twins(WithMissingValues(marks).to(device), optimizer=SGD)
-    assert_same_training(steps, videos_of([60, 40, 20], device))
-    assert steps[0].replays == replays
-
-
-def test_a_criterion_that_ignores_class_zero_never_sees_an_earlier_videos_labels(device):
-    def criterion(logits, target, lengths=None):
-        return F.cross_entropy(logits.mean(0), target, ignore_index=0)
-
-    steps = twins(steady_model(device), criterion, SGD)
-    assert_same_training(steps, videos_of([60, 40, 20], device))
-    assert steps[0].replays == 2
-
-
 def test_a_swapped_model_gets_a_graph_for_each_length_that_repeats_up_to_a_limit(device):
     model = nn.Sequential(nn.Conv1d(FEATURES, 8, 1), Layer(), Layer(), nn.Conv1d(8, CLASSES, 1)).to(device)
     assert fastdil.swap(model).fused_layers == 2
-    steps = twins(model, F.cross_entropy, SGD)
+    steps = twins(model, F.cross_entropy, SGD, graphs=True)
     with mock.patch.object(graphs, "MAX_GRAPHS", 2):
         assert_same_training(steps, videos_of([23, 22, 21] * 4, device))
     assert steps[0].replays == 6
@@ -298,22 +344,29 @@ def count_calls(self, logits):
     return logits * self.calls
 
 
+def normalise_on_the_host(self, logits):
+    return logits / float(logits.detach().abs().max())
+
+
 @pytest.mark.parametrize(
-    ("after", "reason"),
-    [
-        (lambda self, logits: logits / float(logits.detach().abs().max()), "waits for a tensor's values"),
-        (lambda self, logits: logits + logits[logits > 0].mean(), "waits for a tensor's values"),
-        (lambda self, logits: logits * torch.tensor([[1.0], [2], [3], [4]], device=logits.device), "outside"),
-        (lambda self, logits: logits * random.random(), "reads a Random"),
-        (count_calls, "keep changing"),
-    ],
-    ids=["item", "mask", "upload", "random", "counter"],
+    ("after", "reason"), [(normalise_on_the_host, "the capture failed"), (count_calls, "keep changing")]
 )
 def test_what_cannot_be_captured_takes_ordinary_steps_with_one_notice(device, after, reason):
-    steps = twins(Wrapped(after).to(device), optimizer=SGD)
+    steps = twins(Wrapped(after).to(device), optimizer=SGD, graphs=True)
     with pytest.warns(match=reason) as notices:
-        assert_same_training(steps, videos_of([20] * 7, device), lambda step, i: random.seed(i))
+        assert_same_training(steps, videos_of([20] * 7, device))
     assert (len(notices), steps[0].replays) == (1, 0)
+    steps = twins(steady_model(device), optimizer=SGD)
+    assert_same_training(steps, videos_of([20] * 3, device))
+    assert steps[0].replays == 2, "torch is still usable"
+
+
+def test_an_output_that_a_replay_could_not_copy_is_not_replayed(device):
+    model = Wrapped(lambda self, logits: SimpleNamespace(logits=logits.detach(), loss=logits.square().mean()))
+    step, _ = twins(model.to(device), lambda output, target: vars(output).pop("loss"), graphs=True)
+    with pytest.warns(match="its output holds a SimpleNamespace"):
+        outputs = [output.logits for _, output in train(step, videos_of([20] * 3, device))]
+    assert not torch.equal(outputs[1], outputs[2])
 
 
 def test_parameters_outside_the_optimiser_still_get_their_gradients(device):
@@ -336,34 +389,62 @@ def test_a_parallel_wrapper_takes_ordinary_steps(device):
     assert step.replays == 0
 
 
-class Schedule:
-    weight = 1.0
+def weight_in(place):
+    """A function that reads a loss weight, and one that doubles it."""
+    if place == "scheduler":
+        scheduler = lr_scheduler.ExponentialLR(SGD([torch.zeros(1)], 1.0), 2.0)
+        return lambda: scheduler.get_last_lr()[0], lambda: (scheduler.optimizer.step(), scheduler.step())
+    table, parser, config, i = UserDict(w=1.0), ConfigParser({"w": "1"}), SimpleNamespace(w1=1.0), 1
+    return {
+        "UserDict": (lambda: table["w"], lambda: table.update(w=2.0)),
+        "ConfigParser": (lambda: parser.getfloat("DEFAULT", "w"), lambda: parser.set("DEFAULT", "w", "2")),
+        "vars": (lambda: sum(vars(config).values()), lambda: vars(config).update(w1=2.0)),
+        "getattr": (lambda: getattr(config, f"w{i}"), lambda: vars(config).update(w1=2.0)),
+    }[place]
 
 
-SCALE = 1.0
+@pytest.mark.parametrize("place", ["scheduler", "UserDict", "ConfigParser", "vars", "getattr"])
+def test_by_default_a_users_criterion_sees_a_changed_weight(device, place):
+    (read, double), model = weight_in(place), nn.Conv1d(FEATURES, CLASSES, 1).to(device)
+    step = fastdil.TrainStep(model, lambda *args: read() * F.cross_entropy(*args), SGD(model.parameters(), 0))
+    with pytest.warns(match="<lambda> is not fastdil's or torch's own.* graphs=True") as notices:
+        losses = [
+            loss for loss, _ in train(step, videos_of([20] * 6, device), lambda _, i: i == 4 and double())
+        ]
+    assert (len(notices), step.replays) == (1, 0)
+    assert torch.equal(losses[5], 2 * losses[0])
 
 
-@pytest.mark.parametrize("place", ["global", "closure", "list", "class", "object", "tensor"])
-def test_values_that_a_criterion_reads_are_followed(device, place, monkeypatch):
-    factor, ramp, schedule, tensor = 1.0, [1.0], Schedule(), torch.ones((), device=device)
+class Subclass(fastdil.SegmentationLoss):
+    pass
 
-    def criterion(logits, target):
-        return F.cross_entropy(logits, target) * SCALE * factor * ramp[0] * schedule.weight * tensor
 
-    def between(step, index):
-        nonlocal factor
-        value = 1.0 + index // 3
-        factor = value if place == "closure" else 1.0
-        ramp[0] = value if place == "list" else 1.0
-        tensor.fill_(value if place == "tensor" else 1.0)
-        monkeypatch.setitem(globals(), "SCALE", value if place == "global" else 1.0)
-        monkeypatch.setattr(Schedule, "weight", value if place == "class" else 1.0)
-        vars(schedule).clear()
-        vars(schedule).update({"weight": value} if place == "object" and index >= 3 else {})
+DISGUISES = {
+    "subclass": lambda step, patch: setattr(step, "criterion", Subclass()),
+    "wraps": lambda step, patch: setattr(step, "criterion", wraps(F.nll_loss)(lambda x, _: x.mean())),
+    "bound method": lambda step, patch: setattr(step, "criterion", step.criterion.forward),
+    "partial of a module": lambda step, patch: setattr(step, "criterion", partial(step.criterion)),
+    "mutable number": lambda step, patch: setattr(step.criterion, "smoothing", np.array(0.15)),
+    "replaced forward": lambda step, patch: setattr(step.model.PG.dropout, "forward", lambda x: x),
+    "patched class": lambda step, patch: patch.setattr(nn.Dropout, "forward", lambda self, x: x),
+}
 
-    steps = twins(nn.Conv1d(FEATURES, CLASSES, 1).to(device), criterion, SGD)
-    assert_same_training(steps, videos_of([20] * 6, device), between)
-    assert steps[0].replays == (5 if place == "tensor" else 4)
+
+@pytest.mark.parametrize("disguise", DISGUISES)
+def test_users_code_inside_the_libraries_objects_is_not_replayed(device, disguise, monkeypatch):
+    step, _ = twins(small_model().to(device))
+    DISGUISES[disguise](step, monkeypatch)
+    with pytest.warns(match="graphs=True"):
+        train(step, videos_of([20] * 3, device))
+    assert step.replays == 0
+
+
+def test_a_users_criterion_is_replayed_on_request_and_follows_a_tensor(device):
+    weight = torch.ones((), device=device)
+    model = nn.Conv1d(FEATURES, CLASSES, 1).to(device)
+    steps = twins(model, lambda *args: weight * F.cross_entropy(*args), SGD, graphs=True)
+    assert_same_training(steps, videos_of([20] * 6, device), lambda step, index: weight.fill_(index + 1))
+    assert steps[0].replays == 5
 
 
 def test_a_live_autograd_graph_puts_off_the_capture(device):
@@ -392,14 +473,24 @@ def test_a_wrong_graph_of_the_update_is_caught_too(device):
         assert_same_training(steps, videos_of([20] * 4, device))
 
 
-def test_a_failed_capture_leaves_torch_usable(device):
-    model = Wrapped(lambda self, logits: logits / float(logits.detach().abs().max())).to(device)
-    steps = twins(model, optimizer=SGD)
-    with mock.patch.object(replayer, "rehearse", return_value=None), pytest.warns(match="the capture failed"):
-        assert_same_training(steps, videos_of([20] * 3, device))
+def test_steps_go_on_if_not_even_an_empty_capture_works(device):
     steps = twins(steady_model(device), optimizer=SGD)
-    assert_same_training(steps, videos_of([20] * 3, device))
-    assert steps[0].replays == 2
+    with (
+        mock.patch.object(capture, "_capture_nothing", side_effect=RuntimeError("no graphs on this card")),
+        pytest.warns(match="the capture failed: no graphs on this card"),
+    ):
+        assert_same_training(steps, videos_of([20] * 4, device))
+
+
+@pytest.mark.parametrize(
+    ("version", "ended", "releases"), [("2.11.0", False, 1), ("2.11.0", True, 0), ("2.14.0", False, 0)]
+)
+def test_a_failed_captures_pool_is_released_once(monkeypatch, version, ended, releases):
+    graph = mock.Mock(pool=mock.Mock(side_effect=None if ended else RuntimeError))
+    monkeypatch.setattr(torch, "__version__", type(torch.__version__)(version))
+    with mock.patch.object(torch_private, "release_pool") as release:
+        capture._release(graph, torch.device("cuda", 0), (0, 1))
+    assert (release.call_count, graph.reset.call_count) == (releases, 1)
 
 
 def test_bad_input_raises_as_in_an_ordinary_step_and_training_goes_on(device):

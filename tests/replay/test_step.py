@@ -70,3 +70,5 @@ def test_wrong_arguments_are_named():
         fastdil.TrainStep(model, optimizer, criterion)
     with pytest.raises(ValueError, match="max_grad_norm must be above 0"):
         fastdil.TrainStep(model, criterion, optimizer, max_grad_norm=0)
+    with pytest.raises(TypeError, match="graphs must be None, True or False, got 'off'"):
+        fastdil.TrainStep(model, criterion, optimizer, graphs="off")
