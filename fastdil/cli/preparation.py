@@ -7,7 +7,7 @@ from typer import Argument, Context, Option
 
 from fastdil.cli.options import Device
 from fastdil.workflow.data.record import DEFAULT_IMAGE_MODEL, DEFAULT_VIDEO_FPS, TimeUnit
-from fastdil.workflow.recordings.rules import LabelUnit, Overlaps, Points, Unlabelled, WithoutLabels
+from fastdil.workflow.recordings.options import LabelUnit, Overlaps, Points, Unlabelled, WithoutLabels
 
 
 def _tables(help_text: str, *names: str, **more: Any) -> Any:
@@ -41,12 +41,7 @@ def prepare(
         ),
     ] = None,
     image_model: Annotated[
-        str | None,
-        Option(
-            help="For videos: a transformers model, by name or as a folder. Its features are not I3D's, "
-            "so the papers' checkpoints do not fit them.",
-            show_default=DEFAULT_IMAGE_MODEL,
-        ),
+        str | None, Option(help="A transformers model, by name or folder.", show_default=DEFAULT_IMAGE_MODEL)
     ] = None,
     device: Device = "auto",
     time_column: Annotated[

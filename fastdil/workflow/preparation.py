@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from fastdil.workflow.data.features import map_array, orient
 from fastdil.workflow.data.record import (
@@ -11,27 +12,20 @@ from fastdil.workflow.data.record import (
     DEFAULT_VIDEO_FPS,
     Preparation,
     Record,
-    TimeUnit,
 )
 from fastdil.workflow.files import PathLike, checksum
 from fastdil.workflow.recordings.annotations import Annotation, read_annotations
 from fastdil.workflow.recordings.draft import Draft
 from fastdil.workflow.recordings.folds import assign_folds, find_groups
 from fastdil.workflow.recordings.labelling import Labeller, select, unchain
+from fastdil.workflow.recordings.options import Options, WithoutLabels
 from fastdil.workflow.recordings.reader import RecordingReader
-from fastdil.workflow.recordings.rules import (
-    LabelRules,
-    LabelUnit,
-    Overlaps,
-    Points,
-    Unlabelled,
-    WithoutLabels,
-    check_choice,
-)
 from fastdil.workflow.recordings.sources import DESCRIPTIONS, find_recordings, kind_of
 from fastdil.workflow.recordings.tables import TableReader
 from fastdil.workflow.recordings.timing import Timeline
 from fastdil.workflow.reporting import InputError, listed, log, with_progress
+
+_FOR_TABLES = ("ignore_columns", "time_column", "time_from_start", "differences")
 
 
 def prepare(
@@ -39,66 +33,27 @@ def prepare(
     labels: PathLike,
     out: PathLike,
     *,
-    fps: float | None = None,
-    folds: int = 5,
-    group_by: str | None = None,
-    image_model: PathLike | None = None,
     device: str = "auto",
-    time_column: str | None = None,
-    time_unit: TimeUnit | None = None,
-    time_from_start: bool = False,
-    ignore_columns: Sequence[str] = (),
-    differences: bool = False,
-    label_column: str | None = None,
-    label_unit: LabelUnit = "s",
-    subjects: Sequence[str] = (),
-    tiers: Sequence[str] = (),
-    unlabelled: Unlabelled = "background",
-    overlaps: Overlaps | None = None,
-    points: Points | None = None,
-    cut_outside: bool = False,
-    without_labels: WithoutLabels | None = None,
+    **given: Any,
 ) -> Record:
     """Writes features, labels, a mapping and splits into `out`, and returns the record of how.
 
     If `out` was prepared before, this adds new recordings and renews what has changed.
     """
-    check_choice("--time-unit", time_unit, TimeUnit)
-    check_choice("--label-unit", label_unit, LabelUnit)
-    check_choice("--unlabelled", unlabelled, Unlabelled)
-    check_choice("--overlaps", overlaps, Overlaps)
-    check_choice("--points", points, Points)
-    check_choice("--without-labels", without_labels, WithoutLabels)
-    if folds < 1:
-        raise InputError(f"--folds must be at least 1, got {folds}")
+    options = Options(**given)
     draft, labels = Draft(Path(out)), Path(labels)
     paths = [recordings] if isinstance(recordings, str | os.PathLike) else recordings
     files = find_recordings(list(map(Path, paths)), labels)
-    preparation = _for_files(
-        files,
-        Preparation(
-            "table",
-            fps,
-            image_model=None if image_model is None else os.fspath(image_model),
-            ignored_columns=[*ignore_columns, *filter(None, [label_column])],
-            time_column=time_column,
-            time_unit=time_unit,
-            time_from_start=time_from_start,
-            differences=differences,
-        ),
-        ignore_columns,
-    )
-
-    rules = LabelRules(subjects, tiers, unlabelled, overlaps, points, cut_outside)
-    annotations = select(read_annotations(labels, files, label_column=label_column, unit=label_unit), rules)
-    kept = _with_labels(files, annotations, labels, without_labels)
+    preparation = _for_files(files, options)
+    annotations = select(read_annotations(labels, files, options), options)
+    kept = _with_labels(files, annotations, labels, options.without_labels)
     draft.check_extends(kept)
     earlier = draft.earlier or Record(preparation, {}, {}, {}, {})
     # The first table sets the order of the columns and the rate, so the same one goes first again.
     kept = {name: files[name] for name in [*earlier.sources, *kept]}
-    groups = find_groups(kept, annotations, group_by)
-    test_folds = assign_folds(groups, folds, earlier.folds)
-    labeller = Labeller(rules, preparation.kind == "video", time_unit)
+    groups = find_groups(kept, annotations, options.group_by)
+    test_folds = assign_folds(groups, options.folds, earlier.folds)
+    labeller = Labeller(options, preparation.kind == "video")
 
     # A dropped recording's length may still be needed, to time those that BORIS played after it.
     measured = kept | {
@@ -111,7 +66,7 @@ def prepare(
             timelines = dict(_write_tables(draft, tables, measured))
             preparation = tables.preparation
         elif preparation.kind == "array":
-            timelines = dict(_write_arrays(draft, measured, fps, labeller, annotations))
+            timelines = dict(_write_arrays(draft, measured, options.fps, labeller, annotations))
         else:
             reader = RecordingReader(preparation)
             timelines = {
@@ -140,7 +95,12 @@ def prepare(
         names = {name: text for name in classes if (text := labeller.spellings.get(name, name)) != name}
         clocks = {name: timeline.clock for name, timeline in timelines.items() if timeline.has_rate}
         record = Record(
-            replace(preparation, names=names), clocks, sources, test_folds, {}, groups if group_by else {}
+            replace(preparation, names=names),
+            clocks,
+            sources,
+            test_folds,
+            {},
+            groups if options.group_by else {},
         )
         draft.publish(record)
     frames = sum(timeline.frames for timeline in timelines.values())
@@ -153,29 +113,28 @@ def prepare(
     return record
 
 
-def _for_files(files: Mapping[str, Path], asked: Preparation, ignore_columns: Sequence[str]) -> Preparation:
+def _for_files(files: Mapping[str, Path], options: Options) -> Preparation:
     """Fills in the defaults for the recordings' kind, and refuses the options of another."""
     if not files:
         raise InputError("there are no recordings besides the labels")
     first = next(iter(files.values()))
     kind = kind_of(first)
     assert kind
-    options = {
-        "--image-model": ("video", asked.image_model),
-        "--time-column": ("table", asked.time_column),
-        "--time-from-start": ("table", asked.time_from_start),
-        "--ignore-column": ("table", ignore_columns),
-        "--differences": ("table", asked.differences),
-    }
-    for option, (its_kind, value) in options.items():
-        if value and kind != its_kind:
+    kinds = {"image_model": "video"} | dict.fromkeys(_FOR_TABLES, "table")
+    for name, its_kind in kinds.items():
+        if getattr(options, name) and kind != its_kind:
+            option = "--" + name.replace("_", "-").replace("columns", "column")
             raise InputError(f"{option} is for {its_kind}s, but {first} is {DESCRIPTIONS[kind]}")
-    if kind != "video":
-        return asked if kind == "table" else Preparation(kind, asked.fps)
-    model = asked.image_model or DEFAULT_IMAGE_MODEL
+    if kind == "array":
+        return Preparation(kind, options.fps)
+    if kind == "table":
+        same = {name: getattr(options, name) for name in ("time_unit", *_FOR_TABLES[1:])}
+        ignored = [*options.ignore_columns, *filter(None, [options.label_column])]
+        return Preparation(kind, options.fps, ignored_columns=ignored, **same)
+    model = os.fspath(options.image_model or DEFAULT_IMAGE_MODEL)
     # A run may be used from any other directory.
     model = str(Path(model).resolve()) if Path(model).is_dir() else model
-    return Preparation(kind, asked.fps or DEFAULT_VIDEO_FPS, model)
+    return Preparation(kind, options.fps or DEFAULT_VIDEO_FPS, model)
 
 
 def _with_labels(
@@ -242,9 +201,6 @@ def _write_videos(
         log.info(f"{len(files) - len(missing)} of {len(files)} videos already have their features")
     if not missing:
         return preparation
-    log.warning(
-        f"the features are {preparation.image_model}'s, not I3D's, so the papers' checkpoints do not fit"
-    )
     reader = RecordingReader(preparation, device)
     model = reader.image_model
     preparation = replace(

@@ -1,1 +1,1 @@
-"""Users' own files: videos, tables and annotations on the way in, and timed segments on the way out."""
+"""Users' own files: videos, tables and labels, and how they become a data folder."""

@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 
 from fastdil.workflow.recordings.delimited import Header, Row, Table, is_value, read_table, words_of
+from fastdil.workflow.recordings.options import Options
 from fastdil.workflow.recordings.sources import kind_of, name_key, visible_files
 from fastdil.workflow.recordings.tables import is_label_name
 from fastdil.workflow.recordings.timing import FRAMES, UNITS, parse_times, unit_in
@@ -54,9 +55,7 @@ class Annotation:
         return replace(self.table, cells=self.table.cells.loc[self.rows.index])
 
 
-def read_annotations(
-    path: Path, recordings: Mapping[str, Path], *, label_column: str | None, unit: str
-) -> dict[str, Annotation]:
+def read_annotations(path: Path, recordings: Mapping[str, Path], options: Options) -> dict[str, Annotation]:
     """`path` is one file for all the recordings, or a folder with a file for each."""
     if not path.exists():
         raise InputError(f"{path}: no such file or folder of labels")
@@ -75,7 +74,7 @@ def read_annotations(
         if file.suffix.lower() == ".eaf":
             parts = [(default, _read_elan(file))]
         elif not path.is_dir() or _id_of(default, ids) or _is_boris(file):
-            parts = list(_read_table(file, ids, default, label_column, unit, is_shared=not path.is_dir()))
+            parts = list(_read_table(file, ids, default, options, is_shared=not path.is_dir()))
         else:
             parts = []
             strangers.append(file.name)
@@ -143,9 +142,10 @@ def _is_boris(path: Path) -> bool:
 
 
 def _read_table(
-    path: Path, ids: Mapping[str, str], default: str, label_column: str | None, unit: str, *, is_shared: bool
+    path: Path, ids: Mapping[str, str], default: str, options: Options, *, is_shared: bool
 ) -> Iterator[tuple[str, Annotation]]:
     """Each recording's name and labels. A table that `is_shared` may say in any column whose a row is."""
+    label_column, unit = options.label_column, str(options.label_unit)
     table = read_table(path, partial(_find_header, label_column=label_column), as_text=True)
     start, end, duration = (_first_of(table, names) for names in (_STARTS, _ENDS, _DURATIONS))
     label = _named(table, label_column) if label_column else _label_column(table.names)

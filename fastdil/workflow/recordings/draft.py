@@ -2,16 +2,15 @@
 
 import shutil
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import fields, replace
 from pathlib import Path
 
 import numpy as np
-from filelock import FileLock, Timeout
 
 from fastdil.workflow.data.folder import DataFolder
 from fastdil.workflow.data.record import Preparation, Record, read_record, write_record
-from fastdil.workflow.files import PARTIAL_FILES, checksum, replacing, write_text
+from fastdil.workflow.files import PARTIAL_FILES, checksum, locked, replacing, write_text
 from fastdil.workflow.reporting import InputError, listed, log
 
 
@@ -31,23 +30,20 @@ class Draft:
     @contextmanager
     def opened(self) -> Iterator[None]:
         self.path.mkdir(exist_ok=True)
-        lock = FileLock(self.path / "lock")
-        try:
-            lock.acquire(blocking=False)
-        except Timeout:
-            raise InputError(f"{self.out}: another process is preparing it; wait for that to end") from None
-        shutil.rmtree(self.path / "new", ignore_errors=True)
-        (self.path / "new").mkdir(parents=True)
-        self.data = DataFolder(self.path / "new")
+        lock, busy = ExitStack(), f"{self.out}: another process is preparing it; wait for that to end"
+        lock.enter_context(locked(self.path / "lock", busy))
         finished = 0
         try:
+            shutil.rmtree(self.path / "new", ignore_errors=True)
+            (self.path / "new").mkdir(parents=True)
+            self.data = DataFolder(self.path / "new")
             yield
         except BaseException:
             if finished := len(list(self._extracted.glob("*/*.npy"))):
                 log.warning(f"the features of {finished} videos wait in {self.path} for the next attempt")
             raise
         finally:
-            lock.release()
+            lock.close()
             shutil.rmtree(self.data.path if finished else self.path, ignore_errors=True)
 
     def check_extends(self, recordings: Iterable[str]) -> None:

@@ -12,7 +12,7 @@ import pandas as pd
 from fastdil.intervals import runs_of
 from fastdil.workflow.data.labels import UNLABELLED, canonical
 from fastdil.workflow.recordings.annotations import Annotation
-from fastdil.workflow.recordings.rules import LabelRules
+from fastdil.workflow.recordings.options import Options
 from fastdil.workflow.recordings.sources import as_text, name_key
 from fastdil.workflow.recordings.tables import clock_unit
 from fastdil.workflow.recordings.timing import FRAMES, Timeline, pace_of, rises_evenly, row_times
@@ -25,9 +25,9 @@ _SLACK_VIDEO_FRAMES = 2  # by which two programs' counts of a video's frames may
 _PLAYLIST_SLACK_SECONDS = 1.0
 
 
-def select(annotations: Mapping[str, Annotation], rules: LabelRules) -> dict[str, Annotation]:
+def select(annotations: Mapping[str, Annotation], options: Options) -> dict[str, Annotation]:
     """Keeps the chosen subjects and tiers, and the recordings that then have a label."""
-    for role, chosen in (("subject", rules.subjects), ("tier", rules.tiers)):
+    for role, chosen in (("subject", options.subjects), ("tier", options.tiers)):
         present = {
             name: None for one in annotations.values() if role in one.rows for name in one.rows[role].unique()
         }
@@ -74,9 +74,8 @@ def unchain(annotations: Mapping[str, Annotation], timelines: Mapping[str, Timel
 class Labeller:
     """Labels one recording after another, and collects their classes."""
 
-    rules: LabelRules
+    options: Options
     is_video: bool = False
-    time_unit: str | None = None
     spellings: dict[str, str] = field(default_factory=dict)  # by class name
     _used: set[str] = field(default_factory=set)
     _notices: Counter[str] = field(default_factory=Counter)
@@ -87,7 +86,7 @@ class Labeller:
 
     def label(self, recording: str, annotation: Annotation | None, timeline: Timeline) -> np.ndarray:
         """(T,) class names."""
-        blank = BACKGROUND if self.rules.unlabelled == "background" else UNLABELLED
+        blank = BACKGROUND if self.options.unlabelled == "background" else UNLABELLED
         labels = np.full(timeline.frames, blank, object)
         if annotation is not None:
             intervals = self._settled(
@@ -98,7 +97,7 @@ class Labeller:
                 int((first == last).sum())
             )
             pieces = list(zip(first.tolist(), last.tolist(), intervals.label, strict=True))
-            for start, end, name in _joined(pieces) if self.rules.overlaps == "join" else pieces:
+            for start, end, name in _joined(pieces) if self.options.overlaps == "join" else pieces:
                 labels[start:end] = self._class_name(name)
         self._used.update(runs_of(labels).labels)
         return labels
@@ -157,7 +156,7 @@ class Labeller:
             edges = timeline.edges
         elif clocks and (timeline.has_rate or FRAMES in clocks):
             unit = "time" if "time" in clocks and timeline.has_rate else FRAMES
-            times = row_times(table, clocks[unit], FRAMES if unit == FRAMES else self.time_unit)
+            times = row_times(table, clocks[unit], FRAMES if unit == FRAMES else self.options.time_unit)
             if not rises_evenly(times):
                 raise InputError(
                     f"{annotation.path}: has neither a label for each frame nor the columns start and end; "
@@ -185,7 +184,7 @@ class Labeller:
         self, recording: str, annotation: Annotation, rows: pd.DataFrame, timeline: Timeline
     ) -> pd.DataFrame:
         """In the order in which they are painted, the last on top."""
-        rules, frame = self.rules, 1 / timeline.clock.fps
+        options, frame = self.options, 1 / timeline.clock.fps
 
         def described(index: Any) -> str:
             own = annotation.rows if "start" in annotation.rows else rows
@@ -203,12 +202,12 @@ class Labeller:
         )
         refuse(rows.end < rows.start, "ends before it starts")
         is_point = rows.start == rows.end
-        if rules.points is None:
+        if options.points is None:
             refuse(
                 is_point,
                 "is a point event; --points drop leaves those out, and --points keep gives each a frame",
             )
-        elif rules.points == "drop":
+        elif options.points == "drop":
             rows, is_point = rows[~is_point], is_point[~is_point]
         extent = f"{recording}, which runs from {timeline.clock.start:.10g} to {timeline.end:.10g} s"
         if annotation.in_frames:
@@ -218,7 +217,7 @@ class Labeller:
             timeline.clock.start != 0
         )
         is_outside = _is_outside(rows, timeline)
-        if not rules.cut_outside:
+        if not options.cut_outside:
             cause = f"goes past the start or end of {extent}; check --label-unit, or pass --cut-outside"
             refuse(is_outside, cause + hint)
         is_lost = is_outside & ((rows.end <= timeline.clock.start) | (rows.start >= timeline.end))
@@ -228,7 +227,7 @@ class Labeller:
         self._notices["cut {} intervals to their recordings"] += int(is_outside.sum())
 
         spans = rows[~is_point & ~is_lost].sort_values(["start", "end"], ascending=[True, False])
-        if rules.overlaps is None and (pair := _first_overlap(spans, frame)):
+        if options.overlaps is None and (pair := _first_overlap(spans, frame)):
             raise InputError(
                 f"{annotation.where(pair[1])}: {described(pair[1])} overlaps {described(pair[0])}; "
                 "--overlaps later lets the later start win, and --overlaps join makes a class of both"

@@ -26,23 +26,7 @@ LABEL_NAMES = ("label", "behavior", "behaviour", "activity", "action", "class", 
 
 _TIME_WORDS = {"time", "times", "timestamp", "timestamps", "datetime", "elapsed", "t", "ts"}
 _ROW_WORDS = {"frame", "frames", "index", "idx", "sample", "row", "coords"}
-_FILLERS = {
-    "stamp",
-    "in",
-    "number",
-    "no",
-    "nr",
-    "num",
-    "id",
-    "date",
-    "unix",
-    "epoch",
-    "utc",
-    "hh",
-    "h",
-    "mm",
-    "ss",
-}
+_FILLERS = set(words_of("stamp in number no nr num id date unix epoch utc hh h mm ss"))
 _SURE_WORDS = {"time", "timestamp", "datetime", "frame", "seconds"}  # 't' could be a temperature
 _NEARLY_A_NUMBER = r"[-+($]?\d[\d.,' ]*[^\d\s]{0,4}"  # such as '12 kg', which is no remark
 _SAME_RATE = 0.02  # two devices' clocks differ by less than this share

@@ -1,6 +1,5 @@
 """Columns of times, and how a recording's own frames or rows lie on its clock."""
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -115,7 +114,7 @@ def pace_of(times: np.ndarray) -> Pace:
     is_gap = steps > 1.5 * np.median(steps)
     missing = int(np.maximum(np.round(steps[is_gap] / steps[~is_gap].mean()) - 1, 0).sum())
     count, span = len(steps) + missing, float(times[-1] - times[0])
-    candidates: Sequence[float] = [float(f"{count / span:.{digits}g}") for digits in range(1, 16)]
+    candidates = [float(f"{count / span:.{digits}g}") for digits in range(1, 16)]
     return Pace(
         next(rate for rate in candidates if abs(rate * span - count) < min(0.25, count / 200)), missing
     )

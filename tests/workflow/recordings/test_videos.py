@@ -133,10 +133,9 @@ def test_features_are_those_of_transformers_own_pipeline(model):
     np.testing.assert_allclose(features, expected, atol=1e-5)
 
 
-def test_a_new_video_gets_the_features_that_prepare_gave_it(videos, model, tmp_path, caplog):
+def test_a_new_video_gets_the_features_that_prepare_gave_it(videos, model, tmp_path):
     copy = shutil.copytree(model, tmp_path / "copy")
     videos.prepare(fps=10, image_model=os.path.relpath(copy))
-    assert "not I3D's" in caplog.text
     assert (videos.runs(), videos.features().shape) == (RUNS_OF_A, (16, 10))
     assert len(np.unique(videos.features()[0])) == 10
     preparation = read_preparation(videos.out)
