@@ -9,6 +9,7 @@ import typer
 
 import fastdil
 from fastdil.cli import evaluation, exporting, info, plotting, prediction, preparation, refinement, training
+from fastdil.cli.options import with_plain_errors
 from fastdil.cli.output import report_to_terminal, show_error
 from fastdil.workflow.reporting import InputError, PeerError
 
@@ -24,15 +25,18 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-app.command()(training.demo)
-app.command()(preparation.prepare)
-app.command()(training.train)
-app.command()(refinement.refine)
-app.command()(prediction.predict)
-app.command("eval")(evaluation.evaluate)
-app.command()(plotting.plot)
-app.command()(exporting.export)
-app.command()(info.info)
+for _name, _command in {
+    "demo": training.demo,
+    "prepare": preparation.prepare,
+    "train": training.train,
+    "refine": refinement.refine,
+    "predict": prediction.predict,
+    "eval": evaluation.evaluate,
+    "plot": plotting.plot,
+    "export": exporting.export,
+    "info": info.info,
+}.items():
+    app.command(_name)(with_plain_errors(_command))
 
 
 def _print_version(wanted: bool) -> None:

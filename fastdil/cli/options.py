@@ -3,9 +3,11 @@
 from collections import defaultdict
 from collections.abc import Callable, Collection
 from dataclasses import fields
+from functools import partial
 from inspect import Parameter, Signature, signature
 from pathlib import Path
-from typing import Annotated, Any, Literal, get_args
+from types import UnionType
+from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
 from typer import Argument, BadParameter, Option
 
@@ -99,6 +101,27 @@ def _as_option(field: Any, shown: str, panel: str) -> Parameter:
     return Parameter(
         field.name, Parameter.KEYWORD_ONLY, default=None, annotation=Annotated[kind | None, info]
     )
+
+
+def with_plain_errors(command: Callable[..., None]) -> Callable[..., None]:
+    """Parses a command's numbers and choices, which typer would refuse in its validating library's words."""
+    for parameter in signature(command).parameters.values():
+        kind, info = get_args(parameter.annotation) or (None, None)
+        while get_origin(kind) in (Union, UnionType, list):
+            kind = get_args(kind)[0]
+        if info and (kind in (int, float) or get_origin(kind) is Literal):
+            info.parser = partial(_parse, kind)
+            info.metavar = info.metavar or "|".join(get_args(kind)) or f"<{kind.__name__}>"
+    return command
+
+
+def _parse(kind: Any, value: Any) -> Any:
+    choices = get_args(kind)
+    try:
+        return choices[choices.index(value)] if choices else kind(value)
+    except ValueError:
+        expected = f"one of {', '.join(choices)}" if choices else "an integer" if kind is int else "a number"
+        raise BadParameter(f"must be {expected}, got {value!r}") from None
 
 
 def given(options: dict[str, Any]) -> dict[str, Any]:

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Annotated, Any
 
-from typer import Argument
+from typer import Argument, Option
 
 from fastdil.cli.options import (
     Backend,
@@ -13,7 +13,6 @@ from fastdil.cli.options import (
     Out,
     Resume,
     given,
-    split_option,
     with_settings,
 )
 from fastdil.cli.training import run_and_show
@@ -29,7 +28,10 @@ def refine(
     ],
     data: Data,
     out: Out,
-    split: Annotated[str | None, split_option("The split, by default the run's; all refines each.")] = None,
+    split: Annotated[
+        list[str] | None,
+        Option(metavar="N|all", help="Which runs of a cross-validation. Repeat it, or pass all."),
+    ] = None,
     resume: Resume = False,
     background: Background = None,
     device: Device = "auto",

@@ -14,7 +14,6 @@ from fastdil.cli.options import (
     Out,
     Resume,
     given,
-    split_option,
     with_settings,
 )
 from fastdil.cli.output import show_scores
@@ -48,7 +47,11 @@ def train(
     data: Data,
     out: Out,
     split: Annotated[
-        str | None, split_option("The split, by default 1. all cross-validates; none trains on every video.")
+        list[str] | None,
+        Option(
+            metavar="N|all",
+            help="The split, by default 1. Repeat it, or pass all; none trains on every video.",
+        ),
     ] = None,
     resume: Resume = False,
     background: Background = None,
@@ -72,7 +75,7 @@ def train(
     )
 
 
-def run_and_show(command: Any, data: Path, out: Path, split: str | None, **options: Any) -> None:
+def run_and_show(command: Any, data: Path, out: Path, split: list[str] | None, **options: Any) -> None:
     rows = command.run(data, out, split=split, **given(options))
     if any(rows.values()):
         show_scores(rows)

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from fastdil import checks, functional
 from fastdil.checks import Lengths
 from fastdil.intervals import runs_of
+from fastdil.padding import clear_padding
 from fastdil.refiner import boundaries, matching, voting
 from fastdil.refiner.layers import (
     DECODER_LAYERS,
@@ -41,6 +42,9 @@ class TemporalSegmentTransformer(nn.Module):
     `features` is (B,feature_dim,T). `logits` is (B,K,T), or (S,B,K,T) of which the last stage counts.
     With `lengths`, every video gets the result that it has alone.
 
+    Once trained, the frame head can drift away from the backbone. With `backbone_share`, its logits are mixed
+    with that share of the backbone's in evaluation mode. Otherwise only the argmax of `logits` counts.
+
     The last five options each leave out a part. Without `frame_head` it is the paper's model.
     """
 
@@ -55,6 +59,7 @@ class TemporalSegmentTransformer(nn.Module):
         dropout: float = 0.1,
         frame_dropout: float = 0.5,
         max_segments: int = MAX_SEGMENTS,
+        backbone_share: float = 0.0,
         class_head: bool = True,
         offset_head: bool = True,
         frame_head: bool = True,
@@ -70,9 +75,12 @@ class TemporalSegmentTransformer(nn.Module):
                 "width must be a multiple of 4 and of heads, and frame_width even, "
                 f"got width={width}, heads={heads} and frame_width={frame_width}"
             )
+        if not 0 <= backbone_share <= 1:
+            raise ValueError(f"backbone_share must be from 0 to 1, got {backbone_share}")
         if not (class_head or offset_head):
             raise ValueError("a refiner needs its class head or its offset head")
         self.feature_dim, self.num_classes, self.max_segments = feature_dim, num_classes, max_segments
+        self.backbone_share = backbone_share
         self.frame_encoder = FrameEncoder(feature_dim, frame_width, frame_dropout)
         self.frame_encoder.requires_grad_(frame_head or frame_attention)
         self.segment_encoder = SegmentEncoder(feature_dim, num_classes, width)
@@ -116,6 +124,9 @@ class TemporalSegmentTransformer(nn.Module):
         x = self.norm(x)
         if self.frame_head is not None:
             frame_logits = self.frame_head(features, encoded[-1], _lengths_if_padded(segments))
+            if self.backbone_share and isinstance(logits, Tensor) and not self.training:
+                last = clear_padding(_last_stage(logits), _lengths_if_padded(segments)).to(frame_logits)
+                frame_logits = (1 - self.backbone_share) * frame_logits + self.backbone_share * last
             segments = replace(segments, frame_logits=frame_logits)
         classes = self._classes(x, segments)
         return Proposals(segments, classes, self._offsets(x, segments, classes))
@@ -198,9 +209,9 @@ class TemporalSegmentTransformer(nn.Module):
         return matching.segment_loss(proposals.logits, offsets, targets) + frames
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """A pickle of version 0.1 has no frame head."""
+        """A pickle of version 0.1 has no frame head, and one of 0.2 has no `backbone_share`."""
         absent = [name for name in ("frame_head", "order") if name not in state["_modules"]]
-        super().__setstate__(dict.fromkeys(absent) | state)
+        super().__setstate__(dict.fromkeys(absent) | {"backbone_share": 0.0} | state)
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
         # Without a frame head the other heads mean something else, so even a lenient load must refuse them.
@@ -219,7 +230,7 @@ class TemporalSegmentTransformer(nn.Module):
             raise ValueError(
                 f"logits must have shape ({batch},{self.num_classes},{frames}), got {tuple(logits.shape)}"
             )
-        highest, labels = (logits[-1] if logits.dim() == 4 else logits).detach().max(1)
+        highest, labels = _last_stage(logits).max(1)
         labels = labels.masked_fill(highest.isnan(), -1).cpu()
         _, lengths = checks.checked_padding(labels[:, None], None, lengths)
         counts = [frames] * batch if lengths is None else lengths.tolist()
@@ -232,6 +243,10 @@ class TemporalSegmentTransformer(nn.Module):
                 "attention among segments takes quadratic time, so split the video"
             )
         return pack(runs, frames, features.device)
+
+
+def _last_stage(logits: Tensor) -> Tensor:
+    return (logits[-1] if logits.dim() == 4 else logits).detach()
 
 
 def _lengths_if_padded(segments: Segments) -> Tensor | None:

@@ -6,7 +6,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -16,6 +15,7 @@ from fastdil.workflow import runs
 from fastdil.workflow.data.loading import FeatureLoader
 from fastdil.workflow.data.scaling import weights_of
 from fastdil.workflow.data.videos import Video
+from fastdil.workflow.fitting.holdout import fold_videos
 from fastdil.workflow.fitting.plans import Plan
 from fastdil.workflow.fitting.team import Team
 from fastdil.workflow.models import recipe_for
@@ -69,26 +69,28 @@ def some_of(videos: Sequence[Video]) -> Sequence[Video]:
 def held_out_snapshots(
     plan: Plan, backbone: Any, loader: FeatureLoader, team: Team
 ) -> list[list[FoldBackbone]]:
-    """For each training video, young and old backbones that never saw it. `backbone` is the final one.
-
-    Folds are consecutive videos, because neighbours in a bundle tend to share a subject.
-    """
+    """For each training video, young and old backbones that never saw it. `backbone` is the final one."""
     videos, settings = plan.videos.train, plan.run.refiner
     assert settings is not None
-    snapshots = []
-    folds = np.array_split(np.arange(len(videos)), min(settings.folds, len(videos)))
+    snapshots = {}
+    folds = fold_videos(plan.run.train_videos, plan.run.groups, settings.folds)
     for number, held_out in enumerate(folds, 1):
-        run = _fold_run(plan.run, settings.seed + number, settings.fold_epochs)
-        rest = [*videos[: held_out[0]], *videos[held_out[-1] + 1 :]]
+        run = _fold_run(plan, number)
+        rest = [video for video in videos if video.name not in held_out]
         paths = _train_fold(plan, run, rest, number, len(folds), loader, team)
-        snapshots += [_load_fold(plan.run, backbone, run, paths, some_of(rest), loader)] * len(held_out)
-    return snapshots
+        snapshots |= dict.fromkeys(
+            held_out, _load_fold(plan.run, backbone, run, paths, some_of(rest), loader)
+        )
+    return [snapshots[video.name] for video in videos]
 
 
-def _fold_run(run: runs.Run, seed: int, epochs: int | None) -> runs.Run:
-    """Without --boundaries, whose branch the refiner does not read."""
-    settings = replace(run.settings.without_boundaries(), seed=seed, epochs=epochs or run.settings.epochs)
-    return replace(run, settings=settings)
+def _fold_run(plan: Plan, number: int) -> runs.Run:
+    """A fold trains as the backbone did, but without --boundaries, whose branch the refiner does not read."""
+    refiner, settings = plan.run.refiner, plan.run.settings.without_boundaries()
+    assert refiner is not None
+    epochs = refiner.fold_epochs or plan.backbone_epochs
+    settings = replace(settings, seed=refiner.seed + number, epochs=epochs, precision=refiner.precision)
+    return replace(plan.run, settings=settings)
 
 
 def _train_fold(

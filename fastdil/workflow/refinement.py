@@ -22,7 +22,16 @@ from fastdil.workflow.data.scaling import kept_weights, weights_of
 from fastdil.workflow.data.videos import Split, Video
 from fastdil.workflow.files import PathLike
 from fastdil.workflow.fitting.command import Command
-from fastdil.workflow.fitting.plans import Plan, Request, make_plan, score_run, start_run, videos_of_run
+from fastdil.workflow.fitting.holdout import groups_of
+from fastdil.workflow.fitting.plans import (
+    Plan,
+    Request,
+    check_unchanged,
+    make_plan,
+    score_run,
+    start_run,
+    videos_of_run,
+)
 from fastdil.workflow.fitting.team import Team
 from fastdil.workflow.fitting.trainer import Task, Trainer, check_not_past, reseed
 from fastdil.workflow.folds import FoldBackbone, fit_linear, held_out_snapshots, some_of
@@ -69,7 +78,7 @@ class _Base(NamedTuple):
     run: runs.Run
     weights: Weights
     videos: Split
-    defaults: dict[str, Any]  # of the refiner's settings
+    epochs: int  # fewer than the run's, if --patience stopped it
 
 
 @dataclass
@@ -80,14 +89,15 @@ class _Source:
 
     def prepare(self, request: Request) -> Plan:
         earlier, out = starting.earlier_run(request.out, request.resume), request.out
-        base = self._read_file(request, earlier) if self.path.is_file() else self._read_run(request)
+        base = self._read_file(request, earlier) if self.path.is_file() else self._read_run(request, earlier)
         if len(base.videos.train) < 2:
             raise InputError(f"{base.path}: has one training video, and the refiner needs some to hold out")
         run = base.run
         if earlier:
-            run = replace(run, background=earlier.background)
+            run = replace(run, background=earlier.background, groups=earlier.groups)
             if not earlier.refiner or replace(earlier, refiner=None) != run or not _holds(out, base.weights):
                 raise InputError(f"{out}: is not a refined run of {base.path}; choose another --out")
+            check_unchanged(request.data, out, earlier, base.videos.train)
             settings = starting.continued(out, earlier.refiner, request.options)
             check_not_past(out, settings.epochs)
         elif run.started_from and not Path(run.started_from).exists():
@@ -96,13 +106,19 @@ class _Source:
                 "put that back"
             )
         else:
-            settings = RefinerSettings(**base.defaults | request.options)
+            run = replace(run, groups=groups_of(request.data, run.train_videos))
+            defaults = {"seed": run.settings.seed, "precision": run.settings.precision}
+            settings = RefinerSettings(**defaults | request.options)
         backbone = load_backbone(run, base.weights, base.path)
-        plan = make_plan(request, replace(run, refiner=settings), base.videos, resumed=earlier is not None)
-        return plan._replace(backbone=backbone)
+        videos = base.videos._replace(validation=[])
+        plan = make_plan(request, replace(run, refiner=settings), videos, resumed=earlier is not None)
+        return plan._replace(backbone=backbone, backbone_epochs=base.epochs)
 
-    def _read_run(self, request: Request) -> _Base:
-        source = runs.find_run(self.path, request.split, request.seed)
+    def _read_run(self, request: Request, earlier: runs.Run | None) -> _Base:
+        split = earlier.split if earlier and request.split is None else request.split
+        source = runs.find_run(self.path, split, request.seed)
+        if split is None and source != self.path and len(runs.splits_in(source.parent)) > 1:
+            raise InputError(f"{source.parent}: holds several splits; pass --split all, or name one")
         run = runs.read_run(source)
         if run.refiner:
             raise InputError(f"{source}: is already refined; pass the run of its backbone")
@@ -112,11 +128,8 @@ class _Source:
         state = read_tensors(source / runs.CHECKPOINT, "model", "history")
         if not has_finished(state, run.settings.epochs):
             raise InputError(f"{source}: has not finished; continue it with `fastdil train --resume`")
-        defaults = {"seed": run.settings.seed}
-        if (epochs := len(state["history"])) < run.settings.epochs:  # --patience stopped it
-            defaults["fold_epochs"] = epochs
         videos = videos_of_run(request.data, source, run, request.split)
-        return _Base(source, run, kept_weights(state), videos, defaults)
+        return _Base(source, run, kept_weights(state), videos, len(state["history"]))
 
     def _read_file(self, request: Request, earlier: runs.Run | None) -> _Base:
         """Its folds train with the official settings of its model."""
@@ -144,7 +157,7 @@ class _Source:
         self.split = run.split
         fingerprints = [video.fingerprint() for video in videos.train]
         run = replace(run, transposed=videos.transposed, fingerprints=fingerprints)
-        return _Base(self.path, run, weights, videos, {})
+        return _Base(self.path, run, weights, videos, run.settings.epochs)
 
 
 def _holds(folder: Path, weights: Weights) -> bool:

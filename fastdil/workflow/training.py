@@ -20,12 +20,15 @@ from fastdil.workflow.data.labels import NO_LABEL
 from fastdil.workflow.data.loading import FeatureLoader, pad_batch
 from fastdil.workflow.data.record import read_preparation
 from fastdil.workflow.data.scaling import Standardizer
-from fastdil.workflow.data.videos import Split, Video, load_split, validation_videos
+from fastdil.workflow.data.videos import Split, Video, load_split
+from fastdil.workflow.devices import in_precision
 from fastdil.workflow.files import PathLike
 from fastdil.workflow.fitting.command import Command
+from fastdil.workflow.fitting.holdout import validation_videos
 from fastdil.workflow.fitting.plans import (
     Plan,
     Request,
+    check_unchanged,
     make_plan,
     score_run,
     score_videos,
@@ -36,7 +39,7 @@ from fastdil.workflow.fitting.team import Team
 from fastdil.workflow.fitting.trainer import Step, Stepper, Task, Trainer, Validation, check_not_past, reseed
 from fastdil.workflow.metrics import Scores
 from fastdil.workflow.models import recipe_for, settings_for
-from fastdil.workflow.models.transfer import plan_transfer, read_source, transfer
+from fastdil.workflow.models.transfer import check_unseen, plan_transfer, read_source, transfer
 from fastdil.workflow.reporting import InputError, log
 from fastdil.workflow.runs import starting
 from fastdil.workflow.segmenter import Segmenter
@@ -46,7 +49,7 @@ def train(data: PathLike, out: PathLike, **options: Any) -> Scores:
     """Trains into the run folder `out`, and returns the scores on the test videos.
 
     `options` are those of `fastdil train`: `split`, `resume`, `background`, `device` and the fields of
-    `Settings`. With a list as `seed`, each gets a run in `out/seed_<n>`, and the scores are their mean.
+    `Settings`. With a list as `split` or `seed`, each gets a run of its own, and the scores are their mean.
     """
     return TRAIN.one_split(data, out, **options)
 
@@ -76,8 +79,10 @@ def _continued_run(request: Request, earlier: runs.Run, options: dict[str, Any])
     run = replace(earlier, settings=starting.continued(out, earlier.settings, options))
     check_not_past(out, run.settings.epochs)
     if not (out / runs.CHECKPOINT).exists():  # nothing has been learnt, so a file may have been repaired
-        run = replace(run, fingerprints=[])
-    return run, videos_of_run(request.data, out, run, request.split)
+        run = replace(run, fingerprints=[], checksums={})
+    videos = videos_of_run(request.data, out, run, request.split)
+    check_unchanged(request.data, out, run, videos.validation)
+    return run, videos
 
 
 def new_run(request: Request, options: dict[str, Any]) -> tuple[runs.Run, Split]:
@@ -111,9 +116,9 @@ def new_run(request: Request, options: dict[str, Any]) -> tuple[runs.Run, Split]
         preparation=preparation,
     )
     if source:
-        source.check_unseen(run, videos)
+        run = replace(run, started_from=str(source.path), ancestors=source.ancestors())
+        check_unseen(run, videos)
         plan_transfer(source, run)  # which refuses before anything is written
-        run = replace(run, started_from=str(source.path))
     return run, videos
 
 
@@ -124,7 +129,7 @@ class BackboneTask(Task):
         self.labelled = [int((video.labels != NO_LABEL).sum()) for video in videos]
         self.recipe = recipe_for(run.settings)
         self.criterion = self.recipe.criterion(videos, len(run.classes)).to(loader.device)
-        self.standardizer = None
+        self.precision, self.standardizer = run.settings.precision, None
         if run.settings.standardize:
             self.standardizer = Standardizer([video.features for video in videos], loader.step).to(
                 loader.device
@@ -133,11 +138,11 @@ class BackboneTask(Task):
 
     def step(self, model: nn.Module, samples: Sequence[int], x: Tensor) -> tuple[Tensor, Tensor, int]:
         x, target, lengths = self._batch(samples, x)
-        output = model(x, lengths=lengths)
         features = {"features": x} if getattr(self.criterion, "takes_features", False) else {}
-        return self.criterion(output, target, lengths=lengths, **features), *self._accuracy(
-            samples, output, target
-        )
+        with in_precision(x.device, self.precision):
+            output = model(x, lengths=lengths)
+            loss = self.criterion(output, target, lengths=lengths, **features)
+        return loss, *self._accuracy(samples, output, target)
 
     def stepper(self, model: nn.Module, optimizer: Optimizer, team: Team) -> Stepper:
         if team.size > 1:  # each process weighs its loss by its share of the batch
@@ -146,7 +151,8 @@ class BackboneTask(Task):
 
         def learn(step: Step, x: Tensor) -> tuple[Tensor, Tensor, int]:
             x, target, lengths = self._batch(step.samples, x)
-            loss, output = train_step(x, target, lengths=lengths)
+            with in_precision(x.device, self.precision):
+                loss, output = train_step(x, target, lengths=lengths)
             return loss, *self._accuracy(step.samples, output, target)
 
         return learn

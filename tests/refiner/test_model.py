@@ -163,10 +163,23 @@ def test_weights_without_a_frame_head_are_refused_with_the_option_that_loads_the
     assert torch.equal(loaded[0](*inputs).offsets, saved(*inputs).offsets)
 
 
+def test_the_backbones_share_holds_a_frame_head_that_has_drifted():
+    plain, (features, logits) = small_refiner(), video([30, 20, 70])
+    mixed, logits = small_refiner(backbone_share=0.25), 100 * logits
+    mixed.load_state_dict(plain.state_dict())
+    own, found = (one(features, logits).segments.frame_logits for one in (plain, mixed))
+    torch.testing.assert_close(found, 0.75 * own + 0.25 * logits)
+    assert (mixed.predict(features, logits) == logits.argmax(1)).all()
+    assert (plain.predict(features, logits) != logits.argmax(1)).any()
+
+    padded = (torch.nn.functional.pad(x, (0, 9), value=torch.nan) for x in (features, logits))
+    assert torch.equal(mixed.predict(*padded, lengths=[120])[:, :120], logits.argmax(1))
+
+
 def test_a_refiner_that_was_pickled_before_there_was_a_frame_head_gives_its_labels():
     refiner, inputs = small_refiner(frame_head=False), video([30, 2, 9])
     expected = refiner.predict(*inputs)
-    del refiner.frame_head, refiner.order
+    del refiner.frame_head, refiner.order, refiner.backbone_share
     assert torch.equal(pickle.loads(pickle.dumps(refiner)).predict(*inputs), expected)
     assert pickle.loads(pickle.dumps(small_refiner(frame_head=True))).frame_head is not None
 

@@ -55,3 +55,19 @@ def test_info_says_why_a_gpu_is_not_served(command, monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_name", ["Tesla T4", "A100"].__getitem__)
     monkeypatch.setattr(backends.load("triton"), "refusal", lambda device: ["too old", None][device.index])
     assert "unavailable (too old) on cuda:0, Tesla T4; ready on cuda:1, A100" in command("info").out
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("train --epochs 1.5", "must be an integer, got '1.5'"),
+        ("train --seed 1 --seed x", "must be an integer, got 'x'"),
+        ("train --loss mse", "must be one of ce, kl, tmse, got 'mse'"),
+        ("predict --fps fast", "must be a number, got 'fast'"),
+        ("eval --format tex", "must be one of text, markdown, csv, got 'tex'"),
+    ],
+)
+def test_a_value_of_the_wrong_kind_is_refused_in_plain_words(command, arguments, message):
+    outcome = command(*arguments.split())
+    assert outcome.status == 2
+    assert message in " ".join(outcome.err.replace("│", "").split())

@@ -5,8 +5,9 @@ import torch
 
 from fastdil import backends, use_backend
 from fastdil.workflow import training
+from fastdil.workflow.refinement import refine
 from fastdil.workflow.training import train
-from tests.workflow.support import TINY, TINY_FLAGS, TINY_REFINER, as_flags
+from tests.workflow.support import TINY, TINY_FLAGS, TINY_REFINER, as_flags, assert_same_weights, checkpoint
 
 
 @pytest.fixture
@@ -44,3 +45,22 @@ def test_cudnn_is_deterministic_for_a_run_and_the_callers_choices_remain(monkeyp
         train(data, out, **TINY)
     assert steps == {("reference", True, False)}
     assert (torch.backends.cudnn.deterministic, torch.backends.cudnn.benchmark) == (False, True)
+
+
+def test_bfloat16_trains_the_backbone_and_its_folds_and_resumes_exactly(monkeypatch, data, out, tmp_path):
+    dtypes, accuracy = [], training.BackboneTask._accuracy
+
+    def noted(task, samples, output, target):
+        dtypes.append(output.dtype)
+        return accuracy(task, samples, output, target)
+
+    monkeypatch.setattr(training.BackboneTask, "_accuracy", noted)
+    scores = train(data, out, precision="bfloat16", **TINY)
+    train(data, tmp_path / "resumed", precision="bfloat16", **TINY | {"epochs": 1})
+    assert train(data, tmp_path / "resumed", resume=True, **TINY) == scores
+    assert_same_weights(out, tmp_path / "resumed")
+    refine(out, data, tmp_path / "refined", **TINY_REFINER)
+    assert dtypes == [torch.bfloat16] * 30
+    assert {weight.dtype for weight in checkpoint(out)["model"].values()} == {torch.float32}
+    with pytest.raises(ValueError, match="started with --precision bfloat16"):
+        train(data, out, resume=True, precision="float32")

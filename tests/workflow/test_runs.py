@@ -8,6 +8,7 @@ import subprocess
 import sys
 import time
 import zipfile
+from itertools import product
 
 import numpy as np
 import pytest
@@ -121,7 +122,7 @@ def test_resuming_on_other_data_is_refused(command, data, out, clean_run, name, 
 @pytest.mark.parametrize(
     ("name", "change", "phrase"),
     [
-        ("run.json", lambda text: json.dumps({**json.loads(text), "format": 3}).encode(), "upgrade"),
+        ("run.json", lambda text: json.dumps({**json.loads(text), "format": 4}).encode(), "upgrade"),
         ("run.json", lambda text: text[:50], "damaged"),
         ("checkpoint.pt", lambda content: content[:-100], "truncated"),
         ("checkpoint.pt", zero_a_tensor, "checksums"),
@@ -133,9 +134,7 @@ def test_a_damaged_or_newer_run_is_refused(command, data, out, clean_run, tmp_pa
     command("predict", path.parent, data, "--out", out).assert_refused(path, phrase)
 
 
-@pytest.mark.parametrize(
-    ("version", "name"), [(1, "backbone"), (1, "refined"), (2, "backbone"), (2, "refined"), (2, "asformer")]
-)
+@pytest.mark.parametrize(("version", "name"), [*product((1, 2), ("backbone", "refined")), (2, "asformer")])
 def test_stored_runs_still_predict_and_resume(command, data, out, tmp_path, version, name):
     # These were trained on `write_data`. They stand for users' runs, so they are never regenerated.
     stored = copy_folder(STORED / f"format-{version}", tmp_path / "stored")
@@ -215,6 +214,16 @@ def test_other_contents_under_the_same_names_are_refused(command, data, out, cle
     edit_text([data / "groundTruth" / "c.txt"], lambda text: text.replace("cut", "pour"))
     command("refine", out, data, "--out", tmp_path / "refined").assert_refused("c.txt", "differs")
     assert contents(out) == contents(clean_run)
+
+
+@pytest.mark.parametrize("name", ["features/b.v1.2.npy", "features/e.npy", "groundTruth/e.txt"])
+def test_one_changed_value_of_a_training_or_validation_video_is_refused(command, data, out, name):
+    train(data, out, validation=0.2, **TINY)
+    if name.endswith(".npy"):
+        poison(data / name, 0.0, frame=3)  # between the frames that a fingerprint reads
+    else:
+        edit_text([data / name], lambda text: text.replace("cut", "pour", 1))
+    command("train", data, "--out", out, "--resume", "--epochs", 3).assert_refused(data / name, "differs")
 
 
 def test_a_file_may_be_repaired_before_the_first_checkpoint(command, data, out, clean_run):

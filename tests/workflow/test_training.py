@@ -1,5 +1,6 @@
 import csv
 import json
+import shutil
 
 import numpy as np
 import pytest
@@ -129,6 +130,16 @@ def test_all_splits_are_trained_and_averaged(command, data, out, clean_run):
     assert_same_weights(out / "split_1", clean_run)
 
 
+def test_each_split_that_is_named_is_trained(command, data, out, clean_run):
+    for part in ("train", "test"):
+        shutil.copy(data / f"splits/{part}.split2.bundle", data / f"splits/{part}.split3.bundle")
+    table = command("train", data, "--out", out, "--split", 3, "--split", 1, *TINY_FLAGS).out
+    assert [line.split()[0] for line in table.splitlines()[2:]] == ["split_1", "split_3", "mean"]
+    assert_same_weights(out / "split_1", clean_run)
+    train(data, out, split=[1, 2], resume=True, device="cpu")
+    assert list(json.loads((out / "scores.json").read_bytes())) == ["split_1", "split_2", "split_3", "mean"]
+
+
 def test_a_fault_in_a_later_split_stops_the_first(command, data, out):
     (data / "splits" / "train.split2.bundle").unlink()
     command("train", data, "--out", out, "--split", "all", *TINY_FLAGS).assert_refused("train.split2.bundle")
@@ -177,6 +188,11 @@ def test_a_non_finite_loss_names_its_video(command, data, out):
         "--validation nowhere",
         "--init nowhere",
         "--seed 1 --seed 1",
+        "--split 1 --split 1",
+        "--split all --split 1",
+        "--split 1 --split none",
+        "--stages 2 --model ss-tcn",
+        "--key-ratio 100 --model asformer --boundaries",
         "--device quantum",
     ],
 )

@@ -3,7 +3,6 @@
 import zlib
 from collections import Counter
 from collections.abc import Sequence
-from pathlib import Path
 from typing import NamedTuple
 
 from fastdil.workflow.data.alignment import (
@@ -41,31 +40,6 @@ class Split(NamedTuple):
         """Whether the files are (T,D), or None if only some are."""
         layouts = {video.features.transposed for video in self.train + self.validation + self.test}
         return layouts.pop() if len(layouts) == 1 else None
-
-
-def validation_videos(data: DataFolder, split: int, choice: str | None) -> list[str]:
-    """`choice` is a share of the training videos, a bundle's path, or the <name> of <name>.split<n>.bundle.
-
-    A share is the last videos, because neighbours in a bundle tend to have one subject.
-    """
-    if choice is None:
-        return []
-    try:
-        share = float(choice)
-    except ValueError:
-        for path in (
-            data.bundle_path(choice, split),
-            Path(choice),
-            data.path / choice,
-            data.path / "splits" / choice,
-        ):
-            if path.is_file():
-                return data.read_bundle(path)
-        raise InputError(f"--validation {choice}: neither a share, such as 0.2, nor a bundle") from None
-    if not 0 < share < 1:
-        raise InputError(f"--validation must be above 0 and below 1, or name a bundle, got {choice}")
-    videos = data.videos("train", split)
-    return videos[-max(1, min(round(share * len(videos)), len(videos) - 1)) :]
 
 
 def training_videos(data: DataFolder, split: int, validation: Sequence[str]) -> list[str]:

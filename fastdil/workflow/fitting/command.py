@@ -9,12 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fastdil.workflow import runs
-from fastdil.workflow.data.folder import (
-    ALL_SPLITS,
-    DataFolder,
-    split_folder,
-    split_number,
-)
+from fastdil.workflow.data.folder import ALL_SPLITS, NO_SPLIT, DataFolder, split_folder, split_number
 from fastdil.workflow.files import PathLike, write_json
 from fastdil.workflow.fitting.plans import Plan, Request
 from fastdil.workflow.fitting.team import Team, joined_team
@@ -46,7 +41,7 @@ class Command(NamedTuple):
         data: PathLike,
         out: PathLike,
         *,
-        split: int | str | None = None,
+        split: int | str | Sequence[int | str] | None = None,
         seed: int | Sequence[int] | None = None,
         resume: bool = False,
         background: Sequence[str] | None = None,
@@ -57,10 +52,9 @@ class Command(NamedTuple):
         """Checks every run before it trains any. Returns the rows of the table of scores."""
         with joined_team(device, backend) as team, ExitStack() as locks:
             with team.together():
-                number = None if split == ALL_SPLITS else split_number(split)
-                request = Request(DataFolder(data), Path(out), options, number, resume, background)
+                request = Request(DataFolder(data), Path(out), options, None, resume, background)
                 groups = self._for_each_seed(request, seed)
-                requests = [one for group in groups for one in _for_each_split(group, split == ALL_SPLITS)]
+                requests = [one for group in groups for one in _for_each_split(group, split)]
                 started = [one.out for one in requests if resume and runs.is_run(one.out)]
                 for folder in started if team.leads else []:  # before anything in them is read
                     locks.enter_context(starting.locked(folder))
@@ -121,10 +115,18 @@ class Command(NamedTuple):
         return [plans[request.out] for request in requests]
 
 
-def _for_each_split(request: Request, every: bool) -> list[Request]:
-    if not every:
-        return [request]
-    folders = {split: split_folder(request.out, split) for split in request.data.splits()}
+def _for_each_split(request: Request, given: Any) -> list[Request]:
+    """Several splits get a folder each. Resuming takes in those that have one."""
+    named = list(given) if np.ndim(given) else [given]
+    splits: list[Any] = request.data.splits() if named == [ALL_SPLITS] else []
+    if not splits:
+        splits = [NO_SPLIT if one == ALL_SPLITS else split_number(one) for one in named or [None]]
+        if len(splits) == 1:
+            return [replace(request, split=splits[0])]
+        if NO_SPLIT in splits or len(set(splits)) < len(splits):
+            raise InputError("--split may be repeated only with different numbers")
+    splits += [one for one in runs.splits_in(request.out) if runs.is_run(split_folder(request.out, one))]
+    folders = {split: split_folder(request.out, split) for split in sorted(splits)}
     _check_group(request.out, folders.values(), "split")
     return [replace(request, out=folder, split=split) for split, folder in folders.items()]
 

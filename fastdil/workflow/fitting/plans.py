@@ -1,25 +1,25 @@
 """One run, around its training: checking its input, starting it and scoring it."""
 
+import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 from torch import nn
 
 from fastdil.workflow import runs
-from fastdil.workflow.data.folder import (
-    NO_SPLIT,
-    DataFolder,
-    split_name,
-)
+from fastdil.workflow.data.features import FeatureFile
+from fastdil.workflow.data.folder import NO_SPLIT, DataFolder, split_name
 from fastdil.workflow.data.labels import check_same_classes, write_prediction
 from fastdil.workflow.data.videos import Split, Video, load_split, training_videos
 from fastdil.workflow.evaluation import background_indices
 from fastdil.workflow.files import write_json
 from fastdil.workflow.fitting.team import Team
 from fastdil.workflow.metrics import Scores, scores_of, tally
-from fastdil.workflow.reporting import InputError
+from fastdil.workflow.reporting import InputError, with_progress
 from fastdil.workflow.runs import starting
 from fastdil.workflow.segmenter import Segmenter
 
@@ -45,14 +45,18 @@ class Plan(NamedTuple):
     videos: Split
     background: list[int]
     resumed: bool  # the folder held this run when it was checked
-    backbone: nn.Module | None = None  # the frozen one, for a refined run
+    # For a refined run: the frozen backbone, and the epochs that it was trained for.
+    backbone: nn.Module | None = None
+    backbone_epochs: int = 0
 
 
 def make_plan(request: Request, run: runs.Run, videos: Split, *, resumed: bool) -> Plan:
     """The run keeps its background classes unless others are named."""
     if request.background is not None:
         run = replace(run, background=list(request.background))
-    run = replace(run, test_videos=[video.name for video in videos.test])
+    learnt = [*videos.train, *videos.validation]
+    checksums = {video.name: _checksum(video, run) for video in with_progress(learnt, "checking")}
+    run = replace(run, test_videos=[video.name for video in videos.test], checksums=checksums)
     return Plan(request.out, run, videos, background_indices(request.data, run.background), resumed)
 
 
@@ -70,13 +74,32 @@ def videos_of_run(data: DataFolder, folder: Path, run: runs.Run, split: int | No
     videos = load_split(data, run.split, run.settings.sample_rate, run.feature_dim, run.validation_videos)
     if videos.already_sampled != run.already_sampled:
         raise InputError(f"{data.path}: its frame rates differ from those that {folder} trained on")
-    for video, fingerprint in zip(videos.train, run.fingerprints, strict=False):
-        if video.fingerprint() != fingerprint:
+    check_unchanged(data, folder, run, videos.train)
+    return videos
+
+
+def check_unchanged(data: DataFolder, folder: Path, run: runs.Run, videos: Sequence[Video]) -> None:
+    """A run from before format 3 has only its training videos' fingerprints."""
+    fingerprints = dict(zip(run.train_videos, run.fingerprints, strict=False))
+    known = run.checksums or fingerprints
+    for video in (video for video in videos if video.name in known):
+        if known[video.name] != (_checksum(video, run) if run.checksums else video.fingerprint()):
             raise InputError(
                 f"{video.features.path} or {data.labels_path(video.name)}: differs from the file "
-                f"that {folder} trained on; pass that data, or train a new run"
+                f"that {folder} was trained with; pass that data, or train a new run"
             )
-    return videos
+
+
+def _checksum(video: Video, run: runs.Run) -> str:
+    """Of every label and every value that the model reads, whatever the file's layout and exact type."""
+    features = _features_checksum(video.features, run.sampling.feature_step)
+    return f"{zlib.crc32(video.labels.astype('<i4').tobytes(), features):08x}"
+
+
+@lru_cache(100_000)  # every split and seed has the same files
+def _features_checksum(file: FeatureFile, step: int) -> int:
+    with np.errstate(over="ignore"):
+        return zlib.crc32(np.ascontiguousarray(file.read(step), "<f4").data)
 
 
 def start_run(plan: Plan, team: Team) -> None:

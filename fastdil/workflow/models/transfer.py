@@ -1,6 +1,6 @@
 """Starts a new run from trained weights, which may be for other classes or features."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -8,8 +8,9 @@ import torch
 from torch import nn
 
 from fastdil.workflow import runs
+from fastdil.workflow.data.alignment import Sampling
 from fastdil.workflow.data.labels import class_key
-from fastdil.workflow.data.videos import Split, aligned
+from fastdil.workflow.data.videos import Split, Video, aligned
 from fastdil.workflow.models import recipe_class, recipe_for
 from fastdil.workflow.models.official import read_official
 from fastdil.workflow.reporting import InputError, listed, log
@@ -35,15 +36,37 @@ class Source(NamedTuple):
             name: getattr(settings, name) for name in {*old.takes} & {*new.takes} | {"model", "standardize"}
         }
 
-    def check_unseen(self, run: runs.Run, videos: Split) -> None:
-        seen = set(zip(self.run.train_videos, self.run.fingerprints, strict=False))
-        for video in videos.test:
-            if any(
-                (video.name, aligned(video, one.sampling).fingerprint()) in seen for one in (run, self.run)
-            ):
-                raise InputError(
-                    f"--init {self.path}: was trained on {video.name}, a test video of this split"
-                )
+    def ancestors(self) -> list[runs.Ancestor]:
+        """This run and all that it started from. Before format 3, a run recorded only its --init."""
+        found: list[runs.Ancestor] = []
+        path, run = str(self.path), self.run
+        while True:
+            fingerprints = dict(zip(run.train_videos, run.fingerprints, strict=False))
+            found.append(runs.Ancestor(path, run.settings.sample_rate, run.already_sampled, fingerprints))
+            path = run.started_from or path
+            if run.ancestors or path in (one.path for one in found) or not runs.is_run(Path(path)):
+                return found + run.ancestors
+            run = runs.read_run(Path(path))
+
+
+def check_unseen(run: runs.Run, videos: Split) -> None:
+    """No ancestor may have trained on a test video. One that trained on a validation video gets a notice."""
+    for ancestor in run.ancestors:
+        source = f"--init {run.started_from}: was trained"
+        source += "" if ancestor.path == run.started_from else f", by way of {ancestor.path},"
+        if name := _first_seen(ancestor, run, videos.test):
+            raise InputError(f"{source} on {name}, a test video of this split")
+        if name := _first_seen(ancestor, run, videos.validation):
+            log.warning(f"{source} on the validation video {name}, so validation scores will be too high")
+
+
+def _first_seen(ancestor: runs.Ancestor, run: runs.Run, videos: Sequence[Video]) -> str | None:
+    samplings = run.sampling, Sampling.at_rate(ancestor.sample_rate, ancestor.already_sampled)
+    for video in videos:
+        known = ancestor.fingerprints.get(video.name)
+        if known and any(aligned(video, one).fingerprint() == known for one in samplings):
+            return video.name
+    return None
 
 
 def read_source(init: str, options: Mapping[str, Any], split: int | None = None) -> Source:

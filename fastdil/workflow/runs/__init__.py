@@ -1,6 +1,6 @@
 """The run folder, as its readers need it. `starting.py` writes it."""
 
-from fastdil.workflow.runs.description import FORMAT, Run, check_prepared_alike, read_run
+from fastdil.workflow.runs.description import FORMAT, Ancestor, Run, check_prepared_alike, read_run
 from fastdil.workflow.runs.layout import (
     BACKBONE,
     CHECKPOINT,
@@ -17,6 +17,7 @@ from fastdil.workflow.runs.layout import (
     run_of_predictions,
     seed_folder,
     seeds_in,
+    splits_in,
 )
 
 __all__ = [
@@ -30,6 +31,7 @@ __all__ = [
     "MEAN",
     "PREDICTIONS",
     "SCORES",
+    "Ancestor",
     "Run",
     "check_one_seed",
     "check_prepared_alike",
@@ -39,4 +41,5 @@ __all__ = [
     "run_of_predictions",
     "seed_folder",
     "seeds_in",
+    "splits_in",
 ]

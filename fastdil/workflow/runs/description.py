@@ -10,10 +10,20 @@ from fastdil.workflow.data.record import Preparation, read_preparation
 from fastdil.workflow.files import read_lines, write_json
 from fastdil.workflow.reporting import InputError
 from fastdil.workflow.runs.layout import DESCRIPTION
-from fastdil.workflow.runs.refiner_settings import IN_FORMAT_1, RefinerSettings
+from fastdil.workflow.runs.refiner_settings import UNRECORDED, RefinerSettings
 from fastdil.workflow.runs.settings import Settings
 
-FORMAT = 2
+FORMAT = 3
+
+
+@dataclass(frozen=True)
+class Ancestor:
+    """A run whose weights reached a later one through `--init`, directly or not."""
+
+    path: str
+    sample_rate: int
+    already_sampled: str | None
+    fingerprints: dict[str, str]  # by training video
 
 
 @dataclass(frozen=True)
@@ -29,11 +39,18 @@ class Run:
     refiner: RefinerSettings | None = None
     transposed: bool | None = False  # whether the feature files were (T,D); None if only some were
     background: list[str] | None = None  # as named for the scores
-    fingerprints: list[str] = field(default_factory=list)  # of the training videos
+    fingerprints: list[str] = field(default_factory=list)  # of the training videos, from a few values
     validation_videos: list[str] = field(default_factory=list)
     test_videos: list[str] = field(default_factory=list, compare=False)  # as last scored
     started_from: str | None = None  # the run or file that `--init` led to
     preparation: Preparation | None = None  # how `fastdil prepare` made the data
+    # Since format 3:
+    checksums: dict[str, str] = field(default_factory=dict, compare=False)  # of whole videos, by name
+    ancestors: list[Ancestor] = field(default_factory=list, compare=False)
+    groups: dict[str, str] = field(default_factory=dict, compare=False)  # that a refiner's folds keep whole
+    # The bits of the CPU's results depend on the number of threads, so a resumed run keeps these.
+    threads: int | None = field(default=None, compare=False)
+    fold_threads: int | None = field(default=None, compare=False)
 
     @property
     def sampling(self) -> Sampling:
@@ -57,15 +74,16 @@ def read_run(folder: Path) -> Run:
     try:
         stored = json.loads(text)
         version, writer = stored.pop("format"), stored.pop("fastdil")
-        if version not in (1, FORMAT):
+        if version not in range(1, FORMAT + 1):
             raise InputError(
                 f"fastdil {writer} wrote format {version!r}, but this release reads {FORMAT}; upgrade fastdil"
             )
-        if version == 1 and stored["refiner"]:
-            stored["refiner"] = IN_FORMAT_1 | stored["refiner"]
+        if stored["refiner"]:
+            stored["refiner"] = UNRECORDED.get(version, {}) | stored["refiner"]
         stored["settings"] = Settings(**stored["settings"])
         stored["refiner"] = stored["refiner"] and RefinerSettings(**stored["refiner"])
         stored["preparation"] = stored.get("preparation") and Preparation(**stored["preparation"])
+        stored["ancestors"] = [Ancestor(**one) for one in stored.get("ancestors", ())]
         run = Run(**stored)
         if not isinstance(run.feature_dim, int) or run.feature_dim < 1:
             raise InputError(f"feature_dim must be an integer of at least 1, got {run.feature_dim!r}")

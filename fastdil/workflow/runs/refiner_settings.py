@@ -2,12 +2,15 @@
 
 from dataclasses import dataclass
 
-from fastdil.workflow.runs.settings import Schedule, architecture, hidden_fields, training
+from fastdil.workflow.runs.settings import PRECISIONS, Schedule, architecture, hidden_fields, training
 
 MODEL_FILE_OPTIONS = (*hidden_fields(), "sample_rate")  # what a backbone's `.model` file may not record
 
-# What a run of format 1 did, for the fields that it does not record and whose default has changed since.
-IN_FORMAT_1: dict[str, object] = {"frame_head": False}
+# By format, what its runs did where they record no value and today's default differs.
+UNRECORDED: dict[int, dict[str, object]] = {
+    1: {"frame_head": False, "backbone_share": 0.0},
+    2: {"backbone_share": 0.0},
+}
 
 
 @dataclass(frozen=True)
@@ -16,12 +19,18 @@ class RefinerSettings(Schedule):
     learning_rate: float = training(1e-4, "Adam's first learning rate, which falls by 5% each epoch.")
     weight_decay: float = training(1e-4, "Adam's weight decay.")
     seed: int = training(0, "As for train.", least=0, shown="the run's")
+    precision: str = training(
+        "float32", "The arithmetic that trains the extra backbones.", choices=PRECISIONS, shown="the run's"
+    )
     folds: int = training(4, "Extra backbones, each blind to some videos.", least=2, most=1000)
     fold_epochs: int | None = training(
         None, "Epochs of each of those.", least=1, most=10**9, shown="the run's"
     )
     width: int = architecture(256, "Channels of the segment decoder.", least=4, most=4096)
     frame_width: int = architecture(64, "Channels of the frame encoder.", least=4, most=4096)
+    backbone_share: float = architecture(
+        0.5, "The backbone's share in the frame head's logits.", ablation=True
+    )
     class_head: bool = architecture(True, "Correct the segments' classes.", ablation=True)
     offset_head: bool = architecture(True, "Move the segments' boundaries.", ablation=True)
     frame_head: bool = architecture(
@@ -35,3 +44,4 @@ class RefinerSettings(Schedule):
         for name in ("width", "frame_width"):
             self.require(name, getattr(self, name) % 4 == 0, "a multiple of 4")
         self.require("offset_head", self.class_head or self.offset_head, "on with --no-class-head")
+        self.require("backbone_share", self.backbone_share <= 1, "at most 1")

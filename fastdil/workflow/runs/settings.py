@@ -7,6 +7,7 @@ from typing import Any
 from fastdil.choices import check_choice
 from fastdil.workflow.reporting import InputError
 
+PRECISIONS = ("float32", "bfloat16")
 MOST_DOUBLINGS = 24  # the next dilation would span more than a week at 15 fps
 
 
@@ -37,6 +38,11 @@ class Schedule:
     learning_rate: float = training(5e-4, "Adam's learning rate.")
     weight_decay: float = training(0.0, "Adam's weight decay.")
     seed: int = training(0, "Decides all chance. Repeat it for a run with each, and their mean.", least=0)
+    precision: str = training(
+        "float32",
+        "The arithmetic of training. bfloat16 is faster on hardware that has it.",
+        choices=PRECISIONS,
+    )
 
     def __post_init__(self) -> None:
         for one in fields(self):

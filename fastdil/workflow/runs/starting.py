@@ -73,8 +73,8 @@ def earlier_run(folder: Path, resume: bool) -> Run | None:
         return read_run(folder)
     if any(map(is_run, folder.glob("split_*"))):
         raise InputError(
-            f"{folder}: holds a cross-validation; continue it with --split all --resume, "
-            "or choose another --out"
+            f"{folder}: holds a cross-validation; continue it with --resume and its --split, "
+            "such as --split all, or choose another --out"
         )
     check_free(folder)
     return None
