@@ -11,7 +11,7 @@ from fastdil.workflow.reporting import log
 def export(
     run: Annotated[Path, Argument(help="A run folder.")],
     out: Annotated[Path, Option(help="The .onnx file to write.")],
-    split: Annotated[int | None, Option(help="Which run of a cross-validation.", show_default="1")] = None,
+    split: Annotated[int | None, Option(help="Which run of a cross-validation.")] = None,
     streaming: Annotated[
         bool, Option("--streaming", help="For a causal run: take chunks, and a state that links them.")
     ] = False,

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 import fastdil
 from fastdil.streaming import StreamStep
 from fastdil.workflow import runs
-from fastdil.workflow.data.folder import split_name
+from fastdil.workflow.data.folder import split_name, splits_in
 from fastdil.workflow.files import PathLike, replacing
 from fastdil.workflow.models import recipe_for
 from fastdil.workflow.reporting import InputError, log
@@ -36,6 +36,11 @@ def export(run: PathLike, out: PathLike, *, split: int | None = None, streaming:
         raise InputError(f"export needs {' and '.join(missing)}: pip install 'fastdil[export]'")
     if out.suffix.lower() != ".onnx" or out.is_dir():
         raise InputError(f"{out}: --out must name a .onnx file")
+    if split is None and len(splits := splits_in(folder)) > 1:
+        raise InputError(
+            f"{folder}: holds the runs of {len(splits)} splits, and a file holds one model; choose one with "
+            "--split, or train one on every recording with `fastdil train --split none`"
+        )
     segmenter = load_run(runs.find_run(folder, split))
     if split not in (None, segmenter.run.split):
         raise InputError(f"{folder}: was trained on split {split_name(segmenter.run.split)}, not on {split}")
@@ -126,8 +131,13 @@ class _Streaming(_Graph):
 
     def forward(self, features: Tensor, state: Tensor) -> tuple[Tensor, ...]:
         batch, _, frames = features.shape
-        parts = zip(state.split(self.sizes, 1), self.shapes, strict=True)
-        layers, x, kept = [part.reshape(batch, *shape) for part, shape in parts], features, []
+        # A kernel of size 1 keeps nothing, and ONNX Runtime refuses to reshape an empty tensor.
+        parts = iter(state.split([size for size in self.sizes if size], 1) if any(self.sizes) else ())
+        layers = [
+            next(parts).reshape(batch, *shape) if shape.numel() else state.new_zeros(batch, *shape)
+            for shape in self.shapes
+        ]
+        x, kept = features, []
         if self.differences:
             *layers, last, has_started = layers
             x = self.with_differences(features, torch.where(has_started > 0, last, features[..., :1]))
@@ -136,7 +146,8 @@ class _Streaming(_Graph):
         x = x.unflatten(2, (-1, self.sampling.feature_step))[..., 0]
         logits, layers = self.step(x - self.mean, layers)
         probabilities = logits.softmax(1)
-        next_state = torch.cat([part.flatten(1) for part in [*layers, *kept]], 1)
+        flat = [part.flatten(1) for part, size in zip(layers + kept, self.sizes, strict=True) if size]
+        next_state = torch.cat(flat, 1) if flat else state.clone()
         return *self.at_labels_rate(frames, probabilities, probabilities.argmax(1)), next_state
 
 

@@ -105,3 +105,13 @@ def test_what_cannot_be_exported_is_refused(command, clean_run, monkeypatch, out
     monkeypatch.setattr(exporting, "find_spec", lambda name: name == "onnx")
     command("export", clean_run, "--out", model).assert_refused("needs onnxscript", "fastdil[export]")
     assert not out.exists()
+
+
+def test_a_kernel_of_size_one_streams_with_an_empty_state(data, out, tmp_path):
+    train(data, out, causal=True, kernel_size=1, **TINY)
+    export(out, tmp_path / "model.onnx", streaming=True)
+    session, features = session_of(tmp_path / "model.onnx"), random_features(3, FEATURE_DIM, 9)
+    state = np.zeros((3, session.get_inputs()[1].shape[1]), np.float32)
+    for _ in range(2):
+        probabilities, labels, state = session.run(None, {"features": features, "state": state})
+        assert_agrees(probabilities[2], labels[2], load_run(out).predict(features[2]))

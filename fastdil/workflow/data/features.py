@@ -25,7 +25,9 @@ class FeatureFile(NamedTuple):
             return self._frames(read_array(self.path))[:, ::step]
         finally:
             if _stamp(self.path) != self.stamp:
-                raise InputError(f"{self.path}: changed while in use; start again, or continue with --resume")
+                raise InputError(
+                    f"{self.path}: changed while in use; run the command again, a training with --resume"
+                )
 
     def fingerprint(self) -> int:
         """A checksum of a grid of values, which is the same in any layout and exact type."""
