@@ -15,7 +15,7 @@ def plot(
     predictions: Annotated[list[Path], Argument(help="Folders of predictions, or run folders.")],
     out: Annotated[Path, Option(help="The picture to write: .png, .pdf, .svg and so on.")],
     split: Annotated[
-        int | None, Option(help="The split whose test videos are drawn.", show_default="the run's, or 1")
+        int | None, Option(help="The split whose test videos are drawn.", show_default="the run's, or all")
     ] = None,
     videos: Annotated[
         list[str] | None, Option("--video", help="A video to draw; repeat it.", show_default="the first 6")
@@ -34,8 +34,11 @@ def plot(
     end: Annotated[float | None, Option(help="Draw up to this one.")] = None,
     confidence: Annotated[bool, Option("--confidence", help="Show how sure each prediction is.")] = False,
     confusion: Annotated[bool, Option("--confusion", help="Draw which classes are taken for which.")] = False,
+    learning_curve: Annotated[
+        bool, Option("--learning-curve", help="Draw each run's loss and scores over its epochs.")
+    ] = False,
 ) -> None:
-    """Draw the true and the predicted segments as colour bars, or a confusion matrix."""
+    """Draw the true and the predicted segments as colour bars, a confusion matrix or learning curves."""
     from fastdil.workflow.plotting import plot
 
     plot(**context.params)

@@ -1,6 +1,6 @@
 """Scores a folder of predictions against a data folder."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import pairwise
 from math import inf
 from pathlib import Path
@@ -8,8 +8,16 @@ from typing import Any, NamedTuple
 
 from fastdil.workflow import runs
 from fastdil.workflow.data.alignment import length_mismatch, nearly_equal, report_cuts
-from fastdil.workflow.data.folder import ALL_SPLITS, NO_SPLIT, DataFolder, split_folder, split_number
+from fastdil.workflow.data.folder import (
+    ALL_SPLITS,
+    NO_SPLIT,
+    DataFolder,
+    split_folder,
+    split_number,
+    splits_in,
+)
 from fastdil.workflow.data.labels import Labels, class_key, read_prediction
+from fastdil.workflow.data.record import read_record
 from fastdil.workflow.files import PathLike, as_stored
 from fastdil.workflow.metrics import Scores, Tally, deviations, mean_scores, scores_of, tally
 from fastdil.workflow.reporting import InputError, log, quoted
@@ -21,21 +29,29 @@ class Evaluation(NamedTuple):
     """One folder's results: `tallies[seed][split][video]`, with the seed "" unless it holds several."""
 
     tallies: dict[str, dict[int, dict[str, Tally]]]
+    score: Callable[[Sequence[Tally]], Scores] = scores_of
 
-    def rows(self) -> dict[str, Scores]:
-        """The scores of each seed, as a mean over its splits, or else those of each split."""
-        each = {
-            seed: {f"split_{n}": scores_of(list(videos.values())) for n, videos in splits.items()}
+    def by_seed(self) -> dict[str, Scores]:
+        """Each is a mean over its splits."""
+        return {
+            seed: mean_scores([self.score(list(videos.values())) for videos in splits.values()])
             for seed, splits in self.tallies.items()
         }
-        return each.get("") or {seed: mean_scores(splits.values()) for seed, splits in each.items()}
+
+    def by_split(self) -> dict[str, Scores]:
+        """Each is a mean over its seeds."""
+        return {
+            f"split_{n}": mean_scores([self.score(list(one[n].values())) for one in self.tallies.values()])
+            for n in next(iter(self.tallies.values()))
+        }
 
     def mean(self) -> Scores:
-        return mean_scores(self.rows().values())
+        return mean_scores(self.by_seed().values())
 
-    def deviation(self) -> Scores | None:
-        """Over seeds."""
-        return deviations(self.rows().values()) if len(self.tallies) > 1 else None
+    def deviations(self) -> dict[str, Scores]:
+        """Over "seeds" and over "splits", for those of which there are several."""
+        groups = {"seeds": self.by_seed(), "splits": self.by_split()}
+        return {name: deviations(rows.values()) for name, rows in groups.items() if len(rows) > 1}
 
     def videos(self) -> list[tuple[str, Tally]]:
         """Each video that has a label, once for each seed."""
@@ -46,7 +62,8 @@ class Evaluation(NamedTuple):
 def evaluate(data: PathLike, predictions: PathLike, **options: Any) -> Scores:
     """The five scores on the test videos, as a mean if there are several splits or seeds.
 
-    The options are `split`, which may be "all", and `background`. A run supplies their defaults.
+    The options are `split`, which may be "all", and `background`. A run supplies their defaults, and
+    a cross-validation stands for all its splits.
     """
     return compare(data, [predictions], **options)[0].mean()
 
@@ -60,16 +77,16 @@ def compare(
 ) -> list[Evaluation]:
     """Scores each folder, provided that they agree on the videos and classes that count."""
     dataset, evaluations = DataFolder(data), []
-    numbers: Sequence[int | None] = dataset.splits() if split == ALL_SPLITS else [split_number(split)]
-    if NO_SPLIT in numbers:
+    read_record(dataset.path)  # which refuses a folder that `prepare` has not finished
+    given = dataset.splits() if split == ALL_SPLITS else [split_number(split)]
+    if NO_SPLIT in given:
         raise InputError("--split none has no test videos to score")
     first_with: dict[str, dict[tuple[int, ...], Path]] = {"--split": {}, "--background": {}}
     for folder in map(Path, folders):
         seeds = [runs.seed_folder(folder, seed) for seed in runs.seeds_in(folder)]
         tallies = {}
         for name, path in ({one.name: one for one in seeds} or {"": folder}).items():
-            if split is None and split_folder(path, 2).is_dir():
-                log.warning(f"{folder}: scoring only split 1; --split all gives the mean over its splits")
+            numbers = (split is None and held_splits(dataset, path)) or given
             sources = [find_predictions(path, number) for number in numbers]
             ignored = background_indices(dataset, sources[0].background if background is None else background)
             for option, values in (("--split", [one.split for one in sources]), ("--background", ignored)):
@@ -82,6 +99,14 @@ def compare(
             }
         evaluations.append(Evaluation(tallies))
     return evaluations
+
+
+def held_splits(data: DataFolder, folder: Path) -> list[int]:
+    """Those of a cross-validation, with a notice if the data has more. Any other folder has none."""
+    held = splits_in(folder)
+    if held and (lacking := sorted(set(data.splits()) - set(held))):
+        log.warning(f"{folder}: lacks split {', '.join(map(str, lacking))} of {data.path}")
+    return held
 
 
 def tally_videos(

@@ -1,6 +1,7 @@
 """Reading text, writing files that are either whole or absent, and keeping other writers out."""
 
 import errno
+import io
 import json
 import os
 import unicodedata
@@ -36,9 +37,9 @@ def starts_with(path: Path, header: str) -> bool:
         return file.read(len(header)) == header
 
 
-def checksum(path: Path) -> str:
+def checksum(source: Path | bytes) -> str:
     value = 0
-    with path.open("rb") as file:
+    with io.BytesIO(source) if isinstance(source, bytes) else source.open("rb") as file:
         while block := file.read(1 << 20):
             value = zlib.crc32(block, value)
         return f"{file.tell():x}-{value:08x}"

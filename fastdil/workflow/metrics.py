@@ -12,6 +12,7 @@ from fastdil.workflow.data.labels import NO_LABEL, UNLABELLED, Labels
 from fastdil.workflow.reporting import InputError
 
 OVERLAPS = (10, 25, 50)
+MACRO_F1 = "Macro-F1"
 
 Scores = dict[str, float]
 
@@ -138,6 +139,15 @@ def scores_of(tallies: Sequence[Tally]) -> Scores:
     return scores
 
 
+def with_macro_f1(tallies: Sequence[Tally]) -> Scores:
+    """Adds the mean F1 of frames over the classes that occur or are predicted, however rare they are."""
+    scores = scores_of(tallies)
+    true, predicted, frames = np.concatenate([one.meetings for one in tallies], 1)
+    totals = np.bincount(np.concatenate([true, predicted]), np.tile(frames, 2))
+    correct = np.bincount(true, frames * (true == predicted), len(totals))
+    return scores | {MACRO_F1: float(np.mean(200 * correct[totals > 0] / totals[totals > 0]))}
+
+
 def confusion(tallies: Sequence[Tally], num_classes: int) -> np.ndarray:
     """(K,K) counts of frames, with a row for each true class and a column for each predicted one."""
     true, predicted, frames = np.concatenate([one.meetings for one in tallies], 1)
@@ -147,13 +157,14 @@ def confusion(tallies: Sequence[Tally], num_classes: int) -> np.ndarray:
 
 
 def class_scores(tallies: Sequence[Tally], classes: Sequence[str]) -> dict[str, dict[str, float | None]]:
-    """Each class's precision and recall of frames, and F1 of segments. None with nothing to count."""
+    """Each class's precision, recall and F1 of frames, and F1 of segments. None with nothing to count."""
 
     def per_class(arrays: list[np.ndarray]) -> np.ndarray:
         return np.bincount(np.concatenate(arrays), minlength=len(classes))
 
     frames, segments = confusion(tallies, len(classes)), per_class([one.segment_classes for one in tallies])
     ratios = {"Precision": (frames.diagonal(), frames.sum(0)), "Recall": (frames.diagonal(), frames.sum(1))}
+    ratios["Frame F1"] = 2 * frames.diagonal(), frames.sum(0) + frames.sum(1)
     for index, k in enumerate(OVERLAPS):
         ratios[f"F1@{k}"] = 2 * per_class([one.hit_classes[index] for one in tallies]), segments
     return {

@@ -1,23 +1,25 @@
-"""Draws predictions: as timelines beside the truth, or as the classes that they confuse."""
+"""Draws predictions as timelines, or as the classes that they confuse. Also learning curves."""
 
 import csv
 import json
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
 from matplotlib.figure import Figure
 
 from fastdil.intervals import runs_of
-from fastdil.workflow import metrics
+from fastdil.workflow import metrics, runs
 from fastdil.workflow.data.features import map_array
-from fastdil.workflow.data.folder import DataFolder, video_name
+from fastdil.workflow.data.folder import DataFolder, split_folder, splits_in, video_name
 from fastdil.workflow.data.labels import PREDICTION_HEADER, Labels, read_prediction
 from fastdil.workflow.data.record import Clock, read_record
-from fastdil.workflow.evaluation import background_indices, find_predictions, matching_prediction
+from fastdil.workflow.evaluation import background_indices, find_predictions, held_splits, matching_prediction
 from fastdil.workflow.figures.confusion import MOST_CLASSES, draw_confusion
+from fastdil.workflow.figures.learning import History, draw_learning
 from fastdil.workflow.figures.style import picture_format, save
 from fastdil.workflow.figures.timeline import Bar, Curve, Panel, draw_timelines
 from fastdil.workflow.files import PathLike, read_lines, starts_with
@@ -44,11 +46,13 @@ def plot(
     end: float | None = None,
     confidence: bool = False,
     confusion: bool = False,
+    learning_curve: bool = False,
 ) -> Figure:
     """Draws `videos`, by default a split's first test videos, in the format that `out`'s suffix names.
 
-    The first run among `predictions` supplies the default split and background. `start` and `end` are
-    seconds, or frames if the rate is unknown.
+    The first run among `predictions` supplies the default split and background. A cross-validation shows
+    each video as the split that held it out labels it. `start` and `end` are seconds, or frames if the rate
+    is unknown.
     """
     folder, out = DataFolder(data), Path(out)
     picture_format(out)
@@ -56,34 +60,38 @@ def plot(
         raise InputError(f"--fps must be above 0, got {fps}")
     if names and len(names) != len(predictions):
         raise InputError(f"got {len(names)} of --name for {len(predictions)} folders of predictions")
-    if confusion and (confidence or start is not None or end is not None):
-        raise InputError("--start, --end and --confidence are for timelines, not for --confusion")
-    if split is None:
-        found = (find_predictions(Path(path), None) for path in predictions if not _has_splits(Path(path)))
-        split = next((source.split for source in found if source.of_run), 1)
-    sources = [find_predictions(Path(path), split) for path in predictions]
+    if confusion + learning_curve + (confidence or start is not None or end is not None) > 1:
+        raise InputError(
+            "choose --confusion, --learning-curve, or timelines with --start, --end and --confidence"
+        )
+    paths = list(map(Path, predictions))
+    captions = names or _distinct_names([path.absolute() for path in paths])
+    if learning_curve:
+        draw = partial(draw_learning, [_histories(path, split) for path in paths], captions)
+        return save(draw, out, "".join(captions))
+
+    splits = _default_splits(folder, paths) if split is None else [split]
+    sources = {number: [find_predictions(path, number) for path in paths] for number in splits}
     if background is None:
-        background = next((source.background for source in sources if source.of_run), None)
-    folders = [source.folder for source in sources]
-    captions = names or _distinct_names([Path(path).absolute() for path in predictions])
-    shown = [_video_named(name, folder, folders[0]) for name in videos or ()]
-    shown = shown or _default_videos(folder, split, folders[0])
+        background = next((source.background for source in sources[splits[0]] if source.of_run), None)
+    folders = {number: [source.folder for source in own] for number, own in sources.items()}
+    shown = _choose_videos(folder, folders, videos)
 
     if confusion:
-        draw = partial(draw_confusion, _confusions(folder, folders, shown), captions, folder.classes)
+        draw = partial(draw_confusion, _confusions(folder, shown), captions, folder.classes)
         return save(draw, out, "".join([*folder.classes, *captions]))
     if not videos and len(shown) > DEFAULT_VIDEOS:
         log.warning(f"showing {DEFAULT_VIDEOS} of {len(shown)} videos; choose others with --video")
-        shown = shown[:DEFAULT_VIDEOS]
+        shown = dict(islice(shown.items(), DEFAULT_VIDEOS))
     if (bars := len(shown) * (1 + len(predictions) * (1 + confidence))) > MOST_BARS:
         raise InputError(f"a plot holds at most {MOST_BARS} bars, got {bars}; choose fewer videos")
     record, panels = read_record(folder.path), []
     rate = record.preparation.fps if record else None
-    for video in shown:
-        rows = _rows(folder, video, folders, captions, confidence)
+    for video, own in shown.items():
+        rows = _rows(folder, video, own, captions, confidence)
         frames = len(rows[0][1])
         clock = record.clocks.get(video) if record and folder.labels_path(video).exists() else None
-        clock = clock or _clock_in_csv(folders[0], video, frames) or (Clock(0, rate) if rate else None)
+        clock = clock or _clock_in_csv(own[0], video, frames) or (Clock(0, rate) if rate else None)
         clock = Clock(clock.start if clock else 0, fps) if fps else clock
         panels.append(Panel(video, rows, clock, _in_view(frames, clock or Clock(0, 1), start, end)))
     if not (visible := [panel for panel in panels if panel.frames]):
@@ -97,8 +105,42 @@ def plot(
     return save(draw, out, "".join([*folder.classes, *captions, *shown]))
 
 
-def _has_splits(path: Path) -> bool:
-    return any(path.glob("split_*/"))
+def _histories(path: Path, split: int | None) -> list[History]:
+    """Those of a run, or of all the seeds and splits in a folder."""
+    if not runs.is_run(path):
+        members = [runs.seed_folder(path, seed) for seed in runs.seeds_in(path)]
+        members += [split_folder(path, number) for number in splits_in(path) if split in (None, number)]
+        if not members:
+            raise InputError(f"{path}: holds no run, and only a run has a learning curve")
+        return [history for member in members for history in _histories(member, split)]
+    lines = read_lines(path / runs.LOG)
+    try:
+        header, *rows = csv.reader(lines)
+        columns = dict(zip(header, np.array(rows, float).T, strict=True))
+        return [History(columns.pop("epoch"), columns)]
+    except (ValueError, KeyError, csv.Error):
+        raise InputError(f"{path / runs.LOG}: is not the table of epochs that training writes") from None
+
+
+def _default_splits(data: DataFolder, paths: Sequence[Path]) -> list[int]:
+    """That of a single run among them, or else those of a cross-validation."""
+    found = (find_predictions(path, None) for path in paths if not splits_in(path))
+    single = [source.split for source in found if source.of_run]
+    return single[:1] or next(filter(None, (held_splits(data, path) for path in paths)), [1])
+
+
+def _choose_videos(
+    data: DataFolder, folders: Mapping[int, list[Path]], names: Sequence[str] | None
+) -> dict[str, list[Path]]:
+    """Given each split's folders of predictions: the videos to draw, each with the folders that hold it."""
+    first, held_out = next(iter(folders.values())), dict[str, list[Path]]()
+    for split, own in folders.items() if len(folders) > 1 or not names else ():
+        held_out = dict.fromkeys(_default_videos(data, split, own[0]), own) | held_out
+    if not names:
+        return dict(sorted(held_out.items())) if len(folders) > 1 else held_out
+    return {
+        video: held_out.get(video, first) for video in (_video_named(name, data, first[0]) for name in names)
+    }
 
 
 def _video_named(name: str, data: DataFolder, source: Path) -> str:
@@ -117,15 +159,16 @@ def _default_videos(data: DataFolder, split: int, source: Path) -> list[str]:
     return predicted if predicted and set(tested).isdisjoint(map(video_name, predicted)) else tested
 
 
-def _confusions(data: DataFolder, sources: Sequence[Path], videos: Sequence[str]) -> list[np.ndarray]:
+def _confusions(data: DataFolder, videos: Mapping[str, list[Path]]) -> list[np.ndarray]:
     if len(data.classes) > MOST_CLASSES:
         raise InputError(f"--confusion draws at most {MOST_CLASSES} classes, got {len(data.classes)}")
-    tallies: list[list[metrics.Tally]] = [[] for _ in sources]
-    for video in videos:
+    tallies = []
+    for video, sources in videos.items():
         truth = data.labels(video)
-        for own, source in zip(tallies, sources, strict=True):
-            own.append(metrics.tally(matching_prediction(data, source, video, truth), truth))
-    return [metrics.confusion(own, len(data.classes)) for own in tallies]
+        tallies.append(
+            [metrics.tally(matching_prediction(data, one, video, truth), truth) for one in sources]
+        )
+    return [metrics.confusion(own, len(data.classes)) for own in zip(*tallies, strict=True)]
 
 
 def _rows(

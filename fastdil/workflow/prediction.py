@@ -1,9 +1,11 @@
 """Writes the standard prediction files."""
 
+import copy
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from functools import cache
+from itertools import groupby, product
 from math import inf
 from pathlib import Path
 from typing import Any, get_args
@@ -11,16 +13,16 @@ from typing import Any, get_args
 from fastdil.workflow import runs
 from fastdil.workflow.data.alignment import Sampling, find_already_sampled, official_sample_rate
 from fastdil.workflow.data.features import FeatureFile, map_array, orient, report_turned
-from fastdil.workflow.data.folder import NO_SPLIT, DataFolder, is_file_name
-from fastdil.workflow.data.labels import check_same_classes, read_mapping
+from fastdil.workflow.data.folder import NO_SPLIT, DataFolder, is_file_name, splits_in
+from fastdil.workflow.data.labels import canonical, check_same_classes, read_mapping
 from fastdil.workflow.data.record import Clock, read_clocks
-from fastdil.workflow.devices import choose_device
-from fastdil.workflow.files import PathLike, read_lines, starts_with
+from fastdil.workflow.devices import choose_device, computing_on
+from fastdil.workflow.files import PathLike, read_lines
 from fastdil.workflow.models.official import check_agrees
 from fastdil.workflow.recordings.sources import kind_of, visible_files
 from fastdil.workflow.reporting import InputError, log, with_progress
-from fastdil.workflow.results.formats import CSV_HEADER, Format
-from fastdil.workflow.results.writer import PROBABILITIES, ResultWriter
+from fastdil.workflow.results.formats import Format
+from fastdil.workflow.results.writer import ResultWriter, is_result
 from fastdil.workflow.runs.settings import hidden_fields
 from fastdil.workflow.segmenter import Segmentation, Segmenter, is_recording, load_official, load_run
 
@@ -38,12 +40,14 @@ def predict(
     format: str | Sequence[str] = (),
     fps: float | None = None,
     device: str = "auto",
+    backend: str = "auto",
     **built_with: Any,
 ) -> list[Path]:
     """Labels recordings, `.npy` files, folders of either, and the test videos of data folders.
 
     `model` is a run folder, whose split and sample rate are the defaults, or a `.model` file. `built_with`
-    is what such a file may not record, as `causal=True`. Returns the prediction files.
+    is what such a file may not record, as `causal=True`. Without `split`, a cross-validation labels each
+    recording by the split that held it out, and a new one by all. Returns the prediction files.
     """
     model, out, formats = Path(model), Path(out), [format] if isinstance(format, str) else list(format)
     sources = [Path(inputs)] if isinstance(inputs, str | os.PathLike) else [Path(one) for one in inputs]
@@ -54,12 +58,12 @@ def predict(
     if owner := runs.run_of_predictions(out):
         raise InputError(f"{out}: holds the predictions that the run {owner} scored; choose another --out")
 
-    own = load_run(runs.find_run(model, split)) if model.is_dir() else None
-    sources = [file for source in sources for file in _files_in(source, own.run if own else None)]
+    own = _load_runs(model, split) if model.is_dir() else []
+    sources = [file for source in sources for file in _files_in(source, own[0] if own else None)]
     folders = [DataFolder(path) for path in dict.fromkeys(filter(None, map(_data_folder_of, sources)))]
     mappings = [Path(mapping)] if mapping else [one.mapping for one in folders if one.mapping.exists()]
-    segmenter = own or load_official(model, mappings[0] if mappings else None, built_with)
-    run = segmenter.to(choose_device(device)).run
+    segmenters = own or [load_official(model, mappings[0] if mappings else None, built_with)]
+    run = segmenters[0].run
     if own:
         check_agrees(model, vars(run.settings), built_with)
     elif sample_rate is None:
@@ -69,19 +73,24 @@ def predict(
     for folder in folders:
         runs.check_prepared_alike(model, run, folder.path)
 
-    paths = _paths_by_video(sources, run.split if split is None else split)
-    if seen := sorted(set(paths) & set(run.train_videos)):
-        log.warning(f"{model} was trained on {len(seen)} videos with these names, such as {seen[0]}")
+    paths = _paths_by_video(sources, [one.run.split if split is None else split for one in segmenters])
     spellings = run.preparation.names if run.preparation else {}
     writer = ResultWriter(out, run.classes, spellings, segments, probabilities, formats)
-    recordings = {video: path for video, path in paths.items() if is_recording(path)}
-    for path in recordings.values():
-        segmenter.reader_for(path).check(path)
-    for video in paths:
-        writer.check(video)
-    arrays = {video: path for video, path in paths.items() if video not in recordings}
-    _label_arrays(segmenter, arrays, writer, sample_rate, fps)
-    _label_recordings(segmenter, recordings, writer, sample_rate, fps)
+    with computing_on(target := choose_device(device), backend):
+        first, *_ = (segmenter.to(target) for segmenter in segmenters)
+        recordings = {video: path for video, path in paths.items() if is_recording(path)}
+        for path in recordings.values():
+            first.check(path)
+        chosen = _choose_segmenters(model, segmenters, paths)
+        with writer.writing(paths):
+            arrays = {video: path for video, path in paths.items() if video not in recordings}
+            _label_arrays(run, chosen, arrays, writer, sample_rate, fps)
+            sampling = Sampling.at_rate(_sample_rate(run, sample_rate))
+            for video, path in with_progress(list(recordings.items()), "predicting"):
+                features, clock = first.read(path)
+                clock = clock or _assumed_clock(path, fps, run, writer)
+                result = Segmentation.like(features, *chosen[video].label_array(path, features, sampling))
+                writer.write(video, *result, clock, path if kind_of(path) == "video" else None)
     return [out / video for video in paths]
 
 
@@ -94,57 +103,90 @@ def _check_options(formats: Sequence[str], fps: float | None, built_with: Mappin
         raise InputError(f"--fps must be above 0, got {fps}")
 
 
+def _load_runs(model: Path, split: int | None) -> list[Segmenter]:
+    """One, or all that a cross-validation holds."""
+    splits = splits_in(model) if split is None and not runs.is_run(model) else []
+    first, *others = (load_run(runs.find_run(model, number)) for number in splits or [split])
+    for other, name in product(others, ("classes", "feature_dim", "sampling", "preparation")):
+        if getattr(first.run, name) != getattr(other.run, name):
+            raise InputError(f"{model}: its splits differ in their {name}; choose one with --split")
+    return [first, *others]
+
+
+def _choose_segmenters(
+    model: Path, segmenters: Sequence[Segmenter], videos: Collection[str]
+) -> dict[str, Segmenter]:
+    """For each video, the splits that test it, or else those that never saw it, joined into one."""
+    tested = [set(map(canonical, one.run.test_videos)) for one in segmenters]
+    trained = [set(map(canonical, one.run.train_videos)) for one in segmenters]
+    if seen := sorted(set.intersection(set(map(canonical, videos)), *trained)):
+        log.warning(f"{model} was trained on {len(seen)} videos with these names, such as {seen[0]}")
+
+    @cache
+    def joined(first: int, *others: int) -> Segmenter:
+        segmenter = copy.copy(segmenters[first])
+        segmenter.peers = [segmenters[index] for index in others]
+        return segmenter
+
+    def choose(video: str) -> Segmenter:
+        every = range(len(segmenters))
+        testing, unseeing = (
+            [i for i in every if video in tested[i]],
+            [i for i in every if video not in trained[i]],
+        )
+        return joined(*testing or unseeing or every)
+
+    chosen = {video: choose(canonical(video)) for video in videos}
+    if len(segmenters) > 1:
+        averaged = sum(bool(one.peers) for one in chosen.values())
+        log.warning(
+            f"{model} holds {len(segmenters)} splits: {len(chosen) - averaged} recordings are labelled by "
+            f"the split that held them out, and {averaged} by the splits' mean; --split N uses only one"
+        )
+    return chosen
+
+
 def _label_arrays(
-    segmenter: Segmenter,
+    run: runs.Run,
+    segmenters: Mapping[str, Segmenter],
     paths: Mapping[str, Path],
     writer: ResultWriter,
     sample_rate: int | None,
     fps: float | None,
 ) -> None:
-    run = segmenter.run
     shapes = [map_array(path).shape for path in paths.values()]
     files = orient(list(paths.values()), shapes, run.feature_dim, run.transposed)
     sampling, label_counts = _find_sampling(run, files, sample_rate)
     _check_layouts(run, files, sampling)
     clocks, clocks_in = {}, cache(read_clocks)
-    for video, path in paths.items() if writer.formats else ():
-        folder = _data_folder_of(path)
-        clocks[video] = _clock(path, clocks_in(folder).get(video) if folder else None, fps, run)
-    for video, result in zip(paths, segmenter.segment(files, sampling, label_counts), strict=True):
-        writer.write(video, *result, clocks.get(video))
+    for video, path in paths.items():
+        own = clocks_in(folder).get(video) if (folder := _data_folder_of(path)) else None
+        clocks[video] = own or _assumed_clock(path, fps, run, writer)
+    for _, group in groupby(zip(paths, files, label_counts, strict=True), lambda row: id(segmenters[row[0]])):
+        videos, own_files, counts = zip(*group, strict=True)
+        results = segmenters[videos[0]].segment(own_files, sampling, counts)
+        for video, result in zip(videos, results, strict=True):
+            writer.write(video, *result, clocks[video])
 
 
-def _label_recordings(
-    segmenter: Segmenter,
-    paths: Mapping[str, Path],
-    writer: ResultWriter,
-    sample_rate: int | None,
-    fps: float | None,
-) -> None:
-    sampling = Sampling.at_rate(_sample_rate(segmenter.run, sample_rate))
-    for video, path in with_progress(list(paths.items()), "predicting"):
-        features, clock = segmenter.reader_for(path).read(path)
-        clock = _clock(path, clock, fps, segmenter.run) if writer.formats else None
-        result = Segmentation.like(features, *segmenter.label_array(path, features, sampling))
-        writer.write(video, *result, clock, path if kind_of(path) == "video" else None)
-
-
-def _clock(path: Path, own: Clock | None, fps: float | None, run: runs.Run) -> Clock:
-    if own:
-        return own
+def _assumed_clock(path: Path, fps: float | None, run: runs.Run, writer: ResultWriter) -> Clock | None:
+    """For an input that has no clock of its own."""
     if rate := fps or (run.preparation.fps if run.preparation else None):
         return Clock(0.0, rate)
-    raise InputError(f"{path}: --format writes seconds, so pass --fps, the number of labels in a second")
+    if writer.formats:
+        raise InputError(f"{path}: --format writes seconds, so pass --fps, the number of labels in a second")
+    return None
 
 
-def _files_in(source: Path, run: runs.Run | None) -> list[Path]:
+def _files_in(source: Path, segmenter: Segmenter | None) -> list[Path]:
     """A plain folder's recordings of the run's kind, or else its arrays. A data folder stands for itself."""
     if not source.is_dir() or (source / "features").is_dir():
         return [source]
-    files = [file for file in visible_files(source) if not file.name.endswith(PROBABILITIES)]
-    if run and run.preparation:  # earlier results may lie among the tables
-        files = [file for file in files if not starts_with(file, CSV_HEADER)]
-    for kind in (run.preparation.kind if run and run.preparation else "array", "array", "video", "table"):
+    files, reader = (
+        [file for file in visible_files(source) if not is_result(file)],
+        segmenter and segmenter.reader,
+    )
+    for kind in (reader.preparation.kind if reader else "array", "array", "video", "table"):
         if found := [file for file in files if kind_of(file) == kind]:
             return found
     raise InputError(f"{source}: holds neither features/, nor recordings, nor .npy files")
@@ -225,9 +267,9 @@ def _label_count(features: Path) -> int | None:
     return (len(read_lines(path)) or None) if path.is_file() else None
 
 
-def _paths_by_video(sources: Sequence[Path], split: int | None) -> dict[str, Path]:
+def _paths_by_video(sources: Sequence[Path], splits: Sequence[int | None]) -> dict[str, Path]:
     paths: dict[str, Path] = {}
-    for source in sources:
+    for source, split in product(sources, splits):
         if source.is_dir():
             data = DataFolder(source)
             number = data.default_split() if split is None else split

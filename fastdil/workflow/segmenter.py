@@ -1,7 +1,10 @@
 """A trained model, from a run folder or an official checkpoint, that labels frames."""
 
+import logging
 import os
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -30,11 +33,12 @@ from fastdil.workflow.files import PathLike
 from fastdil.workflow.models import recipe_for
 from fastdil.workflow.models.official import read_official
 from fastdil.workflow.models.refiner import build_refiner, refined_labels
-from fastdil.workflow.recordings.reader import RecordingReader
+from fastdil.workflow.recordings.reader import Recording, RecordingReader
 from fastdil.workflow.recordings.sources import kind_of
 from fastdil.workflow.reporting import InputError, log, with_progress
 from fastdil.workflow.runs.checkpoints import Weights, has_finished, load_weights, read_tensors
 
+_ADVISED_OPTION = re.compile(r";[^;]* --[a-z][^;]*")
 _NON_FINITE_OUTPUT = "the model's output is non-finite; check the scale of the features"
 
 
@@ -59,6 +63,9 @@ class Segmenter:
     backbone: nn.Module  # takes raw features, at the rate at which it was trained
     refiner: TemporalSegmentTransformer | None = None
     freezes: bool = True  # False while the backbone is still learning
+    peers: Sequence[
+        "Segmenter"
+    ] = ()  # other splits' segmenters, whose probabilities it averages with its own
 
     def __post_init__(self) -> None:
         self.to(_parameter(self.backbone).device)
@@ -83,7 +90,7 @@ class Segmenter:
         """
         if isinstance(features, str | os.PathLike):
             path = Path(features)
-            features = self.reader_for(path).read(path).features if is_recording(path) else read_array(path)
+            features = self.read(path).features if is_recording(path) else read_array(path)
         array, run = as_matrix("features", _as_array(features)), self.run
         (transposed,) = find_transposed(["features"], [array.shape], run.feature_dim, run.transposed)
         array = array.T if transposed else array
@@ -95,7 +102,18 @@ class Segmenter:
         """Labels live (D,t) chunks as `predict` labels their whole. The run must be causal."""
         return RunStream(self)
 
-    def reader_for(self, recording: Path) -> RecordingReader:
+    def read(self, recording: Path) -> Recording:
+        reader = self._reader_for(recording)
+        with _without_prepare_options():
+            return reader.read(recording)
+
+    def check(self, recording: Path) -> None:
+        """Refuses a recording that does not fit, without an image model's cost."""
+        reader = self._reader_for(recording)
+        with _without_prepare_options():
+            reader.check(recording)
+
+    def _reader_for(self, recording: Path) -> RecordingReader:
         if not self.reader:
             raise InputError(
                 f"{recording}: is a recording, but this model takes only .npy files, as nothing says how its "
@@ -127,22 +145,25 @@ class Segmenter:
                 raise
             yield Segmentation.like(None, *result)
 
-    @torch.no_grad()
     def _label(self, name: object, x: Tensor, sampling: Sampling, frames: int) -> tuple[Tensor, Tensor]:
+        labels, probabilities = self._label_alone(name, x)
+        if self.peers:
+            shares = [probabilities, *(peer._label_alone(name, x)[1] for peer in self.peers)]
+            probabilities = torch.stack(shares).mean(0)
+            labels = probabilities.max(1).indices
+        source = (torch.arange(frames, device=x.device) // sampling.label_step).clamp_(max=x.shape[2] - 1)
+        return labels[0, source], probabilities[0][:, source]
+
+    @torch.no_grad()
+    def _label_alone(self, name: object, x: Tensor) -> tuple[Tensor, Tensor]:
         recipe = recipe_for(self.run.settings)
         outputs = recipe.outputs(self._frozen, x)
         if not outputs.stages[-1].isfinite().all():
             raise InputError(f"{name}: {_NON_FINITE_OUTPUT}")
         try:
-            result = (
-                recipe.label(outputs)
-                if self.refiner is None
-                else refined_labels(self.refiner, recipe, outputs)
-            )
+            return refined_labels(self.refiner, recipe, outputs) if self.refiner else recipe.label(outputs)
         except ValueError as error:
             raise InputError(f"{name}: {error}") from None
-        source = (torch.arange(frames, device=x.device) // sampling.label_step).clamp_(max=x.shape[2] - 1)
-        return result[0][0, source], result[1][0][:, source]
 
 
 class RunStream:
@@ -181,6 +202,24 @@ class RunStream:
         earlier_outputs = -(-before // step)  # the last of which is the first column of `known`
         probabilities = known[:, frames // sampling.label_step - earlier_outputs + 1]
         return Segmentation.like(chunk, probabilities.max(0).indices, probabilities)
+
+
+@contextmanager
+def _without_prepare_options() -> Iterator[None]:
+    """A reader's messages advise options of `prepare`, but a run reads recordings in one fixed way."""
+
+    def shorten(notice: logging.LogRecord) -> bool:
+        notice.msg = _ADVISED_OPTION.sub("", str(notice.msg))
+        return True
+
+    log.addFilter(shorten)
+    try:
+        yield
+    except InputError as error:
+        cause, count = _ADVISED_OPTION.subn("", str(error))
+        raise InputError(cause + "; save it like the run's training recordings" * bool(count)) from error
+    finally:
+        log.removeFilter(shorten)
 
 
 def is_recording(path: Path) -> bool:

@@ -22,6 +22,10 @@ def predictions(data, tmp_path):
     return tmp_path / "predictions"
 
 
+def table_of(outcome):
+    return {row["name"]: row for row in csv.DictReader(outcome.out.splitlines())}
+
+
 def test_json_is_one_object_with_the_five_scores(command, data, predictions):
     scores = json.loads(command("eval", data, predictions, "--json").out)
     assert list(scores) == KEYS
@@ -123,7 +127,7 @@ def test_folders_are_compared_in_one_table_whose_names_stay_text(command, data, 
     assert float(seeds["Acc deviation"]) == pytest.approx(100 * 14 / 165 / 2**0.5, abs=1e-4)
     last = command(*arguments, "markdown").out.splitlines()[-1]
     assert last.startswith(r"| a\|\*b\* |")
-    assert last.endswith("| 95.76 ± 6.00 |")
+    assert "| 95.76 ± 6.00 |" in last
     assert list(json.loads(command("eval", data, predictions, out, "--json").out)) == [
         str(predictions),
         str(out),
@@ -135,9 +139,32 @@ def test_runs_that_score_other_videos_are_not_compared(command, data, out, clean
     command("eval", data, clean_run, out).assert_refused(clean_run, out, "--split")
 
 
-def test_scoring_one_split_of_several_says_so(command, data, out, clean_run):
-    for split in (1, 2):
-        copy_folder(clean_run / "predictions", out / f"split_{split}")
-    (note,) = command("eval", data, out).notes
-    assert "only split 1" in note
-    assert command("eval", data, out, "--split", 1).notes == []
+def test_a_cross_validation_stands_for_all_its_splits(command, data, predictions, out):
+    copy_folder(predictions, out / "split_1")
+    assert "lacks split 2" in command("eval", data, out).notes[0]
+    copy_folder(predictions, out / "split_2")
+    first = evaluate(data, out, split=1)["Acc"]
+    assert evaluate(data, out)["Acc"] == pytest.approx((first + 100) / 2)
+    assert list(json.loads(command("eval", data, out, "--json").out)) == KEYS
+    rows = table_of(command("eval", data, out, "--format", "csv"))
+    assert list(rows) == ["split_1", "split_2", "mean", "deviation"]
+    assert float(rows["deviation"]["Acc"]) == pytest.approx((100 - first) / 2**0.5, abs=1e-4)
+    named = table_of(command("eval", data, out, "--name", "ours", "--format", "csv"))
+    assert named["ours"]["Acc deviation"] == rows["deviation"]["Acc"]
+
+    for seed in (0, 1):
+        copy_folder(out, predictions / f"seed_{seed}")
+    seeds = table_of(command("eval", data, predictions, "--format", "csv"))
+    assert float(seeds["deviation"]["Acc"]) == 0
+    assert seeds["deviation over splits"]["Acc"] == rows["deviation"]["Acc"]
+
+
+def test_macro_f1_and_the_classes_of_several_folders(command, data, predictions):
+    arguments = ["eval", data, predictions, data / "groundTruth", "--name", "a", "--name", "b", "--per-class"]
+    rows = table_of(command(*arguments, "--format", "csv"))
+    background, cut = 200 * 52 / (52 + 66), 200 * 33 / (33 + 47)
+    assert list(rows)[:4] == ["background: a", "background: b", "cut: a", "cut: b"]
+    assert [float(rows[name]["Frame F1"]) for name in ("cut: a", "cut: b")] == [cut, 100]
+    assert float(rows["a"]["Macro-F1"]) == pytest.approx((background + cut + 200) / 4, abs=1e-4)
+    found = json.loads(command(*arguments, "--json").out)
+    assert (found["a"]["classes"]["cut"]["Frame F1"], found["b"]["Macro-F1"]) == (cut, 100)

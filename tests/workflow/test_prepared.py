@@ -31,7 +31,7 @@ def test_a_new_recording_is_treated_like_the_training_data_on_its_own_clock(comm
     command("predict", run, lab.out, "--out", tmp_path / "known", "--probabilities")
     for _ in range(2):  # its own table of results is no recording
         assert command("predict", run, out, "--out", out, "--format", "csv", "--probabilities").status == 0
-    assert contents(out).keys() == {"new.tsv", "new", "new.csv", "new.probabilities.npy"}
+    assert contents(out).keys() == {"new.tsv", "new", "new.csv", "new.probabilities.npy", "time_budgets.csv"}
     assert predicted_names(out / "new") == predicted_names(tmp_path / "known/a")
     expected = np.load(tmp_path / "known/a.probabilities.npy")
     for found in (np.load(out / "new.probabilities.npy"), load_run(run).predict(table).probabilities):
@@ -74,3 +74,10 @@ def test_durations_are_at_the_prepared_rate(command, lab, out):
     write(data / "splits/test.split1.bundle", "a\nb\n")
     outcome = command("eval", data, out, "--duration-limit", 0.9)
     assert (">= 0.9 s" in outcome.out, outcome.notes) == (True, [])
+
+
+def test_predict_advises_no_option_that_only_prepare_has(command, lab, out, tmp_path):
+    table = write(tmp_path / "new.csv", sensor_table().replace(",1,", ",one,", 1))
+    outcome = command("predict", lab.path / "run", table, "--out", out)
+    outcome.assert_refused(table, "is not a number", "like the run's training recordings")
+    assert " --" not in outcome.err

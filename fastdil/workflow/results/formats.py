@@ -1,4 +1,4 @@
-"""Writes segments in seconds, for a spreadsheet, a video player or ELAN."""
+"""Segments in seconds, for a spreadsheet, a video player or ELAN."""
 
 import mimetypes
 import os
@@ -8,8 +8,7 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from fastdil.workflow.data.record import Clock
-from fastdil.workflow.files import write_text
-from fastdil.workflow.recordings.sources import as_text, kind_of
+from fastdil.workflow.recordings.sources import kind_of
 from fastdil.workflow.spreadsheets import csv_text, for_spreadsheet
 
 Format = Literal["csv", "srt", "eaf"]
@@ -26,42 +25,30 @@ class _Segment(NamedTuple):
     confidence: float
 
 
-def write_timed(
-    path: Path,
-    segments: Sequence[Mapping[str, Any]],
-    clock: Clock,
-    names: Mapping[str, str] = {},
-    media: Path | None = None,
-) -> None:
-    """Writes `segments`, which count frames, in the format that `path`'s suffix names."""
+def timed_text(
+    path: Path, segments: Sequence[Mapping[str, Any]], clock: Clock, media: Path | None = None
+) -> str:
+    """`segments`, which count frames, in the format that `path`'s suffix names."""
     timed = [
-        _Segment(
-            clock.seconds(one["start"]),
-            clock.seconds(one["end"]),
-            _spelling(one["label"], names),
-            one["confidence"],
-        )
+        _Segment(clock.seconds(one["start"]), clock.seconds(one["end"]), one["label"], one["confidence"])
         for one in segments
     ]
-    if path.suffix == ".eaf":
-        write_text(path, _eaf(timed, path, media))
-    else:
-        write_text(path, {".csv": _csv, ".srt": _srt}[path.suffix](timed))
-
-
-def _spelling(label: str, names: Mapping[str, str]) -> str:
-    return as_text(names.get(label, label))
+    return (
+        _eaf(timed, path, media)
+        if path.suffix == ".eaf"
+        else {".csv": _csv, ".srt": _srt}[path.suffix](timed)
+    )
 
 
 def _csv(segments: Sequence[_Segment]) -> str:
     return CSV_HEADER + csv_text(
-        [_decimal(start), _decimal(end), for_spreadsheet(label), confidence]
+        [decimal(start), decimal(end), for_spreadsheet(label), confidence]
         for start, end, label, confidence in segments
     )
 
 
-def _decimal(seconds: float) -> str:
-    return re.sub(r"0{1,5}$", "", f"{seconds:.6f}")
+def decimal(value: float) -> str:
+    return re.sub(r"0{1,5}$", "", f"{value:.6f}")
 
 
 def _in_milliseconds(segments: Sequence[_Segment]) -> list[tuple[int, int, str]]:

@@ -5,11 +5,14 @@ import pytest
 from pympi import Elan
 
 from fastdil.workflow.data.record import Clock
-from fastdil.workflow.results.formats import write_timed
-from tests.workflow.recordings.support import Lab
+from fastdil.workflow.results.formats import timed_text
+from tests.workflow.recordings.support import Lab, write
 
-NAMES = {"sit_down": "sit down"}
 AWKWARD = ["=1+1", "<b>&amp;</b>", "{\\an8}a-->b", 'é,"x"', "-down", "a;=1+1", 'a;"@b', "'=1"]
+
+
+def write_timed(path, *arguments):
+    write(path, timed_text(path, *arguments))
 
 
 def segments(labels, frames=2):
@@ -21,8 +24,8 @@ def segments(labels, frames=2):
 
 def test_times_are_seconds_on_the_recordings_clock(tmp_path):
     for suffix in ("csv", "srt", "eaf"):
-        found = segments(["sit_down", "walk"], 10)
-        write_timed(tmp_path / f"a.{suffix}", found, Clock(3599, 15), NAMES, tmp_path / "raw" / "a.mp4")
+        found = segments(["sit down", "walk"], 10)
+        write_timed(tmp_path / f"a.{suffix}", found, Clock(3599, 15), tmp_path / "raw" / "a.mp4")
     assert (tmp_path / "a.csv").read_text() == (
         "start,end,label,confidence\n3599.0,3599.666667,sit down,0.5\n3599.666667,3600.333333,walk,0.5\n"
     )
