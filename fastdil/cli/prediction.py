@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from fastdil.cli.options import Backend, Device, given, with_settings
+from fastdil.cli.options import Backend, Device, Graphs, Precision, given, with_settings
 from fastdil.workflow.reporting import log
 from fastdil.workflow.runs.settings import Settings, hidden_fields
 
@@ -43,6 +43,8 @@ def predict(
     ] = False,
     device: Device = "auto",
     backend: Backend = "auto",
+    graphs: Graphs = True,
+    precision: Precision = "float32",
     **built_with: Any,
 ) -> None:
     """Write a label for every frame. The Model options are for a .model file that does not record them."""
@@ -61,6 +63,8 @@ def predict(
         probabilities=probabilities,
         device=device,
         backend=backend,
+        graphs=graphs,
+        precision=precision,
         **given(built_with),
     )
     log.info(f"wrote {len(written)} predictions to {out}")

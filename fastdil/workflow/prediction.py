@@ -41,6 +41,8 @@ def predict(
     fps: float | None = None,
     device: str = "auto",
     backend: str = "auto",
+    graphs: bool = True,
+    precision: str = "float32",
     **built_with: Any,
 ) -> list[Path]:
     """Labels recordings, `.npy` files, folders of either, and the test videos of data folders.
@@ -77,17 +79,19 @@ def predict(
     spellings = run.preparation.names if run.preparation else {}
     writer = ResultWriter(out, run.classes, spellings, segments, probabilities, formats)
     with computing_on(target := choose_device(device), backend):
-        first, *_ = (segmenter.to(target) for segmenter in segmenters)
+        for segmenter in segmenters:
+            segmenter.graphs, segmenter.precision = graphs, precision
+            segmenter.to(target)
         recordings = {video: path for video, path in paths.items() if is_recording(path)}
         for path in recordings.values():
-            first.check(path)
+            segmenters[0].check(path)
         chosen = _choose_segmenters(model, segmenters, paths)
         with writer.writing(paths):
             arrays = {video: path for video, path in paths.items() if video not in recordings}
             _label_arrays(run, chosen, arrays, writer, sample_rate, fps)
             sampling = Sampling.at_rate(_sample_rate(run, sample_rate))
             for video, path in with_progress(list(recordings.items()), "predicting"):
-                features, clock = first.read(path)
+                features, clock = segmenters[0].read(path)
                 clock = clock or _assumed_clock(path, fps, run, writer)
                 result = Segmentation.like(features, *chosen[video].label_array(path, features, sampling))
                 writer.write(video, *result, clock, path if kind_of(path) == "video" else None)

@@ -29,9 +29,11 @@ from fastdil.workflow.data.folder import NEEDS_PREPARE
 from fastdil.workflow.data.labels import read_mapping
 from fastdil.workflow.data.loading import FeatureLoader, as_tensor
 from fastdil.workflow.data.scaling import centred, has_centre, kept_weights, restore_centre
+from fastdil.workflow.devices import in_precision
 from fastdil.workflow.files import PathLike
 from fastdil.workflow.models import recipe_for
 from fastdil.workflow.models.official import read_official
+from fastdil.workflow.models.recipe import Outputs
 from fastdil.workflow.models.refiner import build_refiner, refined_labels
 from fastdil.workflow.recordings.reader import Recording, RecordingReader
 from fastdil.workflow.recordings.sources import kind_of
@@ -63,6 +65,8 @@ class Segmenter:
     backbone: nn.Module  # takes raw features, at the rate at which it was trained
     refiner: TemporalSegmentTransformer | None = None
     freezes: bool = True  # False while the backbone is still learning
+    graphs: bool = True  # whether a GPU replays the backbone as CUDA graphs
+    precision: str = "float32"  # of the backbone's products
     peers: Sequence[
         "Segmenter"
     ] = ()  # other splits' segmenters, whose probabilities it averages with its own
@@ -78,7 +82,7 @@ class Segmenter:
         """Moves the models. `predict` runs a snapshot of the backbone, which this takes anew."""
         for model in filter(None, (self.backbone, self.refiner)):
             model.to(device).eval()
-        self._frozen = runnable(self.run, self.backbone, freezes=self.freezes)
+        self._frozen = runnable(self.run, self.backbone, freezes=self.freezes, graphs=self.graphs)
         self._like = _parameter(self.backbone).new_empty(0)  # has the snapshot's device and dtype
         self.reader = self.run.preparation and RecordingReader(self.run.preparation, str(device))
         return self
@@ -157,7 +161,9 @@ class Segmenter:
     @torch.no_grad()
     def _label_alone(self, name: object, x: Tensor) -> tuple[Tensor, Tensor]:
         recipe = recipe_for(self.run.settings)
-        outputs = recipe.outputs(self._frozen, x)
+        with in_precision(x.device, self.precision):
+            outputs = recipe.outputs(self._frozen, x)
+        outputs = Outputs._make(None if one is None else one.to(x.dtype) for one in outputs)
         if not outputs.stages[-1].isfinite().all():
             raise InputError(f"{name}: {_NON_FINITE_OUTPUT}")
         try:
@@ -247,13 +253,15 @@ def centred_backbone(run: runs.Run, backbone: nn.Module) -> tuple[nn.Module, Ten
     return backbone, _parameter(backbone).new_zeros(run.feature_dim, 1)
 
 
-def runnable(run: runs.Run, backbone: nn.Module, *, freezes: bool = True) -> Callable[..., Any]:
+def runnable(
+    run: runs.Run, backbone: nn.Module, *, freezes: bool = True, graphs: bool = True
+) -> Callable[..., Any]:
     """Calls a backbone for inference, on raw features from which it first subtracts their mean."""
     (projection,) = recipe_for(run.settings).projections(backbone)
     if run.settings.standardize and not has_centre(projection):  # as in a refined run of release 0.2
         return partial(_call_on_own_mean, backbone, projection)
     model, mean = centred_backbone(run, backbone)
-    call = freeze(model) if freezes else model
+    call = freeze(model, graphs=None if graphs else False) if freezes else model
     return partial(_call_centred, call, mean) if run.settings.standardize else call
 
 

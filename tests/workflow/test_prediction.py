@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 import torch
 
-from fastdil import MS_TCN2, MultiStageModel, Refinement, SingleStageModel, load_run
+from fastdil import MS_TCN2, MultiStageModel, Refinement, SingleStageModel, backends, freeze, load_run
+from fastdil.workflow import segmenter
 from fastdil.workflow.evaluation import evaluate
 from fastdil.workflow.prediction import predict
 from fastdil.workflow.training import train
@@ -320,3 +321,31 @@ def test_a_corrected_result_is_not_replaced(command, data, out, clean_run, suffi
 def test_another_programs_probabilities_are_not_replaced(command, data, out, clean_run):
     write_lines(out / "x.probabilities.npy", ["mine"])
     command("predict", clean_run, data, "--out", out, "--probabilities").assert_refused("not a prediction")
+
+
+@pytest.mark.parametrize(
+    ("flags", "expected"),
+    [
+        ([], (None, "auto", False)),
+        (["--no-graphs", "--backend", "reference", "--precision", "bfloat16"], (False, "reference", True)),
+    ],
+)
+def test_graphs_back_end_and_precision_reach_the_model(
+    command, monkeypatch, clean_run, data, out, flags, expected
+):
+    calls = []
+
+    def noting(model, graphs):
+        def call(x, **options):
+            calls.append((graphs, backends.chosen(), torch.is_autocast_enabled("cpu")))
+            return freeze(model, graphs=graphs)(x, **options)
+
+        return call
+
+    exact = load_run(clean_run).predict(data / "features/x.npy").probabilities
+    monkeypatch.setattr(segmenter, "freeze", noting)
+    command("predict", clean_run, data, "--out", out, "--device", "cpu", "--probabilities", *flags)
+    assert calls == [expected] * 2
+    found = np.load(out / "x.probabilities.npy")
+    assert found.dtype == np.float32
+    np.testing.assert_allclose(found, exact, atol=0.01)
