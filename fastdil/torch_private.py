@@ -7,7 +7,7 @@ here then fall back on the public way, or on the answer that makes their callers
 import ctypes
 import warnings
 from collections.abc import Callable, Sequence
-from functools import cache, wraps
+from functools import cache
 from importlib import import_module
 from operator import attrgetter
 from types import BuiltinFunctionType, FunctionType
@@ -16,6 +16,7 @@ from typing import Any, TypeVar, cast
 import torch
 from torch import Tensor, nn
 from torch.autograd import forward_ad
+from torch.backends import cuda, cudnn
 from torch.nn.modules import module as torch_module
 from torch.utils.module_tracker import ModuleTracker
 
@@ -43,37 +44,38 @@ def constant_when_compiled(function: Any) -> Any:
     return function
 
 
-@constant_when_compiled
-def _warn_of_missing(user: str) -> None:
-    warnings.warn(f"fastdil runs slower, as this torch lacks what {user} needs", RuntimeWarning, stacklevel=1)
+def _either(private: Function, fallback: Any) -> Function:
+    """Calls `private`. If torch lacks a name in it, calls `fallback`, or returns it if it is a constant."""
+
+    def guarded(*args: Any) -> Any:
+        try:
+            return private(*args)
+        except AttributeError as error:
+            result = fallback(*args) if callable(fallback) else fallback
+            warnings.warn(f"fastdil runs slower with this torch: {error}", RuntimeWarning, stacklevel=1)
+            return result
+
+    return cast(Function, guarded)
 
 
 def _or_else(fallback: Any) -> Callable[[Function], Function]:
-    """If torch lacks a name that the function uses, calls `fallback`, or returns it if it is a constant."""
-
-    def decorate(function: Any) -> Any:
-        name = function.__name__
-
-        @wraps(function)
-        def guarded(*args: Any) -> Any:
-            try:
-                return function(*args)
-            except AttributeError:
-                result = fallback(*args) if callable(fallback) else fallback
-                _warn_of_missing(name)
-                return result
-
-        return guarded
-
-    return decorate
+    return lambda private: _either(private, fallback)
 
 
 # What is tracing or transforming this thread's operations
 
-
-@_or_else(1)
-def count_dispatch_modes() -> int:
-    return torch._C._len_torch_dispatch_stack()
+count_dispatch_modes = _either(lambda: torch._C._len_torch_dispatch_stack(), 1)
+is_under_torch_func = _either(lambda: torch._C._are_functorch_transforms_active(), True)
+is_in_forward_mode = _either(lambda: forward_ad._current_level >= 0, True)
+is_in_backward_pass = _either(lambda: torch._C._current_graph_task_id() != -1, lambda: ModuleTracker().is_bw)
+is_under_make_fx = _either(
+    lambda: torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None,
+    lambda: import_module("torch.fx.experimental.proxy_tensor").get_proxy_mode() is not None,
+)
+is_exporting = _either(  # before 2.13, Dynamo may take the public function for True under torch.compile
+    lambda: torch.compiler._is_exporting_flag or torch.jit.is_tracing(),
+    lambda: torch.compiler.is_exporting() or torch.jit.is_tracing(),
+)
 
 
 @_or_else(False)
@@ -82,32 +84,6 @@ def is_counting_flops() -> bool:
         if type(torch._C._get_dispatch_stack_at(index)).__module__ == "torch.utils.flop_counter":
             return True
     return False
-
-
-@_or_else(True)
-def is_under_torch_func() -> bool:
-    return torch._C._are_functorch_transforms_active()
-
-
-@_or_else(True)
-def is_in_forward_mode() -> bool:
-    return forward_ad._current_level >= 0
-
-
-@_or_else(lambda: ModuleTracker().is_bw)
-def is_in_backward_pass() -> bool:
-    return torch._C._current_graph_task_id() != -1
-
-
-@_or_else(lambda: torch.compiler.is_exporting() or torch.jit.is_tracing())
-def is_exporting() -> bool:
-    """Before 2.13, Dynamo may take the public function for True under plain torch.compile."""
-    return torch.compiler._is_exporting_flag or torch.jit.is_tracing()
-
-
-@_or_else(lambda: import_module("torch.fx.experimental.proxy_tensor").get_proxy_mode() is not None)
-def is_under_make_fx() -> bool:
-    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None
 
 
 @_or_else(True)
@@ -128,15 +104,11 @@ def is_intercepted() -> bool:
 
 # Tensors
 
-
-@_or_else(lambda tensor: type(tensor) is not Tensor)
-def is_fake(tensor: Tensor) -> bool:
-    return isinstance(tensor, torch._subclasses.FakeTensor)
-
-
-@_or_else(False)
-def is_batched_gradient(tensor: Tensor) -> bool:
-    return torch._C._functorch.is_legacy_batchedtensor(tensor)
+is_fake = _either(lambda x: isinstance(x, torch._subclasses.FakeTensor), lambda x: type(x) is not Tensor)
+is_batched_gradient = _either(lambda x: torch._C._functorch.is_legacy_batchedtensor(x), False)
+copy_each = _either(lambda *pair: torch._foreach_copy_(*pair), lambda *pair: list(map(Tensor.copy_, *pair)))
+# An autograd function's `apply`, without its slow search of the arguments for torch.func's tensors.
+direct_apply = _either(lambda function: super(torch.autograd.Function, function).apply, attrgetter("apply"))
 
 
 def _has_data_pointer(tensor: Tensor) -> bool:
@@ -172,17 +144,6 @@ def split_untracked(flat: Tensor, like: Sequence[Tensor]) -> Sequence[Tensor]:
     """`split_like`, but faster, because autograd does not track the pieces as views."""
     with torch._C._AutoDispatchBelowADInplaceOrView():
         return torch._utils._unflatten_dense_tensors(flat, like)
-
-
-@_or_else(lambda targets, sources: list(map(Tensor.copy_, targets, sources)))
-def copy_each(targets: list[Tensor], sources: list[Tensor]) -> None:
-    torch._foreach_copy_(targets, sources)
-
-
-@_or_else(attrgetter("apply"))
-def direct_apply(function: Any) -> Any:
-    """An autograd function's `apply`, without its slow search of the arguments for torch.func's tensors."""
-    return super(torch.autograd.Function, function).apply
 
 
 def is_tensor_function(value: Any) -> bool:
@@ -306,44 +267,23 @@ def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
 
 # CUDA. The public forms of these are slow enough to delay a launch
 
-
-@_or_else(lambda: torch.backends.cudnn.enabled)
-def is_cudnn_enabled() -> bool:
-    return torch._C._get_cudnn_enabled()
-
-
-def _public_precision(_: str, operation: str) -> str:
-    return attrgetter("cudnn.conv" if operation == "conv" else "cuda.matmul")(torch.backends).fp32_precision
-
-
-@_or_else(_public_precision)
-def float32_precision(backend: str, operation: str) -> str:
-    """For the back end "cuda", and the operation "conv" or "matmul"."""
-    return torch._C._get_fp32_precision_getter(backend, operation)
-
-
-def _public_choices() -> tuple[bool, ...]:
-    cudnn = torch.backends.cudnn
-    return cudnn.deterministic, cudnn.benchmark, torch.are_deterministic_algorithms_enabled()
-
-
-@_or_else(_public_choices)
-def _algorithm_choices() -> tuple[bool, ...]:
-    own = torch._C
-    return own._get_cudnn_deterministic(), own._get_cudnn_benchmark(), own._get_deterministic_algorithms()
+is_cudnn_enabled = _either(lambda: torch._C._get_cudnn_enabled(), lambda: cudnn.enabled)
+float32_precision = _either(  # of the back end "cuda", for the operation "conv" or "matmul"
+    lambda backend, operation: torch._C._get_fp32_precision_getter(backend, operation),
+    lambda _, operation: (cudnn.conv if operation == "conv" else cuda.matmul).fp32_precision,
+)
+_cudnn_choices = _either(
+    lambda: (torch._C._get_cudnn_deterministic(), torch._C._get_cudnn_benchmark()),
+    lambda: (cudnn.deterministic, cudnn.benchmark),
+)
+cuda_device_guard = _either(lambda index: torch.cuda._DeviceGuard(index), torch.cuda.device)
+raw_cuda_stream = _either(
+    lambda index: torch._C._cuda_getCurrentRawStream(index),
+    lambda index: torch.cuda.current_stream(index).cuda_stream,
+)
 
 
 def kernel_settings() -> tuple[Any, ...]:
     """The global settings by which torch chooses among CUDA kernels."""
     precisions = float32_precision("cuda", "conv"), float32_precision("cuda", "matmul")
-    return (*precisions, is_cudnn_enabled(), *_algorithm_choices())
-
-
-@_or_else(torch.cuda.device)
-def cuda_device_guard(device_index: int) -> Any:
-    return torch.cuda._DeviceGuard(device_index)
-
-
-@_or_else(lambda device_index: torch.cuda.current_stream(device_index).cuda_stream)
-def raw_cuda_stream(device_index: int) -> int:
-    return torch._C._cuda_getCurrentRawStream(device_index)
+    return *precisions, is_cudnn_enabled(), *_cudnn_choices(), torch.are_deterministic_algorithms_enabled()
