@@ -68,7 +68,7 @@ class Ring:
 
 
 class RingStage:
-    """`cpu.ChunkedStage` for any device and dtype."""
+    """A stream's stage in plain PyTorch, with the methods of `cpu.ChunkedStage`."""
 
     def __init__(self, spec: Stage, parameters: Sequence[Tensor], batch: int) -> None:
         self.spec = spec

@@ -10,7 +10,7 @@ def valid_frames(lengths: Tensor, frames: int) -> Tensor:
 
 
 def clear_padding(x: Tensor, lengths: Tensor | None) -> Tensor:
-    """Zeroes (...,B,C,T) past `lengths`. It selects, because a product would keep a NaN."""
+    """Zeroes (...,B,C,T) past `lengths`. Multiplying by zero instead would keep a NaN."""
     return x if lengths is None else torch.where(valid_frames(lengths, x.shape[-1])[:, None], x, 0)
 
 

@@ -145,7 +145,7 @@ def _last_result(
 
 
 def _is_recorded(chunk: Any) -> bool:
-    """Whether the call goes into a graph that would be run in its place."""
+    """Whether the call is being exported, traced, or captured in a CUDA graph."""
     if torch_private.is_exporting() or isinstance(chunk, torch.fx.Proxy):
         return True
     if torch.compiler.is_compiling() or not isinstance(chunk, Tensor):
@@ -158,6 +158,7 @@ def _layout(chunk: Tensor) -> tuple[Any, ...]:
 
 
 def _signature(stages: Sequence[Reading]) -> list[Any]:
+    """What new weights must share with the old ones, for the kept frames to fit them."""
     return [(spec, [(p.shape, p.dtype, p.device, p.is_contiguous()) for p in own]) for spec, own in stages]
 
 

@@ -138,7 +138,7 @@ class AttModule(FusedModule):
 @torch.fx.wrap
 def _normalised(norm: nn.Module, x: Tensor, lengths: Tensor | None) -> Tensor:
     if _is_plain_norm(norm):
-        return reference.instance_norm(x, lengths)  # which, unlike torch's, takes a single frame
+        return reference.instance_norm(x, lengths)  # torch's own would refuse a single frame
     if lengths is None:
         return norm(x)
     alone = [norm(x[None, index, :, :length]) for index, length in enumerate(lengths.tolist())]

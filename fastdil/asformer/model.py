@@ -98,7 +98,7 @@ class Encoder(_AttentionStage):
         is_plain = are_untouched([dropout], nn.Dropout2d)
         if self.channel_masking_rate > 0 and (not is_plain or dropout.training):
             if is_plain and isinstance(runner, FusedRunner) and not checks.is_traced(x) and x.shape[0] == 1:
-                # Scaling the projection's weight instead spares a copy of the largest tensor of a step.
+                # Dropping columns of the weight instead of channels of x avoids a copy of x, which is large.
                 weight, *rest = runner.parameters
                 scales = dropout(weight.new_ones(1, weight.shape[1], 1, 1))
                 runner = FusedRunner(runner.spec, [weight * scales[..., 0], *rest])
@@ -109,7 +109,7 @@ class Encoder(_AttentionStage):
 
 
 class Decoder(_AttentionStage):
-    """To `(logits, features)` from the probabilities `x` and the features `fencoder` of the stage before."""
+    """Takes the last stage's probabilities `x` and features `fencoder`. Returns `(logits, features)`."""
 
     stage = "decoder"
 

@@ -54,7 +54,7 @@ class ASRFLoss(nn.Module):
         _, lengths = checks.checked_padding(features, None, lengths)
         weights = similarities(features)
         if lengths is not None:
-            # The fused loss takes weights or lengths, so the weights also leave the padding out of the mean.
+            # The loss takes either a mask or lengths. Scaling the mask leaves the padding out of the mean.
             valid = valid_frames(lengths, target.shape[1])
             weights = torch.where(valid, weights, 0) * (
                 valid[:, 1:].numel() / valid[:, 1:].sum().clamp(min=1)
@@ -96,7 +96,7 @@ class BoundaryLoss(nn.Module):
 
 
 def boundaries_of(target: Tensor) -> tuple[Tensor, Tensor]:
-    """For labels (...,T): whether each frame starts a segment, and whether the labels can tell."""
+    """For labels (...,T): which frames start a segment, and at which that is known despite -100."""
     previous = F.pad(target[..., :-1], (1, 0), value=-1)
     return target != previous, (target != NO_LABEL) & (previous != NO_LABEL)
 

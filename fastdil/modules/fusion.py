@@ -120,12 +120,12 @@ class LayerModule(FusedModule):
 
 
 def as_layer_result(x: Tensor, y: Any) -> Tensor:
-    """A layer's result `y`. Replaced parts may have given it another shape than its input's."""
+    """Gives a layer's result `y` the memory layout of `x`, unless replaced parts changed its shape."""
     return y if checks.is_traced(x) or y.shape != x.shape else functional.in_layout_of(x, y)
 
 
 def _has_lasting_parameters(reading: Reading) -> bool:
-    """Other tensors last for one call: those of a replica, or of `torch.func.functional_call`."""
+    """False in a DataParallel replica or under `functional_call`, whose tensors last for one call."""
     return all(type(tensor) is nn.Parameter for tensor in reading.parameters)
 
 

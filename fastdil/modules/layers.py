@@ -9,7 +9,7 @@ from fastdil.spec import DUAL_FORMS, anchor
 
 
 def dilated_conv(inputs: int, outputs: int, dilation: int, kernel_size: int, causal: bool) -> nn.Conv1d:
-    """A causal one pads both sides in full, and its caller drops the surplus frames."""
+    """Conv1d cannot pad one side only, so a causal one pads both, and its caller drops the last frames."""
     checks.check_count("dilation", dilation)
     checks.check_kernel_size(kernel_size, causal)
     padding = anchor(kernel_size, causal) * dilation

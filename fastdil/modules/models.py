@@ -66,7 +66,7 @@ class MultiStageModule(ModuleWithSettings):
             self._chains = tuple(map(FrozenChain.of, runners))
 
     def __getstate__(self) -> dict[str, Any]:
-        """The chains would store each weight a second time."""
+        """Leaves out the frozen chains, which would store each weight a second time."""
         return {name: value for name, value in super().__getstate__().items() if name != "_chains"}
 
     def run_stages(

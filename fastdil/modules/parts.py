@@ -58,7 +58,7 @@ class Reading(NamedTuple):
 
 
 def linked(reading: Reading, softmax: bool, return_features: bool) -> Reading:
-    """The same stage at its place in a chain."""
+    """The same stage, with the two options that depend on its place in a model."""
     return Reading(
         reading.spec._replace(softmax=softmax, return_features=return_features), reading.parameters
     )
@@ -92,21 +92,22 @@ def _original_methods(actual: type, kind: type) -> tuple[str, ...]:
     names = torch_private.call_methods(actual)
     for name in names:
         method = getattr(actual, name)
-        is_exporters = name == "__call__" and torch_private.is_exporting()  # it patches every module's
-        if not (is_exporters or (type(method) is FunctionType and _is_written_in(actual, method))):
+        if name == "__call__" and torch_private.is_exporting():
+            continue  # the exporter patches this method of every module
+        if type(method) is not FunctionType or not _is_written_in(actual, method):
             return ()
     return names
 
 
 @lru_cache(256)
 def _is_written_in(kind: type, method: Any) -> bool:
-    """By its name, not its identity, because a patch may be older than this module's import."""
+    """Whether it is the class's own. It goes by name, as a patch may precede fastdil's import."""
     home = method.__module__, method.__qualname__.partition(".")[0]
     return not hasattr(method, "__wrapped__") and home in [(c.__module__, c.__name__) for c in kind.__mro__]
 
 
 def read_stage(layers: Sequence[LayerParts], conv_in: Any = None, conv_out: Any = None) -> Reading | None:
-    """None if the submodules must be called instead."""
+    """The op that equals these submodules, or None if they must be called."""
     if not layers:
         return None
     options = layers[0].options()

@@ -1,4 +1,4 @@
-"""What the keys of a `state_dict` cannot show, such as `causal=True`, travels in its metadata."""
+"""Keeps options that change no key or shape, such as `causal=True`, in a `state_dict`'s metadata."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -14,7 +14,7 @@ class ModuleWithSettings(TraceableModule):
     """Records `settings()` in its `state_dict`, and refuses a strict load of one that has others."""
 
     def settings(self) -> dict[str, Any]:
-        """Constructor keywords that change results but no key or shape, as Python's own plain values."""
+        """Such options, as plain Python values, so that they load with `weights_only=True`."""
         return {}
 
     def _save_to_state_dict(self, destination: Any, prefix: str, *args: Any, **kwargs: Any) -> None:
@@ -34,7 +34,7 @@ class ModuleWithSettings(TraceableModule):
     ) -> None:
         super()._load_from_state_dict(state_dict, prefix, metadata, strict, missing, unexpected, errors)
         saved, own = metadata.get(_ENTRY, {}), settings_of(self)
-        # torch never tells a module that a load is not strict. Only then does it let unexpected keys pass.
+        # torch always passes strict=True here. An unexpected key, though, only fails a load that is strict.
         if not any(_BUILT_WITH in key for key in unexpected):  # the outermost difference explains the rest
             unexpected += [
                 f"{prefix}{name}={value!r}, {_BUILT_WITH} {name}={own[name]!r}"

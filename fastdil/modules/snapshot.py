@@ -19,9 +19,9 @@ _requires_grad = attrgetter("requires_grad")
 
 
 class Snapshot:
-    """Any tree of modules, as it is now. The values that its tensors hold are no part of it.
+    """Records the objects that make up a tree of modules, but not the values in its tensors.
 
-    A snapshot keeps alive all but the root, so that the root may own it.
+    It refers to the root weakly, so that the root can own its snapshot and still be freed at once.
     """
 
     def __init__(self, root: nn.Module) -> None:
@@ -52,7 +52,7 @@ class Snapshot:
         self._trainable = list(map(_requires_grad, self._tensors))
 
     def __reduce__(self) -> Any:
-        """A copy would speak of another model, so it is never current: its root is gone at once."""
+        """A copy belongs to another model, so it must never be current. This one's root is freed at once."""
         return Snapshot, (nn.Module(),)
 
     def is_current(self) -> bool:
@@ -83,7 +83,7 @@ class Snapshot:
 
 
 class _Contents:
-    """What some collections hold. Only numbers and strings count by value: a tensor's == is no answer."""
+    """The items of some collections. Numbers and strings are compared by value, the rest by identity."""
 
     def __init__(self, collections: list[Any]) -> None:
         self._collections, self._sizes = collections, list(map(len, collections))
@@ -114,10 +114,10 @@ def _containers(values: Iterable[Any], seen: set[int]) -> list[Any]:
 
 
 def _is_constant(value: Any) -> bool:
-    """Such as the six tuples of each convolution, which would take longer to check than all else."""
+    """A tuple of integers cannot change. Each convolution has six, so skipping them saves much time."""
     return type(value) is tuple and all(type(item) is int for item in value)
 
 
 def _has_address(tensor: Tensor) -> bool:
-    """A sparse tensor has none, nor does one that a hook kept from a call under `torch.func`."""
+    """False for a sparse tensor, and for one that a hook kept from a call under `torch.func`."""
     return type(tensor) in (Tensor, nn.Parameter) and torch_private.has_ordinary_memory(tensor)

@@ -26,7 +26,7 @@ class TraceableModule(torch_private.ModuleWithTracedCall):
 
 
 def wants_features(asked: Any, default: bool) -> bool:
-    """A call's `return_features`. Under torch.fx it is a stand-in, and the graph has to settle on one."""
+    """A call's `return_features`. torch.fx cannot branch on it, so its graph takes the default."""
     if isinstance(asked, torch.fx.Proxy):
         _check_same_choice(asked, default)
         return default
