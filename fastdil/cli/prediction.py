@@ -47,7 +47,7 @@ def predict(
     precision: Precision = "float32",
     **built_with: Any,
 ) -> None:
-    """Write a label for every frame. The Model options are for a .model file that does not record them."""
+    """Write a label for every frame."""
     from fastdil.workflow.prediction import predict
 
     written = predict(

@@ -7,11 +7,22 @@ from typer import Argument, Context, Option
 
 from fastdil.cli.options import Device
 from fastdil.workflow.data.record import DEFAULT_IMAGE_MODEL, DEFAULT_VIDEO_FPS, TimeUnit
-from fastdil.workflow.recordings.options import LabelUnit, Overlaps, Points, Unlabelled, WithoutLabels
+from fastdil.workflow.recordings.options import (
+    DEFAULT_IMAGE_FPS,
+    LabelUnit,
+    Overlaps,
+    Points,
+    Unlabelled,
+    WithoutLabels,
+)
 
 
 def _tables(help_text: str, *names: str, **more: Any) -> Any:
     return Option(*names, help=help_text, rich_help_panel="Tables", **more)
+
+
+def _videos(help_text: str, *names: str, **more: Any) -> Any:
+    return Option(*names, help=help_text, rich_help_panel="Videos", **more)
 
 
 def _labels(help_text: str, *names: str, **more: Any) -> Any:
@@ -41,7 +52,17 @@ def prepare(
         ),
     ] = None,
     image_model: Annotated[
-        str | None, Option(help="A transformers model, by name or folder.", show_default=DEFAULT_IMAGE_MODEL)
+        str | None, _videos("A transformers model, by name or folder.", show_default=DEFAULT_IMAGE_MODEL)
+    ] = None,
+    image_fps: Annotated[
+        float | None,
+        _videos("Pictures a second that the image model sees.", show_default=f"{DEFAULT_IMAGE_FPS:g}"),
+    ] = None,
+    motion: Annotated[
+        bool | None, _videos("Add features of motion.", "--motion/--no-motion", show_default="on")
+    ] = None,
+    crop: Annotated[
+        str | None, _videos("Use only this part, in pixels from the top left.", metavar="X,Y,WIDTH,HEIGHT")
     ] = None,
     device: Device = "auto",
     time_column: Annotated[

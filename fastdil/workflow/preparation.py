@@ -18,13 +18,14 @@ from fastdil.workflow.recordings.annotations import Annotation, read_annotations
 from fastdil.workflow.recordings.draft import Draft
 from fastdil.workflow.recordings.folds import assign_folds, find_groups
 from fastdil.workflow.recordings.labelling import Labeller, select, unchain
-from fastdil.workflow.recordings.options import Options, WithoutLabels
+from fastdil.workflow.recordings.options import DEFAULT_IMAGE_FPS, Options, WithoutLabels
 from fastdil.workflow.recordings.reader import RecordingReader
 from fastdil.workflow.recordings.sources import DESCRIPTIONS, find_recordings, kind_of
 from fastdil.workflow.recordings.tables import TableReader
 from fastdil.workflow.recordings.timing import Timeline
 from fastdil.workflow.reporting import InputError, listed, log, with_progress
 
+_FOR_VIDEOS = ("image_model", "image_fps", "motion", "crop")
 _FOR_TABLES = ("ignore_columns", "time_column", "time_from_start", "differences")
 
 
@@ -44,7 +45,7 @@ def prepare(
     draft, labels = Draft(Path(out)), Path(labels)
     paths = [recordings] if isinstance(recordings, str | os.PathLike) else recordings
     files = find_recordings(list(map(Path, paths)), labels)
-    preparation = _for_files(files, options)
+    preparation = _for_files(files, options, draft.earlier)
     annotations = select(read_annotations(labels, files, options), options)
     kept = _with_labels(files, annotations, labels, options.without_labels)
     draft.check_extends(kept)
@@ -72,6 +73,7 @@ def prepare(
             timelines = {
                 name: reader.video_timeline(files[name]) for name in with_progress(list(measured), "checking")
             }
+            preparation = reader.preparation
         draft.check_same(preparation)
         unchain(annotations, timelines)
         for name in measured.keys() - kept.keys():
@@ -113,14 +115,14 @@ def prepare(
     return record
 
 
-def _for_files(files: Mapping[str, Path], options: Options) -> Preparation:
+def _for_files(files: Mapping[str, Path], options: Options, earlier: Record | None) -> Preparation:
     """Fills in the defaults for the recordings' kind, and refuses the options of another."""
     if not files:
         raise InputError("there are no recordings besides the labels")
     first = next(iter(files.values()))
     kind = kind_of(first)
     assert kind
-    kinds = {"image_model": "video"} | dict.fromkeys(_FOR_TABLES, "table")
+    kinds = dict.fromkeys(_FOR_VIDEOS, "video") | dict.fromkeys(_FOR_TABLES, "table")
     for name, its_kind in kinds.items():
         if getattr(options, name) and kind != its_kind:
             option = "--" + name.replace("_", "-").replace("columns", "column")
@@ -134,7 +136,15 @@ def _for_files(files: Mapping[str, Path], options: Options) -> Preparation:
     model = os.fspath(options.image_model or DEFAULT_IMAGE_MODEL)
     # A run may be used from any other directory.
     model = str(Path(model).resolve()) if Path(model).is_dir() else model
-    return Preparation(kind, options.fps or DEFAULT_VIDEO_FPS, model)
+    usual = earlier.preparation if earlier else Preparation(kind, image_fps=DEFAULT_IMAGE_FPS, motion=True)
+    return Preparation(
+        kind,
+        options.fps or DEFAULT_VIDEO_FPS,
+        model,
+        image_fps=usual.image_fps if options.image_fps is None else options.image_fps,
+        motion=usual.motion if options.motion is None else options.motion,
+        crop=list(map(int, options.crop.split(","))) if options.crop else usual.crop,
+    )
 
 
 def _with_labels(
@@ -201,15 +211,14 @@ def _write_videos(
         log.info(f"{len(files) - len(missing)} of {len(files)} videos already have their features")
     if not missing:
         return preparation
-    reader = RecordingReader(preparation, device)
-    model = reader.image_model
+    extractor = RecordingReader(preparation, device).extractor
     preparation = replace(
-        preparation, image_model_signature=preparation.image_model_signature or model.signature
+        preparation, image_model_signature=preparation.image_model_signature or extractor.signature
     )
     draft.start_extraction(preparation)
-    for name in with_progress(missing, "videos"):
-        frames = reader.video_features(files[name], timelines[name])
-        draft.write_video(name, sources[name], (model.dim, timelines[name].frames), frames)
+    for name in with_progress(missing, "videos", logged=True):
+        frames = extractor.extract(files[name], timelines[name])
+        draft.write_video(name, sources[name], (extractor.dim, timelines[name].frames), frames)
     return preparation
 
 

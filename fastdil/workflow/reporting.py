@@ -1,7 +1,9 @@
 """How the workflow speaks to its user: errors, notices and progress."""
 
 import logging
+import time
 from collections.abc import Iterator, Sequence
+from datetime import timedelta
 from typing import TypeVar
 
 from rich.console import Console
@@ -11,6 +13,7 @@ Item = TypeVar("Item")
 
 # Zero-width space, non-joiner and joiner; the direction marks; the no-break and ideographic spaces.
 _PART_OF_WRITING = "\u200b\u200c\u200d\u200e\u200f\u00a0\u202f\u3000"
+_LOG_SECONDS = 15  # between two lines of progress
 
 log = logging.getLogger("fastdil")
 console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
@@ -41,10 +44,13 @@ def listed(names: Sequence[str], most: int = 8) -> str:
     )
 
 
-def with_progress(items: Sequence[Item], title: str) -> Iterator[Item]:
-    """Shows a bar on a terminal, whenever the `fastdil` logger reports progress."""
+def with_progress(items: Sequence[Item], title: str, *, logged: bool = False) -> Iterator[Item]:
+    """Shows a bar on a terminal, whenever the `fastdil` logger reports progress.
+
+    Elsewhere, work that is `logged` gets a line now and then, and one at its end.
+    """
     if not (console.is_terminal and log.isEnabledFor(logging.INFO)):
-        yield from items
+        yield from _with_log_lines(items, title) if logged else items
         return
     bar = bars.add_task(title, total=len(items))
     bars.start()
@@ -56,3 +62,15 @@ def with_progress(items: Sequence[Item], title: str) -> Iterator[Item]:
         bars.remove_task(bar)
         if not bars.tasks:
             bars.stop()
+
+
+def _with_log_lines(items: Sequence[Item], title: str) -> Iterator[Item]:
+    started = last = time.monotonic()
+    for done, item in enumerate(items, 1):
+        yield item
+        if done == len(items):
+            log.info(f"{title}: all {done}, in {timedelta(seconds=round(time.monotonic() - started))}")
+        elif time.monotonic() - last >= _LOG_SECONDS:
+            last = time.monotonic()
+            left = timedelta(seconds=round((last - started) * (len(items) - done) / done))
+            log.info(f"{title}: {done} of {len(items)}, about {left} to go")

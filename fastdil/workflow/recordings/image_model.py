@@ -1,11 +1,9 @@
-"""A pretrained image model, which gives each frame of a video its features."""
+"""A pretrained image model, which describes what a picture shows."""
 
 import sys
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from importlib import import_module
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -15,12 +13,11 @@ from torch import Tensor
 
 import fastdil
 from fastdil.workflow.devices import choose_device
-from fastdil.workflow.recordings.timing import Timeline
-from fastdil.workflow.recordings.videos import read_pictures
 from fastdil.workflow.reporting import InputError
 
 _BATCH_SIZES = {"cpu": 8, "cuda": 64}
 _SIGNATURE_VALUES = 16
+_SAME_FEATURES = 1e-3  # the relative difference that the order of a sum may cause
 _SAME_MODEL = 0.02  # the relative difference between signatures that devices and libraries may cause
 
 
@@ -34,7 +31,9 @@ class ImageModel:
             with _quiet(import_transformers()) as transformers:
                 self._load(transformers)
             card = (np.indices((*self.size, 3)).T * [3, 5, 70]).sum(-1).T.astype(np.uint8)
-            features = self.embed(torch.from_numpy(card)[None])[0]
+            features, again = (self.embed(torch.from_numpy(card)[None])[0] for _ in range(2))
+            if np.linalg.norm(features - again) > _SAME_FEATURES * np.linalg.norm(features):
+                raise ValueError("it gives other features each time that it sees the same picture")
         except (MemoryError, torch.OutOfMemoryError):
             raise
         except Exception as error:  # the hub, the weights' format and each model have errors of their own
@@ -53,6 +52,8 @@ class ImageModel:
         self._pools = not untrained
         if lacking := [key for key in untrained if "pooler" not in key]:
             raise ValueError(f"it has no weights for {lacking[0]}")
+        if hasattr(model.config, "mask_ratio"):  # a masked autoencoder hides random parts of each picture
+            model.config.mask_ratio = 0.0
         self.model = getattr(model, "vision_model", model).eval().to(self.device)
         # The processor's scaling of colours is affine, so black, red, green and blue reveal it. Applied
         # here, it runs on the device.
@@ -76,20 +77,6 @@ class ImageModel:
             states = outputs["last_hidden_state"]  # (B,tokens,D) or (B,D,height,width)
             features = states.mean(1 if states.ndim == 3 else (2, 3))
         return features.flatten(1).cpu().numpy()
-
-    def extract(self, path: Path, timeline: Timeline) -> Iterator[np.ndarray]:
-        """Each frame's (D,) features. Another thread decodes the next batch meanwhile."""
-        with closing(read_pictures(path, timeline, self.size)) as pictures, ThreadPoolExecutor(1) as decoder:
-
-            def next_batch() -> tuple[np.ndarray, list[int]] | None:
-                batch = list(islice(pictures, self.batch_size))
-                return (np.stack([one for one, _ in batch]), [count for _, count in batch]) if batch else None
-
-            coming = decoder.submit(next_batch)
-            while batch := coming.result():
-                coming = decoder.submit(next_batch)
-                for features, repeats in zip(self.embed(torch.from_numpy(batch[0])), batch[1], strict=True):
-                    yield from [features] * repeats
 
 
 def import_transformers() -> Any:

@@ -1,6 +1,6 @@
 """Gives recordings their features by a preparation. Each library loads when a file first needs it."""
 
-from collections.abc import Iterator
+from dataclasses import replace
 from functools import cached_property
 from importlib.util import find_spec
 from pathlib import Path
@@ -10,10 +10,10 @@ import numpy as np
 
 from fastdil.workflow.data.record import DEFAULT_VIDEO_FPS, Clock, Preparation
 from fastdil.workflow.recordings.sources import DESCRIPTIONS, kind_of
-from fastdil.workflow.reporting import InputError, with_progress
+from fastdil.workflow.reporting import InputError
 
 if TYPE_CHECKING:
-    from fastdil.workflow.recordings.image_model import ImageModel
+    from fastdil.workflow.recordings.extraction import Extractor
     from fastdil.workflow.recordings.timing import Timeline
 
 
@@ -44,8 +44,8 @@ class RecordingReader:
             )
         if kind == "video":
             timeline = self.video_timeline(path)
-            frames = self.video_features(path, timeline)
-            features = np.fromiter(frames, np.dtype((np.float32, (self.image_model.dim,)))).T
+            frames = self.extractor.extract(path, timeline)
+            features = np.fromiter(frames, np.dtype((np.float32, (self.extractor.dim,)))).T
         else:
             from fastdil.workflow.recordings.tables import TableReader
 
@@ -55,25 +55,18 @@ class RecordingReader:
         return Recording(features, timeline.clock if timeline.has_rate else None)
 
     def video_timeline(self, path: Path) -> "Timeline":
+        """A crop suits only videos of one size, which is that of the first unless the preparation has one."""
         if missing := [name for name in ("av", "transformers") if not find_spec(name)]:
             raise InputError(f"{path}: videos need {' and '.join(missing)}: pip install 'fastdil[video]'")
-        from fastdil.workflow.recordings.videos import read_timeline
+        from fastdil.workflow.recordings.videos import check_crop, read_timeline
 
+        if crop := self.preparation.crop:
+            size = check_crop(path, crop, self.preparation.picture_size)
+            self.preparation = replace(self.preparation, picture_size=size)
         return read_timeline(path, self.preparation.fps or DEFAULT_VIDEO_FPS)
 
-    def video_features(self, path: Path, timeline: "Timeline") -> Iterator[np.ndarray]:
-        """Each frame's, with a progress bar."""
-        frames = self.image_model.extract(path, timeline)
-        for _, features in zip(with_progress(range(timeline.frames), "frames"), frames, strict=True):
-            yield features
-
     @cached_property
-    def image_model(self) -> "ImageModel":
-        from fastdil.workflow.recordings.image_model import ImageModel
+    def extractor(self) -> "Extractor":
+        from fastdil.workflow.recordings.extraction import Extractor
 
-        model = ImageModel(str(self.preparation.image_model), self.device)
-        if (signature := self.preparation.image_model_signature) and not model.is_same(signature):
-            raise InputError(
-                f"{model.name}: has changed since it made the training data, so its features differ"
-            )
-        return model
+        return Extractor(self.preparation, self.device)

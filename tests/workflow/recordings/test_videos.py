@@ -7,7 +7,8 @@ import pytest
 import torch
 
 from fastdil.workflow.data.record import Clock, read_preparation
-from fastdil.workflow.recordings import reader
+from fastdil.workflow.recordings import motion, reader
+from fastdil.workflow.recordings.extraction import Extractor
 from fastdil.workflow.recordings.image_model import ImageModel, import_transformers
 from fastdil.workflow.recordings.reader import RecordingReader
 from fastdil.workflow.recordings.videos import read_pictures, read_timeline
@@ -114,13 +115,13 @@ def videos(lab):
 
 @pytest.fixture
 def extracted(monkeypatch):
-    names, extract = [], ImageModel.extract
+    names, extract = [], Extractor.extract
 
     def counted(self, path, timeline):
         names.append(path.stem)
         return extract(self, path, timeline)
 
-    monkeypatch.setattr(ImageModel, "extract", counted)
+    monkeypatch.setattr(Extractor, "extract", counted)
     return names
 
 
@@ -136,7 +137,7 @@ def test_features_are_those_of_transformers_own_pipeline(model):
 def test_a_new_video_gets_the_features_that_prepare_gave_it(videos, model, tmp_path):
     copy = shutil.copytree(model, tmp_path / "copy")
     videos.prepare(fps=10, image_model=os.path.relpath(copy))
-    assert (videos.runs(), videos.features().shape) == (RUNS_OF_A, (16, 10))
+    assert (videos.runs(), videos.features().shape) == (RUNS_OF_A, (16 + motion.DIM, 10))
     assert len(np.unique(videos.features()[0])) == 10
     preparation = read_preparation(videos.out)
     assert preparation.image_model == str(copy)
@@ -161,7 +162,7 @@ def test_a_second_run_extracts_only_what_is_missing(videos, model, extracted, mo
     assert not videos.out.exists()
     extracted.clear()
     videos.prepare(image_model=model)
-    assert (extracted, videos.features().shape) == (["b"], (16, 15))
+    assert (extracted, videos.features().shape) == (["b"], (16 + motion.DIM, 15))
     videos.prepare("file,start,end,label\na,0,1,run\nb,0,1,walk\n", image_model=model)
     assert (extracted, videos.runs()) == (["b"], [("run", 15)])
     shutil.copy(videos.recordings / "b.mp4", videos.recordings / "a.mp4")
