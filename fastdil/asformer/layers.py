@@ -4,20 +4,21 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fastdil import checks, reference
+from fastdil import checks
 from fastdil.checks import Lengths
 from fastdil.functional import window_attention
 from fastdil.modules.fusion import FusedModule, as_layer_result, call_with_padding
 from fastdil.modules.layers import dilated_conv
+from fastdil.modules.norm import is_plain_norm, normalised
 from fastdil.modules.parts import Reading, StageParts, are_untouched, dropout_rates, read_convolutions
 from fastdil.padding import apply_padding, clear_padding
-from fastdil.spec import NORM_EPSILON, AttentionStage, StageOutputs
+from fastdil.spec import AttentionStage, StageOutputs
 
 torch.fx.wrap("apply_padding")
 torch.fx.wrap("clear_padding")
+torch.fx.wrap("normalised")
 torch.fx.wrap("window_attention")
 
 _SLIDING_FORMS = ("official", "paper")
@@ -116,7 +117,7 @@ class AttModule(FusedModule):
         x = clear_padding(x, lengths)
         hidden = clear_padding(self.feed_forward(x), lengths)
         attended = call_with_padding(
-            self.att_layer, _normalised(self.instance_norm, hidden, lengths), mask, lengths, context
+            self.att_layer, normalised(self.instance_norm, hidden, lengths), mask, lengths, context
         )
         update = self.conv_1x1(hidden + self.alpha * attended)
         return StageOutputs(None, apply_padding(x + self.dropout(update), frame_mask, lengths))
@@ -133,16 +134,6 @@ class AttModule(FusedModule):
         if not isinstance(self.alpha, Tensor):
             settings["alpha"] = float(f"{self.alpha:.12g}")  # the last digits of exp vary with the platform
         return settings
-
-
-@torch.fx.wrap
-def _normalised(norm: nn.Module, x: Tensor, lengths: Tensor | None) -> Tensor:
-    if _is_plain_norm(norm):
-        return reference.instance_norm(x, lengths)  # torch's own would refuse a single frame
-    if lengths is None:
-        return norm(x)
-    alone = [norm(x[None, index, :, :length]) for index, length in enumerate(lengths.tolist())]
-    return torch.cat([F.pad(one, (0, x.shape[2] - one.shape[2])) for one in alone])
 
 
 def checked_context(name: str, features: Any) -> Any:
@@ -177,7 +168,7 @@ def _have_plain_parts(layers: Sequence[Any]) -> bool:
     if not (
         are_untouched([layer.att_layer for layer in layers], AttLayer)
         and are_untouched([layer.feed_forward for layer in layers], ConvFeedForward)
-        and all(_is_plain_norm(layer.instance_norm) for layer in layers)
+        and all(is_plain_norm(layer.instance_norm) for layer in layers)
     ):
         return False
     pairs = [layer.feed_forward.layer for layer in layers]
@@ -186,14 +177,4 @@ def _have_plain_parts(layers: Sequence[Any]) -> bool:
         and all(len(pair) == 2 for pair in pairs)
         and are_untouched([pair[0] for pair in pairs], nn.Conv1d)
         and are_untouched([pair[1] for pair in pairs], nn.ReLU)
-    )
-
-
-def _is_plain_norm(norm: Any) -> bool:
-    return (
-        are_untouched([norm], nn.InstanceNorm1d)
-        and norm.weight is None
-        and norm.bias is None
-        and not norm.track_running_stats
-        and norm.eps == NORM_EPSILON
     )
