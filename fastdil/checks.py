@@ -1,6 +1,7 @@
 """Argument checks. The kernels trust what has passed them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import lru_cache
 from numbers import Integral
 
 import torch
@@ -89,8 +90,27 @@ def check_stage(stage: AnyStage) -> None:
 
 
 def check_parameters(stage: AnyStage, x: Tensor, parameters: Sequence[Tensor], autocast: bool) -> None:
+    """Reading each tensor's shape would add a tenth to a short call, so a repeated call is recognised."""
     if is_traced(x):
         return
+    is_hashable = type(stage.dilations) is type(stage.dropout) is tuple
+    if torch.compiler.is_compiling() or type(x) is not Tensor or not is_hashable:
+        _check_each_parameter(stage, x, parameters, autocast)
+        return
+    passed = _last_passed(stage, len(parameters), x.shape[1], x.dtype, x.device, autocast)
+    if not (passed and passed[0](*parameters)):
+        _check_each_parameter(stage, x, parameters, autocast)
+        if all(type(parameter) in (Tensor, torch.nn.Parameter) for parameter in parameters):
+            passed[:] = [torch_private.likeness_check(parameters)]
+
+
+@lru_cache(256)
+def _last_passed(*kind_of_call: object) -> list[Callable[..., bool]]:
+    """For each kind of call, a place for the `likeness_check` of the last parameters that passed."""
+    return []
+
+
+def _check_each_parameter(stage: AnyStage, x: Tensor, parameters: Sequence[Tensor], autocast: bool) -> None:
     if not parameters or parameters[0].dim() != 3:
         raise ValueError("parameters must start with a Conv1d weight of shape (out,in,kernel_size)")
     table = table_of(stage, parameters)

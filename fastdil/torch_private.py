@@ -146,6 +146,13 @@ def split_untracked(flat: Tensor, like: Sequence[Tensor]) -> Sequence[Tensor]:
         return torch._utils._unflatten_dense_tensors(flat, like)
 
 
+@_or_else(lambda tensors: lambda *others: False)
+def likeness_check(tensors: Sequence[Tensor]) -> Callable[..., bool]:
+    """A quick test of whether other tensors have the same types, sizes, strides, dtypes and devices."""
+    guards = cast(Any, torch._C._dynamo.guards)
+    return guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+
+
 def is_tensor_function(value: Any) -> bool:
     """Whether it is one of torch's operations on tensors, in Python or in C++."""
     if isinstance(value, FunctionType):

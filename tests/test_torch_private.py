@@ -196,6 +196,13 @@ def test_a_dicts_version_changes_with_it():
     assert [len(set(versions)) for versions in zip(*seen, strict=True)] == [5, 5]
 
 
+def test_only_like_tensors_pass_a_likeness_check():
+    x = torch.ones(2, 3)
+    is_like = torch_private.likeness_check([x])
+    assert is_like(x * 2)
+    assert not any(map(is_like, (x[:1], x[0], x.half(), x.to("meta"), x.to_sparse(), x.mT.contiguous().mT)))
+
+
 def test_a_modules_members_are_told_from_its_plain_attributes():
     module = torch.nn.Module()
     module.child, module.weight = torch.nn.ReLU(), torch.nn.Parameter(torch.ones(1))
