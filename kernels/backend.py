@@ -31,12 +31,6 @@ def refusal(device: torch.device) -> str | None:
     return _module("launch").missing_tool()
 
 
-def attention_refusal(*kind: Any) -> str | None:
-    """Why the attention kernels cannot be trusted with calls of this `trial.Kind`, or None."""
-    reason: str | None = _module("trial").refusal(kind)
-    return reason
-
-
 def _stage_module(call: StageCall) -> Any:
     return _module("attention_stage" if isinstance(call.stage, AttentionStage) else "stage")
 
@@ -56,7 +50,21 @@ def stage_forward(
 def stage_backward(
     call: StageCall, saved: Sequence[Tensor], incoming: StageOutputs, grads: StageGradients
 ) -> None:
-    _stage_module(call).backward(call, saved, incoming, grads)
+    logits = _as_tried(incoming.logits, call, call.parameters[-1].numel()) if call.stage.project_out else None
+    has_features = call.stage.return_features or not call.stage.project_out
+    features = _as_tried(incoming.features, call, call.width) if has_features else None
+    _stage_module(call).backward(call, saved, StageOutputs(logits, features), grads)
+
+
+def _as_tried(grad: Tensor | None, call: StageCall, channels: int) -> Tensor:
+    """The trial ran the kernels that take a gradient for every output, with its frames side by side."""
+    if grad is None:
+        return call.x.new_zeros(call.x.shape[2], dtype=call.dtype).expand(len(call.x), channels, -1)
+    return _side_by_side(grad)
+
+
+def _side_by_side(grad: Tensor) -> Tensor:
+    return grad if grad.stride(2) == 1 else grad.contiguous()
 
 
 def window_forward(call: WindowCall, result: Tensor, normalisers: Tensor) -> None:
@@ -66,7 +74,7 @@ def window_forward(call: WindowCall, result: Tensor, normalisers: Tensor) -> Non
 def window_backward(
     call: WindowCall, result: Tensor, normalisers: Tensor, incoming: Tensor, grads: Sequence[Tensor]
 ) -> None:
-    _module("windows").backward(call, result, normalisers, incoming, grads)
+    _module("windows").backward(call, result, normalisers, _side_by_side(incoming), grads)
 
 
 def loss_forward(call: LossCall, loss: Tensor, scales: Tensor) -> None:

@@ -51,6 +51,9 @@ def run_on(target):
 
     with ExitStack() as stack:
         stack.enter_context(fastdil.use_backend(target.backend))
+        stack.enter_context(
+            mock.patch("fastdil.trial.DEVICE_TYPE", None)
+        )  # these tests show more than it does
         for name in ("stage_forward", "window_forward", "loss_forward"):
             stack.enter_context(counted(name))
         if target.instruction_set:

@@ -1,7 +1,7 @@
 """Decides for each call whether a graph may stand in for it."""
 
 import warnings
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 from operator import is_
 from typing import Any
@@ -31,7 +31,7 @@ class Replayer:
         if not isinstance(graphs, bool | None):
             raise TypeError(f"graphs must be None, True or False, got {graphs!r}")
         self.caller, self.choice, self.follows_changes = caller, graphs, follows_changes
-        self.notice, self.replays = _Notice(caller), 0
+        self.notice, self.replays = partial(_notice_once, caller, []), 0
         self._graphs: Graphs | None = None
         self._roots: Sequence[Any] = ()  # the model, any criterion, and the trained parameters
         self._snapshot: Snapshot | None = None
@@ -142,15 +142,10 @@ def _as_module(roots: Sequence[Any]) -> nn.Module:
     return tree
 
 
-class _Notice:
-    def __init__(self, caller: str) -> None:
-        self.caller, self.is_given = caller, False
-
-    def __call__(self, reason: str) -> None:
-        if not self.is_given:
-            self.is_given = True
-            message = f"fastdil.{self.caller} runs without CUDA graphs, so more slowly: {reason}"
-            warnings.warn(message, stacklevel=5)
+def _notice_once(caller: str, given: list[str], reason: str) -> None:
+    if not given:
+        given.append(reason)
+        warnings.warn(f"fastdil.{caller} runs without CUDA graphs, so more slowly: {reason}", stacklevel=5)
 
 
 def _checked_state(tensors: set[Tensor], trained: set[Tensor], device: torch.device) -> list[Tensor]:
@@ -165,7 +160,7 @@ def _checked_state(tensors: set[Tensor], trained: set[Tensor], device: torch.dev
     return [tensor.detach() for tensor in tensors]
 
 
-def _is_free_to_capture(trained: Sequence[Tensor], notice: _Notice) -> bool:
+def _is_free_to_capture(trained: Sequence[Tensor], notice: Callable[[str], None]) -> bool:
     """An autograd graph that is still alive ties a parameter's gradient to a stream that is not capturing.
 
     Such a graph also keeps the parameter's accumulation node alive, so a mark on that node lasts.

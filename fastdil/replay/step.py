@@ -45,7 +45,7 @@ class TrainStep:
         self.model, self.criterion, self.optimizer = model, criterion, optimizer
         self.max_grad_norm = max_grad_norm
         self._replayer, self._update = Replayer("TrainStep", graphs), updates.ReplayedUpdate()
-        self._gradients: dict[int, Tensor] = {}
+        self._gradients: dict[Any, Tensor] = {}
 
     @property
     def replays(self) -> int:
@@ -105,10 +105,7 @@ class TrainStep:
             loss.backward()
         if self.max_grad_norm is not None:
             nn.utils.clip_grad_norm_(parameters, self.max_grad_norm)
-        if isinstance(output, Tensor):
-            output = output.detach()
-        else:
-            output = torch_private.pytree.tree_map_only(Tensor, Tensor.detach, output)
+        output = torch_private.pytree.tree_map_only(Tensor, Tensor.detach, output)
         return Results((loss.detach(), output), list(map(_grad, parameters)))
 
     def _fill_buffers(self, parameters: list[Tensor], sequences: Sequence[Tensor], lengths: Any) -> Results:
@@ -121,17 +118,13 @@ class TrainStep:
         _attach(parameters, kept)
         return Results(outputs, kept)
 
-    def _buffer(self, index: int, parameter: Tensor) -> Tensor:
-        known = self._gradients.get(index)
-        if known is None or _layout(known) != _layout(parameter):
-            known = self._gradients[index] = torch.empty_like(parameter)
-        return known
+    def _buffer(self, index: int, like: Tensor) -> Tensor:
+        key = index, like.shape, like.stride(), like.dtype, like.device
+        if key not in self._gradients:
+            self._gradients[key] = torch.empty_like(like)
+        return self._gradients[key]
 
 
 def _attach(parameters: Sequence[Tensor], gradients: Sequence[Tensor | None]) -> None:
     for parameter, gradient in zip(parameters, gradients, strict=True):
         parameter.grad = gradient
-
-
-def _layout(tensor: Tensor) -> tuple[Any, ...]:
-    return tensor.shape, tensor.stride(), tensor.dtype, tensor.device

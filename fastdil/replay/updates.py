@@ -44,7 +44,6 @@ class ReplayedUpdate:
         self._gradients: Sequence[Tensor | None] = ()
         self._written: list[Tensor] = []  # held, so that no address is used again
         self._rates: list[Tensor] = []
-        self._rate_values: list[Any] = []
         self._has_failed = False
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -60,7 +59,6 @@ class ReplayedUpdate:
         elif _fuse(optimizer, parameters):
             self.graph, self._gradients = None, gradients
             self._rates = [parameters[0].new_zeros((), dtype=torch.float32) for _ in optimizer.param_groups]
-            self._rate_values = [None] * len(self._rates)
             self._load_rates(optimizer)
             self._step(optimizer)
             self._known = _describe(optimizer, parameters)
@@ -86,13 +84,8 @@ class ReplayedUpdate:
                 self.graph.replay()
 
     def _load_rates(self, optimizer: Optimizer) -> None:
-        for index, group in enumerate(optimizer.param_groups):
-            if isinstance(rate := group["lr"], Tensor):
-                self._rates[index].copy_(rate.reshape(()))
-                self._rate_values[index] = None
-            elif rate != self._rate_values[index]:
-                self._rates[index].fill_(rate)
-                self._rate_values[index] = rate
+        for rate, group in zip(self._rates, optimizer.param_groups, strict=True):
+            rate.fill_(group["lr"].reshape(()) if isinstance(group["lr"], Tensor) else group["lr"])
 
     def _step(self, optimizer: Optimizer) -> Results:
         # A fused Adam is always safe to capture, but it insists on the flag, and warns of it otherwise.

@@ -15,7 +15,7 @@ from tests.support import (
 
 pytestmark = [
     pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU"),
-    pytest.mark.filterwarnings("error:fastdil runs attention in plain PyTorch"),
+    pytest.mark.filterwarnings("error:fastdil runs a call in plain PyTorch"),
 ]
 
 

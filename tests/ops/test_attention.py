@@ -24,12 +24,6 @@ LAYOUTS = ["contiguous", "transposed", "sliced", "strided"]
 SIZES = [1, 2, 3, 4, 7, 16, 32, 50, 64, 128, 512]
 
 
-@pytest.fixture(autouse=True)
-def without_trial(monkeypatch):
-    """On a GPU, the kernels' own trial would compile more for each width, and show less than these tests."""
-    monkeypatch.setattr("fastdil.kernels.backend.attention_refusal", lambda *kind: None)
-
-
 def check_examples(target, check, count):
     """Triton compiles or interprets each case for seconds, so it takes one in ten."""
 
