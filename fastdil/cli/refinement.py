@@ -15,7 +15,7 @@ from fastdil.cli.options import (
     given,
     with_settings,
 )
-from fastdil.cli.training import run_and_show
+from fastdil.cli.training import Jobs, run_and_show
 from fastdil.workflow.runs.refiner_settings import MODEL_FILE_OPTIONS, RefinerSettings
 from fastdil.workflow.runs.settings import Settings
 
@@ -36,6 +36,7 @@ def refine(
     background: Background = None,
     device: Device = "auto",
     backend: Backend = "auto",
+    jobs: Jobs = None,
     **settings: Any,
 ) -> None:
     """Train a Temporal Segment Transformer that corrects a run's segments, then print its scores."""
@@ -43,14 +44,5 @@ def refine(
 
     settings = given(settings)
     command = refining(run, settings)
-    run_and_show(
-        command,
-        data,
-        out,
-        split,
-        resume=resume,
-        background=background,
-        device=device,
-        backend=backend,
-        **settings,
-    )
+    options = {"resume": resume, "background": background, "device": device, "backend": backend, "jobs": jobs}
+    run_and_show(command, data, out, split, **options, **settings)

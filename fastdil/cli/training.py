@@ -20,6 +20,14 @@ from fastdil.cli.output import show_scores
 from fastdil.workflow.reporting import log
 from fastdil.workflow.runs.settings import Settings
 
+Jobs = Annotated[
+    int | None,
+    Option(
+        help="How many splits, seeds or folds train at once.",
+        show_default="as cores and memory allow, or one for each GPU",
+    ),
+]
+
 
 def demo(
     out: Annotated[Path, Option(help="The folder to create.")] = Path("fastdil-demo"), device: Device = "auto"
@@ -57,22 +65,14 @@ def train(
     background: Background = None,
     device: Device = "auto",
     backend: Backend = "auto",
+    jobs: Jobs = None,
     **settings: Any,
 ) -> None:
     """Train a model, then print its scores on the test videos."""
     from fastdil.workflow.training import TRAIN
 
-    run_and_show(
-        TRAIN,
-        data,
-        out,
-        split,
-        resume=resume,
-        background=background,
-        device=device,
-        backend=backend,
-        **settings,
-    )
+    options = {"resume": resume, "background": background, "device": device, "backend": backend, "jobs": jobs}
+    run_and_show(TRAIN, data, out, split, **options, **settings)
 
 
 def run_and_show(command: Any, data: Path, out: Path, split: list[str] | None, **options: Any) -> None:

@@ -3,6 +3,7 @@
 import shutil
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,7 +18,7 @@ from fastdil.workflow.data.scaling import weights_of
 from fastdil.workflow.data.videos import Video
 from fastdil.workflow.fitting.holdout import fold_videos
 from fastdil.workflow.fitting.plans import Plan
-from fastdil.workflow.fitting.team import Team
+from fastdil.workflow.fitting.team import Team, using_threads
 from fastdil.workflow.models import recipe_for
 from fastdil.workflow.models.recipe import Recipe
 from fastdil.workflow.runs.checkpoints import read_tensors, write_tensors
@@ -49,6 +50,19 @@ class FoldBackbone(NamedTuple):
         return outputs.stages[-1, 0], F.conv1d(outputs.features, *self.to_final)[0]
 
 
+class Fold(NamedTuple):
+    run: runs.Run
+    videos: list[Video]  # that it trains on
+    scratch: Path  # a folder for its checkpoint, which goes once it has finished
+
+    def paths(self) -> dict[int, Path]:
+        """The file for each epoch at which its backbone is kept."""
+        epochs = sorted(
+            {-(-self.run.settings.epochs * step // SNAPSHOTS) for step in range(1, SNAPSHOTS + 1)}
+        )
+        return {epoch: self.scratch.with_name(f"{self.scratch.name}_epoch_{epoch}.model") for epoch in epochs}
+
+
 def fit_linear(pairs: Iterable[tuple[Tensor, Tensor]]) -> Linear:
     """The least-squares map from each pair's first (C,T) tensor to its second."""
     gram: Any = 0
@@ -72,15 +86,30 @@ def held_out_snapshots(
     """For each training video, young and old backbones that never saw it. `backbone` is the final one."""
     videos, settings = plan.videos.train, plan.run.refiner
     assert settings is not None
-    snapshots = {}
-    folds = fold_videos(plan.run.train_videos, plan.run.groups, settings.folds)
-    for number, held_out in enumerate(folds, 1):
-        run = _fold_run(plan, number)
-        rest = [video for video in videos if video.name not in held_out]
-        paths = _train_fold(plan, run, rest, number, len(folds), loader, team)
-        snapshots |= dict.fromkeys(
-            held_out, _load_fold(plan.run, backbone, run, paths, some_of(rest), loader)
+    parts = fold_videos(plan.run.train_videos, plan.run.groups, settings.folds)
+    folds = [
+        Fold(
+            _fold_run(plan, number),
+            [video for video in videos if video.name not in held_out],
+            plan.folder / runs.FOLDS / f"fold_{number}",
         )
+        for number, held_out in enumerate(parts, 1)
+    ]
+    missing = team.gather(
+        [[epoch for epoch, path in fold.paths().items() if not path.exists()] for fold in folds]
+    )[0]
+    team.share(
+        {
+            f"fold {number}/{len(folds)}": partial(_train_fold, fold, epochs, plan.resumed)
+            for number, (fold, epochs) in enumerate(zip(folds, missing, strict=True), 1)
+            if epochs
+        }
+    )
+    snapshots = {}
+    for fold, held_out in zip(folds, parts, strict=True):
+        if team.leads and fold.scratch.exists():
+            shutil.rmtree(fold.scratch)
+        snapshots |= dict.fromkeys(held_out, _load_fold(plan.run, backbone, fold, loader))
     return [snapshots[video.name] for video in videos]
 
 
@@ -93,42 +122,21 @@ def _fold_run(plan: Plan, number: int) -> runs.Run:
     return replace(plan.run, settings=settings)
 
 
-def _train_fold(
-    plan: Plan,
-    run: runs.Run,
-    videos: Sequence[Video],
-    number: int,
-    count: int,
-    loader: FeatureLoader,
-    team: Team,
-) -> list[Path]:
-    """The files of its snapshots. It trains only for those that are missing."""
-    scratch = plan.folder / runs.FOLDS / f"fold_{number}"
-    stops = sorted({-(-run.settings.epochs * step // SNAPSHOTS) for step in range(1, SNAPSHOTS + 1)})
-    paths = {epoch: scratch.with_name(f"{scratch.name}_epoch_{epoch}.model") for epoch in stops}
-    missing = team.gather([epoch for epoch, path in paths.items() if not path.exists()])[0]
-    if missing:
-        trainer = backbone_trainer(run, videos, loader, scratch, team, plan.resumed)
-    for epoch in missing:
-        trainer.train_until(epoch, f"fold {number}/{count}, epoch")
-        with team.together():
-            if team.leads:
-                write_tensors(paths[epoch], weights_of(trainer.snapshot()))
-    if team.leads and scratch.exists():
-        shutil.rmtree(scratch)
-    return list(paths.values())
+def _train_fold(fold: Fold, epochs: Sequence[int], resume: bool, team: Team) -> None:
+    loader = FeatureLoader(team.device, fold.run.sampling.feature_step, reuse=True)
+    with using_threads(fold.run.fold_threads):
+        trainer = backbone_trainer(fold.run, fold.videos, loader, fold.scratch, team, resume)
+        for epoch in epochs:
+            trainer.train_until(epoch)
+            with team.together():
+                if team.leads:
+                    write_tensors(fold.paths()[epoch], weights_of(trainer.snapshot()))
 
 
 @torch.no_grad()
-def _load_fold(
-    final: runs.Run,
-    backbone: Any,
-    run: runs.Run,
-    paths: Sequence[Path],
-    seen: Sequence[Video],
-    loader: FeatureLoader,
-) -> list[FoldBackbone]:
-    """Each map is fitted on videos that both backbones `seen`, so it knows nothing of the held-out ones."""
+def _load_fold(final: runs.Run, backbone: Any, fold: Fold, loader: FeatureLoader) -> list[FoldBackbone]:
+    """Each map is fitted on videos that both backbones have seen, so the held-out ones stay unknown."""
+    run, paths, seen = fold.run, fold.paths().values(), some_of(fold.videos)
 
     def features(recipe: Recipe, model: Any) -> Iterable[Tensor]:
         return (

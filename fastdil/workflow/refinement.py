@@ -55,7 +55,7 @@ def refine(run: PathLike, data: PathLike, out: PathLike, **options: Any) -> Scor
     """Trains a refiner over the backbone in `run`, and returns the last epoch's scores on the test videos.
 
     `run` may be a `.model` file, and `out` becomes a run that holds both models. `options` are those of
-    `fastdil refine`: `split`, `resume`, `background`, `device` and the fields of `RefinerSettings`.
+    `fastdil refine`: `split`, `resume`, `jobs` and so on, and the fields of `RefinerSettings`.
     """
     return refining(run, options).one_split(data, out, **options)
 
@@ -95,6 +95,7 @@ class _Source:
         run = base.run
         if earlier:
             run = replace(run, background=earlier.background, groups=earlier.groups)
+            run = replace(run, threads=earlier.threads, fold_threads=earlier.fold_threads)
             if not earlier.refiner or replace(earlier, refiner=None) != run or not _holds(out, base.weights):
                 raise InputError(f"{out}: is not a refined run of {base.path}; choose another --out")
             check_unchanged(request.data, out, earlier, base.videos.train)

@@ -48,7 +48,7 @@ from fastdil.workflow.segmenter import Segmenter
 def train(data: PathLike, out: PathLike, **options: Any) -> Scores:
     """Trains into the run folder `out`, and returns the scores on the test videos.
 
-    `options` are those of `fastdil train`: `split`, `resume`, `background`, `device` and the fields of
+    `options` are those of `fastdil train`: `split`, `resume`, `jobs` and so on, and the fields of
     `Settings`. With a list as `split` or `seed`, each gets a run of its own, and the scores are their mean.
     """
     return TRAIN.one_split(data, out, **options)

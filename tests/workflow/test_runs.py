@@ -4,6 +4,7 @@ import errno
 import io
 import json
 import os
+import shutil
 import subprocess
 import sys
 import time
@@ -134,7 +135,7 @@ def test_a_damaged_or_newer_run_is_refused(command, data, out, clean_run, tmp_pa
     command("predict", path.parent, data, "--out", out).assert_refused(path, phrase)
 
 
-@pytest.mark.parametrize(("version", "name"), [*product((1, 2), ("backbone", "refined")), (2, "asformer")])
+@pytest.mark.parametrize(("version", "name"), [*product((1, 2, 3), ("backbone", "refined")), (2, "asformer")])
 def test_stored_runs_still_predict_and_resume(command, data, out, tmp_path, version, name):
     # These were trained on `write_data`. They stand for users' runs, so they are never regenerated.
     stored = copy_folder(STORED / f"format-{version}", tmp_path / "stored")
@@ -164,7 +165,7 @@ def test_a_run_that_appears_meanwhile_is_not_adopted(monkeypatch, data, out, cle
     score = training.score_run
 
     def overtaken(*arguments):
-        copy_folder(clean_run, out / "split_2")
+        shutil.copytree(clean_run, out / "split_2", dirs_exist_ok=True)
         return score(*arguments)
 
     monkeypatch.setattr(training, "score_run", overtaken)

@@ -188,6 +188,7 @@ def test_a_non_finite_loss_names_its_video(command, data, out):
         "--validation nowhere",
         "--init nowhere",
         "--seed 1 --seed 1",
+        "--jobs 0",
         "--split 1 --split 1",
         "--split all --split 1",
         "--split 1 --split none",

@@ -1,8 +1,9 @@
 """Turns one command into its runs, one for each split and seed, and sums up their scores."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,9 +13,10 @@ from fastdil.workflow import runs
 from fastdil.workflow.data.folder import ALL_SPLITS, NO_SPLIT, DataFolder, split_folder, split_number
 from fastdil.workflow.files import PathLike, write_json
 from fastdil.workflow.fitting.plans import Plan, Request
-from fastdil.workflow.fitting.team import Team, joined_team
+from fastdil.workflow.fitting.resources import share_machine
+from fastdil.workflow.fitting.team import Team, joined_team, using_threads
 from fastdil.workflow.metrics import Scores, deviations, mean_scores
-from fastdil.workflow.reporting import InputError, log
+from fastdil.workflow.reporting import InputError
 from fastdil.workflow.runs import starting
 from fastdil.workflow.runs.settings import Schedule
 
@@ -30,8 +32,7 @@ class Command(NamedTuple):
 
     def one_split(self, data: PathLike, out: PathLike, **options: Any) -> Scores:
         """The test scores, or their mean if there are several."""
-        results = self.run(data, out, **options)
-        return results[TEST if TEST in results else runs.MEAN]
+        return _overall(self.run(data, out, **options))
 
     def all_splits(self, data: PathLike, out: PathLike, **options: Any) -> dict[str, Scores]:
         return self.run(data, out, split=ALL_SPLITS, **options)
@@ -47,6 +48,7 @@ class Command(NamedTuple):
         background: Sequence[str] | None = None,
         device: str = "auto",
         backend: str = "auto",
+        jobs: int | None = None,
         **options: Any,
     ) -> dict[str, Scores]:
         """Checks every run before it trains any. Returns the rows of the table of scores."""
@@ -63,22 +65,20 @@ class Command(NamedTuple):
                     raise InputError(
                         f"{late[0]}: another run has started here meanwhile; choose another --out"
                     )
-            for group in groups if team.leads else []:
-                group.out.mkdir(parents=True, exist_ok=True)  # by which --resume knows every seed
-            results = {}
-            for group in groups:
-                rows = {}
-                for plan in (plan for plan in plans if group.out in (plan.folder, plan.folder.parent)):
-                    if plan.folder != request.out:
-                        log.info(f"{plan.folder.relative_to(out)}")
-                    with team.together():
-                        if team.leads and plan.folder not in started:
-                            locks.enter_context(starting.locked(plan.folder))
-                    rows[TEST if plan.folder == group.out else plan.folder.name] = self.execute(plan, team)
-                if TEST not in rows:
-                    rows = _summarise(group.out, rows, team)
-                results[group.out.name] = rows[TEST if TEST in rows else runs.MEAN]
-            return rows if len(groups) == 1 else _summarise(request.out, results, team, deviation=True)
+                plans, team = share_machine(plans, team, jobs, any_gpu=device in ("auto", "cuda"))
+                # Every folder exists from now on, which is how --resume knows every seed.
+                for plan in plans if team.leads else []:
+                    if not plan.resumed:
+                        locks.enter_context(starting.locked(plan.folder))
+            titles = ["" if len(plans) == 1 else plan.folder.relative_to(out).as_posix() for plan in plans]
+            tasks = (partial(_execute_with_threads, self.execute, plan) for plan in plans)
+            results = team.share(dict(zip(titles, tasks, strict=True)))
+            scores = {plan.folder: one for plan, one in zip(plans, results, strict=True)}
+            tables = _tables(request.out, [group.out for group in groups], scores)
+            for folder, rows in tables.items():
+                if team.leads and TEST not in rows:
+                    write_json(folder / runs.SCORES, rows)
+            return tables[request.out]
 
     def _for_each_seed(self, request: Request, given: int | Sequence[int] | None) -> list[Request]:
         """Several seeds get a folder each. Resuming takes in those that have one."""
@@ -138,12 +138,27 @@ def _check_group(out: Path, members: Collection[Path], kind: str) -> None:
         starting.check_free(out, *(member.name for member in members))
 
 
-def _summarise(
-    folder: Path, rows: dict[str, Scores], team: Team, deviation: bool = False
-) -> dict[str, Scores]:
-    summary = {runs.MEAN: mean_scores(rows.values())}
-    if deviation:
-        summary[runs.DEVIATION] = deviations(rows.values())
-    if team.leads:
-        write_json(folder / runs.SCORES, rows | summary)
-    return rows | summary
+def _execute_with_threads(execute: Callable[[Plan, Team], Scores], plan: Plan, team: Team) -> Scores:
+    with using_threads(plan.run.threads):
+        return execute(plan, team)
+
+
+def _tables(out: Path, seeds: Sequence[Path], scores: Mapping[Path, Scores]) -> dict[Path, dict[str, Scores]]:
+    """The rows of scores for each seed's folder and for `out`, given each run's."""
+    tables = {}
+    for seed in seeds:
+        rows = {folder.name: one for folder, one in scores.items() if folder.parent == seed}
+        tables[seed] = (
+            {TEST: scores[seed]} if seed in scores else rows | {runs.MEAN: mean_scores(rows.values())}
+        )
+    if len(seeds) > 1:
+        rows = {seed.name: _overall(tables[seed]) for seed in seeds}
+        tables[out] = rows | {
+            runs.MEAN: mean_scores(rows.values()),
+            runs.DEVIATION: deviations(rows.values()),
+        }
+    return tables
+
+
+def _overall(rows: Mapping[str, Scores]) -> Scores:
+    return rows[TEST if TEST in rows else runs.MEAN]

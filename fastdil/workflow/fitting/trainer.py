@@ -144,13 +144,13 @@ class Trainer:
                 self._restore()
         self.learn = task.stepper(self._replicate() if team.size > 1 else model, self.optimizer, team)
 
-    def train_until(self, epochs: int, title: str = "epoch") -> None:
+    def train_until(self, epochs: int) -> None:
         for epoch in with_progress(range(len(self.history) + 1, epochs + 1), "training"):
             if self._has_stopped():
                 break
             started = time.perf_counter()
             self.model.train()
-            loss, accuracy = self._run_epoch(epoch, f"{title} {epoch}")
+            loss, accuracy = self._run_epoch(epoch)
             if isinstance(self.scheduler, ReduceLROnPlateau):
                 self.scheduler.step(loss)
             elif self.scheduler:
@@ -164,7 +164,7 @@ class Trainer:
                     self._save()
                 self._write_log()
             log.info(
-                f"{title} {epoch}/{self.schedule.epochs}: "
+                f"epoch {epoch}/{self.schedule.epochs}: "
                 f"loss {loss:.4f}, training accuracy {accuracy:.1f}, {seconds:.2f} s{validated}"
             )
         self.model.eval()
@@ -196,12 +196,14 @@ class Trainer:
         samples = self.task.epoch_samples(np.random.default_rng([self.schedule.seed, epoch]))
         return plan_steps(samples, self.schedule.batch_size, self.team)
 
-    def _run_epoch(self, epoch: int, title: str) -> tuple[float, float]:
+    def _run_epoch(self, epoch: int) -> tuple[float, float]:
         reseed(self.schedule.seed, epoch, self.team.rank)
         steps = self._plan(epoch)
         batches = self.task.features(steps)
         unread, rows = [], []
-        for number, (step, x) in enumerate(zip(with_progress(steps, title), batches, strict=True), 1):
+        for number, (step, x) in enumerate(
+            zip(with_progress(steps, f"epoch {epoch}"), batches, strict=True), 1
+        ):
             unread.append((step, *self.learn(step, x)))
             if number % CHECK_EVERY == 0 or number == len(steps):
                 rows += self._read_results(unread, epoch)
