@@ -10,6 +10,7 @@ from fastdil.cli.options import (
     Background,
     Data,
     Device,
+    Graphs,
     Out,
     Resume,
     given,
@@ -36,6 +37,7 @@ def refine(
     background: Background = None,
     device: Device = "auto",
     backend: Backend = "auto",
+    graphs: Graphs = True,
     jobs: Jobs = None,
     **settings: Any,
 ) -> None:
@@ -44,5 +46,6 @@ def refine(
 
     settings = given(settings)
     command = refining(run, settings)
-    options = {"resume": resume, "background": background, "device": device, "backend": backend, "jobs": jobs}
+    options: dict[str, Any] = {"resume": resume, "background": background, "jobs": jobs}
+    options |= {"device": device, "backend": backend, "graphs": graphs}
     run_and_show(command, data, out, split, **options, **settings)

@@ -11,6 +11,7 @@ from fastdil.cli.options import (
     Background,
     Data,
     Device,
+    Graphs,
     Out,
     Resume,
     given,
@@ -65,13 +66,15 @@ def train(
     background: Background = None,
     device: Device = "auto",
     backend: Backend = "auto",
+    graphs: Graphs = True,
     jobs: Jobs = None,
     **settings: Any,
 ) -> None:
     """Train a model, then print its scores on the test videos."""
     from fastdil.workflow.training import TRAIN
 
-    options = {"resume": resume, "background": background, "device": device, "backend": backend, "jobs": jobs}
+    options: dict[str, Any] = {"resume": resume, "background": background, "jobs": jobs}
+    options |= {"device": device, "backend": backend, "graphs": graphs}
     run_and_show(TRAIN, data, out, split, **options, **settings)
 
 

@@ -11,7 +11,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fastdil.replay import replayer
 from fastdil.workflow import runs
 from fastdil.workflow.data.loading import FeatureLoader
 from fastdil.workflow.data.scaling import weights_of
@@ -145,8 +144,8 @@ def _load_fold(final: runs.Run, backbone: Any, fold: Fold, loader: FeatureLoader
 
     recipe, wanted = recipe_for(run.settings), list(features(recipe_for(final.settings), backbone))
     backbones = [load_backbone(run, read_tensors(path), path).to(loader.device) for path in paths]
-    # On CUDA each frozen model would keep its own graphs, and a buffer as large as the longest video.
-    models = [runnable(run, one, freezes=loader.device.type != replayer.DEVICE_TYPE) for one in backbones]
+    # On CUDA the graphs of each would keep a buffer as large as the longest video.
+    models = [runnable(run, one, graphs=False) for one in backbones]
     return [
         FoldBackbone(recipe, model, fit_linear(zip(features(recipe, model), wanted, strict=True)))
         for model in models

@@ -175,7 +175,7 @@ def _refine(plan: Plan, team: Team) -> Scores:
     assert settings is not None
     assert backbone is not None
     loader = FeatureLoader(team.device, plan.run.sampling.feature_step, reuse=True)
-    frozen = runnable(plan.run, backbone.to(team.device))
+    frozen = runnable(plan.run, backbone.to(team.device), graphs=team.graphs)
     reseed(settings.seed)
     refiner = build_refiner(plan.run).to(team.device)
     with team.together():
@@ -191,7 +191,7 @@ def _refine(plan: Plan, team: Team) -> Scores:
     else:
         task = RefinerTask(plan.videos.train, loader, refiner, held_out_snapshots(plan, frozen, loader, team))
         Trainer(refiner, task, settings, plan.folder, team, plan.resumed).train_until(settings.epochs)
-    return score_run(plan, Segmenter(plan.run, backbone, refiner), team)
+    return score_run(plan, Segmenter(plan.run, backbone, refiner, graphs=team.graphs), team)
 
 
 @torch.no_grad()

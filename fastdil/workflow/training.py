@@ -147,7 +147,7 @@ class BackboneTask(Task):
     def stepper(self, model: nn.Module, optimizer: Optimizer, team: Team) -> Stepper:
         if team.size > 1:  # each process weighs its loss by its share of the batch
             return super().stepper(model, optimizer, team)
-        train_step = TrainStep(model, self.criterion, optimizer)
+        train_step = TrainStep(model, self.criterion, optimizer, graphs=None if team.graphs else False)
 
         def learn(step: Step, x: Tensor) -> tuple[Tensor, Tensor, int]:
             x, target, lengths = self._batch(step.samples, x)
@@ -210,7 +210,7 @@ def _train(plan: Plan, team: Team) -> Scores:
     trainer = backbone_trainer(run, videos.train, loader, plan.folder, team, plan.resumed, validation)
     start_run(plan, team)
     trainer.train_until(run.settings.epochs)
-    return score_run(plan, Segmenter(run, trainer.snapshot()), team)
+    return score_run(plan, Segmenter(run, trainer.snapshot(), graphs=team.graphs), team)
 
 
 TRAIN = Command(_prepare, _train)

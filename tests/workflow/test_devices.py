@@ -4,9 +4,11 @@ import pytest
 import torch
 
 from fastdil import backends, use_backend
+from fastdil.replay.graphs import Graphs
 from fastdil.workflow import training
 from fastdil.workflow.refinement import refine
 from fastdil.workflow.training import train
+from tests.replay.recorded_graphs import recorded_graphs
 from tests.workflow.support import TINY, TINY_FLAGS, TINY_REFINER, as_flags, assert_same_weights, checkpoint
 
 
@@ -37,6 +39,18 @@ def test_a_back_end_that_cannot_serve_is_refused_at_once(command, monkeypatch, d
         "--backend", "too old"
     )
     assert not out.exists()
+
+
+def test_no_graphs_replays_nothing(command, monkeypatch, data, out, tmp_path):
+    replays, run = [], Graphs.run
+    monkeypatch.setattr(Graphs, "run", lambda *arguments: replays.append(1) or run(*arguments))
+    with recorded_graphs():
+        assert command("train", data, "--out", out, "--no-graphs", *TINY_FLAGS).status == 0
+        flags = "--no-graphs", *as_flags(TINY_REFINER)
+        assert command("refine", out, data, "--out", tmp_path / "refined", *flags).status == 0
+        assert not replays
+        command("train", data, "--out", out, "--resume", "--device", "cpu")
+    assert replays
 
 
 def test_cudnn_is_deterministic_for_a_run_and_the_callers_choices_remain(monkeypatch, steps, data, out):

@@ -48,6 +48,7 @@ class Command(NamedTuple):
         background: Sequence[str] | None = None,
         device: str = "auto",
         backend: str = "auto",
+        graphs: bool = True,
         jobs: int | None = None,
         **options: Any,
     ) -> dict[str, Scores]:
@@ -65,7 +66,9 @@ class Command(NamedTuple):
                     raise InputError(
                         f"{late[0]}: another run has started here meanwhile; choose another --out"
                     )
-                plans, team = share_machine(plans, team, jobs, any_gpu=device in ("auto", "cuda"))
+                plans, team = share_machine(
+                    plans, team._replace(graphs=graphs), jobs, any_gpu=device in ("auto", "cuda")
+                )
                 # Every folder exists from now on, which is how --resume knows every seed.
                 for plan in plans if team.leads else []:
                     if not plan.resumed:

@@ -24,6 +24,7 @@ class Team(NamedTuple):
     device: torch.device
     rank: int = 0
     size: int = 1
+    graphs: bool = True  # whether a GPU replays its work as CUDA graphs
     places: tuple[torch.device, ...] = ()  # a device for each process that `share` may start
 
     @property
