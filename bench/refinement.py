@@ -9,6 +9,7 @@ run's boundaries also vote, as in the paper's best row.
 """
 
 import argparse
+import copy
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -89,12 +90,16 @@ def variants(segmenter: Segmenter, asrf: Segmenter | None, x: Tensor) -> Iterato
     draft = runs_of(probabilities.argmax(0))
     moved = labels_of(shifted(draft))
     yield "shifted", moved
+    yield "refined", refiner.predict(outputs.features, outputs.stages)[0].numpy()
+    # Shifted labels have no logits that the frame head's could be mixed with.
+    refiner = copy.copy(refiner)
+    refiner.backbone_share = 0.0
     for prefix, labels in (("", labels_of(draft)), ("shifted, ", moved)):
         logits = F.one_hot(torch.from_numpy(labels), len(probabilities)).T[None].float()
-        yield f"{prefix}refined", refiner.predict(outputs.features, logits)[0].numpy()
+        yield f"{prefix}unmixed", refiner.predict(outputs.features, logits)[0].numpy()
         segments, classes, _ = refiner(outputs.features, logits)
         yield (
-            f"{prefix}refined with offsets of 0",
+            f"{prefix}unmixed with offsets of 0",
             labels_of(segments.runs[0]._replace(labels=classes.argmax(1).numpy())),
         )
 
@@ -114,11 +119,11 @@ def report(data: DataFolder, folder: Path, split: int, asrf: Segmenter | None = 
     scores["best average, for each score"] = {key: max(one[key] for one in averages) for key in averages[0]}
     print(folder)
     for name, row in scores.items():
-        print(f"  {name:36}" + "  ".join(f"{key} {value:6.2f}" for key, value in row.items()))
+        print(f"  {name:38}" + "  ".join(f"{key} {value:6.2f}" for key, value in row.items()))
 
     # Of the errors that shifting adds, those that are left after refinement, which also changes others.
     accuracy = {name: row["Acc"] for name, row in scores.items()}
-    for name in ("refined", "refined with offsets of 0"):
+    for name in ("unmixed", "unmixed with offsets of 0"):
         left = (accuracy[name] - accuracy[f"shifted, {name}"]) / (accuracy["backbone"] - accuracy["shifted"])
         print(f"  {name}: removes {1 - left:.0%} of the errors that shifting adds")
 

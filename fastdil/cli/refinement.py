@@ -41,7 +41,7 @@ def refine(
     jobs: Jobs = None,
     **settings: Any,
 ) -> None:
-    """Train a Temporal Segment Transformer that corrects a run's segments, then print its scores."""
+    """Train a Temporal Segment Transformer that corrects a run's segments, then print the scores of both."""
     from fastdil.workflow.refinement import refining
 
     settings = given(settings)

@@ -79,8 +79,8 @@ def train(
 
 
 def run_and_show(command: Any, data: Path, out: Path, split: list[str] | None, **options: Any) -> None:
-    rows = command.run(data, out, split=split, **given(options))
+    rows, of_backbones = command.run(data, out, split=split, **given(options))
     if any(rows.values()):
-        show_scores(rows)
+        show_scores({f"backbone, {name}": scores for name, scores in of_backbones.items() if scores}, rows)
     else:
         log.info(f"wrote {out}")

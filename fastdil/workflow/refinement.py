@@ -16,6 +16,7 @@ from fastdil.intervals import Runs, runs_of
 from fastdil.refiner.model import MAX_SEGMENTS
 from fastdil.refiner.segments import pack
 from fastdil.workflow import runs
+from fastdil.workflow.data.folder import splits_in
 from fastdil.workflow.data.labels import NO_LABEL
 from fastdil.workflow.data.loading import FeatureLoader, pad_batch
 from fastdil.workflow.data.scaling import kept_weights, weights_of
@@ -24,11 +25,13 @@ from fastdil.workflow.files import PathLike
 from fastdil.workflow.fitting.command import Command
 from fastdil.workflow.fitting.holdout import groups_of
 from fastdil.workflow.fitting.plans import (
+    Outcome,
     Plan,
     Request,
     check_unchanged,
     make_plan,
     score_run,
+    score_videos,
     start_run,
     videos_of_run,
 )
@@ -61,7 +64,7 @@ def refine(run: PathLike, data: PathLike, out: PathLike, **options: Any) -> Scor
 
 
 def refine_all_splits(run: PathLike, data: PathLike, out: PathLike, **options: Any) -> dict[str, Scores]:
-    """Refines every split of a cross-validation. Returns their scores, and last the "mean"."""
+    """Refines every split of a cross-validation. Returns their scores, their "mean" and "deviation"."""
     return refining(run, options).all_splits(data, out, **options)
 
 
@@ -118,7 +121,7 @@ class _Source:
     def _read_run(self, request: Request, earlier: runs.Run | None) -> _Base:
         split = earlier.split if earlier and request.split is None else request.split
         source = runs.find_run(self.path, split, request.seed)
-        if split is None and source != self.path and len(runs.splits_in(source.parent)) > 1:
+        if split is None and source != self.path and len(splits_in(source.parent)) > 1:
             raise InputError(f"{source.parent}: holds several splits; pass --split all, or name one")
         run = runs.read_run(source)
         if run.refiner:
@@ -170,7 +173,7 @@ def _holds(folder: Path, weights: Weights) -> bool:
     )
 
 
-def _refine(plan: Plan, team: Team) -> Scores:
+def _refine(plan: Plan, team: Team) -> Outcome:
     settings, backbone = plan.run.refiner, plan.backbone
     assert settings is not None
     assert backbone is not None
@@ -191,7 +194,9 @@ def _refine(plan: Plan, team: Team) -> Scores:
     else:
         task = RefinerTask(plan.videos.train, loader, refiner, held_out_snapshots(plan, frozen, loader, team))
         Trainer(refiner, task, settings, plan.folder, team, plan.resumed).train_until(settings.epochs)
-    return score_run(plan, Segmenter(plan.run, backbone, refiner, graphs=team.graphs), team)
+    scores = score_run(plan, Segmenter(plan.run, backbone, refiner, graphs=team.graphs), team)
+    alone = Segmenter(plan.run, backbone, graphs=False)
+    return Outcome(scores, score_videos(alone, plan.videos.test, plan.background, team))
 
 
 @torch.no_grad()

@@ -26,6 +26,7 @@ from fastdil.workflow.files import PathLike
 from fastdil.workflow.fitting.command import Command
 from fastdil.workflow.fitting.holdout import validation_videos
 from fastdil.workflow.fitting.plans import (
+    Outcome,
     Plan,
     Request,
     check_unchanged,
@@ -55,7 +56,7 @@ def train(data: PathLike, out: PathLike, **options: Any) -> Scores:
 
 
 def cross_validate(data: PathLike, out: PathLike, **options: Any) -> dict[str, Scores]:
-    """Trains every split into `out/split_<n>`. Returns their scores, and last the "mean"."""
+    """Trains every split into `out/split_<n>`. Returns their scores, their "mean" and "deviation"."""
     return TRAIN.all_splits(data, out, **options)
 
 
@@ -199,7 +200,7 @@ def backbone_trainer(
     return Trainer(model, task, settings, folder, team, resume, validation)
 
 
-def _train(plan: Plan, team: Team) -> Scores:
+def _train(plan: Plan, team: Team) -> Outcome:
     run, videos = plan.run, plan.videos
 
     def validate(model: nn.Module) -> Scores:
@@ -210,7 +211,7 @@ def _train(plan: Plan, team: Team) -> Scores:
     trainer = backbone_trainer(run, videos.train, loader, plan.folder, team, plan.resumed, validation)
     start_run(plan, team)
     trainer.train_until(run.settings.epochs)
-    return score_run(plan, Segmenter(run, trainer.snapshot(), graphs=team.graphs), team)
+    return Outcome(score_run(plan, Segmenter(run, trainer.snapshot(), graphs=team.graphs), team), {})
 
 
 TRAIN = Command(_prepare, _train)

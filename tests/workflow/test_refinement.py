@@ -15,6 +15,7 @@ from fastdil.workflow.training import cross_validate, train
 from tests.processes import torchrun
 from tests.workflow.support import (
     CLASSES,
+    STORED,
     TEST,
     TINY,
     TINY_REFINER,
@@ -174,6 +175,16 @@ def test_resuming_ends_like_an_unbroken_run(monkeypatch, data, out, clean_run, r
     assert_same_weights(out, refined_run)
 
 
+def test_a_refined_run_of_0_2_mixes_in_the_backbone_only_when_told(data, tmp_path, refined_run):
+    stored = copy_folder(STORED / "format-2", tmp_path / "stored")
+    run, x = stored / "refined", np.load(data / "features/x.npy")
+    assert [load_run(one).refiner.backbone_share for one in (run, refined_run)] == [0, 0.5]
+    before = load_run(run).predict(x).probabilities
+    refine(stored / "backbone", data, run, resume=True, backbone_share=0.5, device="cpu")
+    assert_same_weights(run, STORED / "format-2/refined")
+    assert not np.array_equal(load_run(run).predict(x).probabilities, before)
+
+
 def test_a_finished_run_is_scored_again_without_its_folds(data, out, clean_run, refined_run):
     shutil.rmtree(copy_folder(refined_run, out) / "folds")
     refine(clean_run, data, out, resume=True, device="cpu")
@@ -186,8 +197,13 @@ def test_every_split_of_a_cross_validation_is_refined(command, data, out, tmp_pa
     outcome = command(
         "refine", tmp_path / "backbones", data, "--out", out, "--split", "all", "--batch-size", 2, *FLAGS
     )
-    assert outcome.out == command("eval", data, out, "--split", "all").out
-    assert (out / "scores.json").exists()
+    for prefix, folder in (("", out), ("backbone, ", tmp_path / "backbones")):
+        stored = json.loads((folder / "scores.json").read_bytes())
+        assert list(stored) == ["split_1", "split_2", "mean", "deviation"]
+        assert stored["mean"] == pytest.approx(evaluate(data, folder, split="all"))
+        for name, scores in stored.items():
+            row = [*f"{prefix}{name}".split(), *(f"{value:.2f}" for value in scores.values())]
+            assert row in [line.split() for line in outcome.out.splitlines()]
     refine(tmp_path / "backbones", data, out / "split_1", resume=True, epochs=3, device="cpu")
     assert not (out / "scores.json").exists(), "the mean is older than the extended split"
 

@@ -126,7 +126,7 @@ def test_the_seed_decides_the_weights_and_the_test_videos_do_not(data, out, clea
 def test_all_splits_are_trained_and_averaged(command, data, out, clean_run):
     outcome = command("train", data, "--out", out, "--split", "all", *TINY_FLAGS)
     mean = (evaluate(data, out, split=1)["Acc"] + evaluate(data, out, split=2)["Acc"]) / 2
-    assert outcome.out.split()[-6::5] == ["mean", f"{mean:.2f}"]
+    assert outcome.out.split()[-12:-6:5] == ["mean", f"{mean:.2f}"]
     assert_same_weights(out / "split_1", clean_run)
 
 
@@ -134,10 +134,16 @@ def test_each_split_that_is_named_is_trained(command, data, out, clean_run):
     for part in ("train", "test"):
         shutil.copy(data / f"splits/{part}.split2.bundle", data / f"splits/{part}.split3.bundle")
     table = command("train", data, "--out", out, "--split", 3, "--split", 1, *TINY_FLAGS).out
-    assert [line.split()[0] for line in table.splitlines()[2:]] == ["split_1", "split_3", "mean"]
+    assert [line.split()[0] for line in table.splitlines()[2:]] == ["split_1", "split_3", "mean", "deviation"]
     assert_same_weights(out / "split_1", clean_run)
     train(data, out, split=[1, 2], resume=True, device="cpu")
-    assert list(json.loads((out / "scores.json").read_bytes())) == ["split_1", "split_2", "split_3", "mean"]
+    assert list(json.loads((out / "scores.json").read_bytes())) == [
+        "split_1",
+        "split_2",
+        "split_3",
+        "mean",
+        "deviation",
+    ]
 
 
 def test_a_fault_in_a_later_split_stops_the_first(command, data, out):

@@ -10,9 +10,16 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fastdil.workflow import runs
-from fastdil.workflow.data.folder import ALL_SPLITS, NO_SPLIT, DataFolder, split_folder, split_number
+from fastdil.workflow.data.folder import (
+    ALL_SPLITS,
+    NO_SPLIT,
+    DataFolder,
+    split_folder,
+    split_number,
+    splits_in,
+)
 from fastdil.workflow.files import PathLike, write_json
-from fastdil.workflow.fitting.plans import Plan, Request
+from fastdil.workflow.fitting.plans import Outcome, Plan, Request
 from fastdil.workflow.fitting.resources import share_machine
 from fastdil.workflow.fitting.team import Team, joined_team, using_threads
 from fastdil.workflow.metrics import Scores, deviations, mean_scores
@@ -22,20 +29,22 @@ from fastdil.workflow.runs.settings import Schedule
 
 TEST = "test"  # the row of a single run's scores
 
+Table = dict[str, Scores]  # by the name of the row
+
 
 class Command(NamedTuple):
     """`train` or `refine`, for one split or all and for one seed or several."""
 
     prepare: Callable[[Request], Plan]
-    execute: Callable[[Plan, Team], Scores]
+    execute: Callable[[Plan, Team], Outcome]
     source: Path | None = None  # the runs that it builds on, whose seeds are the default
 
     def one_split(self, data: PathLike, out: PathLike, **options: Any) -> Scores:
         """The test scores, or their mean if there are several."""
-        return _overall(self.run(data, out, **options))
+        return _overall(self.run(data, out, **options)[0])
 
-    def all_splits(self, data: PathLike, out: PathLike, **options: Any) -> dict[str, Scores]:
-        return self.run(data, out, split=ALL_SPLITS, **options)
+    def all_splits(self, data: PathLike, out: PathLike, **options: Any) -> Table:
+        return self.run(data, out, split=ALL_SPLITS, **options)[0]
 
     def run(
         self,
@@ -51,8 +60,8 @@ class Command(NamedTuple):
         graphs: bool = True,
         jobs: int | None = None,
         **options: Any,
-    ) -> dict[str, Scores]:
-        """Checks every run before it trains any. Returns the rows of the table of scores."""
+    ) -> tuple[Table, Table]:
+        """Checks every run before it trains any. Returns their scores, and those of their backbones."""
         with joined_team(device, backend) as team, ExitStack() as locks:
             with team.together():
                 request = Request(DataFolder(data), Path(out), options, None, resume, background)
@@ -76,12 +85,15 @@ class Command(NamedTuple):
             titles = ["" if len(plans) == 1 else plan.folder.relative_to(out).as_posix() for plan in plans]
             tasks = (partial(_execute_with_threads, self.execute, plan) for plan in plans)
             results = team.share(dict(zip(titles, tasks, strict=True)))
-            scores = {plan.folder: one for plan, one in zip(plans, results, strict=True)}
-            tables = _tables(request.out, [group.out for group in groups], scores)
+            seeds, folders = [group.out for group in groups], [plan.folder for plan in plans]
+            tables, of_backbones = (
+                _tables(request.out, seeds, dict(zip(folders, scores, strict=True)))
+                for scores in zip(*results, strict=True)
+            )
             for folder, rows in tables.items():
                 if team.leads and TEST not in rows:
                     write_json(folder / runs.SCORES, rows)
-            return tables[request.out]
+            return tables[request.out], of_backbones[request.out]
 
     def _for_each_seed(self, request: Request, given: int | Sequence[int] | None) -> list[Request]:
         """Several seeds get a folder each. Resuming takes in those that have one."""
@@ -128,7 +140,7 @@ def _for_each_split(request: Request, given: Any) -> list[Request]:
             return [replace(request, split=splits[0])]
         if NO_SPLIT in splits or len(set(splits)) < len(splits):
             raise InputError("--split may be repeated only with different numbers")
-    splits += [one for one in runs.splits_in(request.out) if runs.is_run(split_folder(request.out, one))]
+    splits += [one for one in splits_in(request.out) if runs.is_run(split_folder(request.out, one))]
     folders = {split: split_folder(request.out, split) for split in sorted(splits)}
     _check_group(request.out, folders.values(), "split")
     return [replace(request, out=folder, split=split) for split, folder in folders.items()]
@@ -141,27 +153,26 @@ def _check_group(out: Path, members: Collection[Path], kind: str) -> None:
         starting.check_free(out, *(member.name for member in members))
 
 
-def _execute_with_threads(execute: Callable[[Plan, Team], Scores], plan: Plan, team: Team) -> Scores:
+def _execute_with_threads(execute: Callable[[Plan, Team], Outcome], plan: Plan, team: Team) -> Outcome:
     with using_threads(plan.run.threads):
         return execute(plan, team)
 
 
-def _tables(out: Path, seeds: Sequence[Path], scores: Mapping[Path, Scores]) -> dict[Path, dict[str, Scores]]:
+def _tables(out: Path, seeds: Sequence[Path], scores: Mapping[Path, Scores]) -> dict[Path, Table]:
     """The rows of scores for each seed's folder and for `out`, given each run's."""
     tables = {}
     for seed in seeds:
         rows = {folder.name: one for folder, one in scores.items() if folder.parent == seed}
-        tables[seed] = (
-            {TEST: scores[seed]} if seed in scores else rows | {runs.MEAN: mean_scores(rows.values())}
-        )
+        tables[seed] = {TEST: scores[seed]} if seed in scores else _with_summary(rows)
     if len(seeds) > 1:
-        rows = {seed.name: _overall(tables[seed]) for seed in seeds}
-        tables[out] = rows | {
-            runs.MEAN: mean_scores(rows.values()),
-            runs.DEVIATION: deviations(rows.values()),
-        }
+        tables[out] = _with_summary({seed.name: _overall(tables[seed]) for seed in seeds})
     return tables
 
 
-def _overall(rows: Mapping[str, Scores]) -> Scores:
+def _with_summary(rows: Table) -> Table:
+    spread = {runs.DEVIATION: deviations(rows.values())} if len(rows) > 1 else {}
+    return rows | {runs.MEAN: mean_scores(rows.values())} | spread
+
+
+def _overall(rows: Table) -> Scores:
     return rows[TEST if TEST in rows else runs.MEAN]

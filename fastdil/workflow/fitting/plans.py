@@ -50,6 +50,13 @@ class Plan(NamedTuple):
     backbone_epochs: int = 0
 
 
+class Outcome(NamedTuple):
+    """A run's scores on the test videos. Both are empty if it has no such video."""
+
+    scores: Scores
+    of_backbone: Scores  # empty unless the run is refined
+
+
 def make_plan(request: Request, run: runs.Run, videos: Split, *, resumed: bool) -> Plan:
     """The run keeps its background classes unless others are named."""
     if request.background is not None:
@@ -112,8 +119,7 @@ def start_run(plan: Plan, team: Team) -> None:
 
 def score_run(plan: Plan, segmenter: Segmenter, team: Team) -> Scores:
     """Writes the test videos' predictions and their scores into the run. With no such video it has none."""
-    out = plan.folder / runs.PREDICTIONS
-    scores = score_videos(segmenter, plan.videos.test, plan.background, team, out) if plan.videos.test else {}
+    scores = score_videos(segmenter, plan.videos.test, plan.background, team, plan.folder / runs.PREDICTIONS)
     if team.leads:
         write_json(plan.folder / runs.SCORES, scores)
     return scores
@@ -122,6 +128,8 @@ def score_run(plan: Plan, segmenter: Segmenter, team: Team) -> Scores:
 def score_videos(
     segmenter: Segmenter, videos: Sequence[Video], background: list[int], team: Team, out: Path | None = None
 ) -> Scores:
+    if not videos:
+        return {}
     own, run, tallies = videos[team.rank :: team.size], segmenter.run, []
     with team.together():
         files, counts = [video.features for video in own], [len(video.labels) for video in own]

@@ -17,7 +17,6 @@ from fastdil.workflow.runs.layout import (
     run_of_predictions,
     seed_folder,
     seeds_in,
-    splits_in,
 )
 
 __all__ = [
@@ -41,5 +40,4 @@ __all__ = [
     "run_of_predictions",
     "seed_folder",
     "seeds_in",
-    "splits_in",
 ]

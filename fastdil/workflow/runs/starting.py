@@ -87,9 +87,9 @@ def check_free(folder: Path, *allowed: str) -> None:
 
 
 def continued(folder: Path, stored: AnySchedule, options: Mapping[str, Any]) -> AnySchedule:
-    """A resumed run keeps its settings. Only the number of epochs may change."""
+    """A resumed run keeps its settings. Only those may change that have not shaped its weights so far."""
     for name, value in options.items():
-        if name != "epochs" and value != getattr(stored, name, value):
+        if name not in ("epochs", "backbone_share") and value != getattr(stored, name, value):
             raise InputError(
                 f"{folder}: was started with {option(name)} {getattr(stored, name)}, "
                 f"so it cannot resume with {value}"
