@@ -6,7 +6,7 @@ from typing import Annotated, Any
 from typer import Argument, Context, Option
 
 from fastdil.cli.options import Device
-from fastdil.workflow.data.record import DEFAULT_IMAGE_MODEL, DEFAULT_VIDEO_FPS, TimeUnit
+from fastdil.workflow.data.record import DEFAULT_IMAGE_MODEL, DEFAULT_VIDEO_FPS, Decimal, TimeUnit
 from fastdil.workflow.recordings.options import (
     DEFAULT_IMAGE_FPS,
     LabelUnit,
@@ -35,15 +35,17 @@ def prepare(
     labels: Annotated[
         Path, Option(help="A table with a column that names the recording, or a folder with a file for each.")
     ],
-    out: Annotated[Path, Option(help="The data folder to create, or to bring up to date.")],
+    out: Annotated[Path, Option(help="The data folder to create or renew. It remembers its options.")],
     fps: Annotated[
         float | None,
         Option(
-            help="Frames a second: the rate to sample at, or that of rows which have no time column.",
+            help="Frames a second to sample at. For rows with no clock and no --row-fps, their own rate.",
             show_default=f"videos: {DEFAULT_VIDEO_FPS:g}; tables: their own",
         ),
     ] = None,
-    folds: Annotated[int, Option(help="Splits for cross-validation; 1 trains on everything.")] = 5,
+    folds: Annotated[
+        int | None, Option(help="Splits for cross-validation; 1 trains on everything.", show_default="5")
+    ] = None,
     group_by: Annotated[
         str | None,
         Option(
@@ -65,35 +67,60 @@ def prepare(
         str | None, _videos("Use only this part, in pixels from the top left.", metavar="X,Y,WIDTH,HEIGHT")
     ] = None,
     device: Device = "auto",
+    row_fps: Annotated[
+        float | None, _tables("The rate of rows that have no time column, so that --fps can resample them.")
+    ] = None,
     time_column: Annotated[
         str | None, _tables("The column that times the rows; '' for none.", show_default="by its name")
     ] = None,
     time_unit: Annotated[TimeUnit | None, _tables("If the time column's name does not tell it.")] = None,
     time_from_start: Annotated[
-        bool, _tables("Count each table's time from its first row.", "--time-from-start")
-    ] = False,
+        bool | None, _tables("Count each table's time from its first row.", "--time-from-start")
+    ] = None,
+    decimal: Annotated[
+        Decimal | None, _tables("The decimal mark, where 1.000 could mean two things.")
+    ] = None,
     ignore_columns: Annotated[
-        list[str] | None, _tables("A column that is no feature; repeat it.", "--ignore-column")
+        list[str] | None,
+        _tables("A column that is no feature, or a pattern with *; repeat it.", "--ignore-column"),
+    ] = None,
+    keep_columns: Annotated[
+        list[str] | None,
+        _tables("A feature that looks like labels or a counter; repeat it.", "--keep-column"),
     ] = None,
     differences: Annotated[
-        bool, _tables("Add each column's change from frame to frame.", "--differences")
-    ] = False,
-    label_column: Annotated[str | None, _labels("The column of labels.", show_default="by its name")] = None,
-    label_unit: Annotated[LabelUnit, _labels("What the numbers for start and end count.")] = "s",
+        bool | None, _tables("Add each column's change from frame to frame.", "--differences")
+    ] = None,
+    label_column: Annotated[
+        list[str] | None,
+        _labels("The column of labels; repeat it for 0/1 columns of behaviours.", show_default="by its name"),
+    ] = None,
+    id_column: Annotated[
+        str | None, _labels("The column that names each row's recording.", show_default="by its values")
+    ] = None,
+    where: Annotated[
+        list[str] | None, _labels("Use only such rows, as of one rater; repeat it.", metavar="COLUMN=VALUE")
+    ] = None,
+    label_unit: Annotated[
+        LabelUnit | None, _labels("What the numbers for start and end count.", show_default="s")
+    ] = None,
     subjects: Annotated[
         list[str] | None, _labels("Whose labels to use; repeat it to merge.", "--subject")
     ] = None,
     tiers: Annotated[list[str] | None, _labels("The ELAN tier to use; repeat it to merge.", "--tier")] = None,
     unlabelled: Annotated[
-        Unlabelled, _labels("Time with no label is a class, or is left out of the loss and the scores.")
-    ] = "background",
+        Unlabelled | None,
+        _labels(
+            "Time with no label is a class, or is left out of loss and scores.", show_default="background"
+        ),
+    ] = None,
     overlaps: Annotated[
         Overlaps | None, _labels("The interval that starts later wins, or the two form a class.")
     ] = None,
     points: Annotated[Points | None, _labels("Leave point events out, or give each one frame.")] = None,
     cut_outside: Annotated[
-        bool, _labels("Cut intervals that go past their recording's start or end.", "--cut-outside")
-    ] = False,
+        bool | None, _labels("Cut intervals that go past their recording's start or end.", "--cut-outside")
+    ] = None,
     without_labels: Annotated[
         WithoutLabels | None, _labels("Leave recordings with no label out, or keep them as unlabelled time.")
     ] = None,
@@ -101,4 +128,5 @@ def prepare(
     """Make a data folder from your own videos or tables, and their labels."""
     from fastdil.workflow.preparation import prepare
 
-    prepare(**{name: value for name, value in context.params.items() if value is not None})
+    # A list that was not given arrives empty. Left out, it stays as the folder remembers it.
+    prepare(**{name: value for name, value in context.params.items() if value not in ((), [])})

@@ -7,26 +7,25 @@ from pathlib import Path
 from typing import Any
 
 from fastdil.workflow.data.features import map_array, orient
-from fastdil.workflow.data.record import (
-    DEFAULT_IMAGE_MODEL,
-    DEFAULT_VIDEO_FPS,
-    Preparation,
-    Record,
-)
+from fastdil.workflow.data.record import REVISION, Preparation, Record
 from fastdil.workflow.files import PathLike, checksum
-from fastdil.workflow.recordings.annotations import Annotation, read_annotations
+from fastdil.workflow.recordings.annotation import Annotation
+from fastdil.workflow.recordings.boris import unchain
 from fastdil.workflow.recordings.draft import Draft
 from fastdil.workflow.recordings.folds import assign_folds, find_groups
-from fastdil.workflow.recordings.labelling import Labeller, select, unchain
-from fastdil.workflow.recordings.options import DEFAULT_IMAGE_FPS, Options, WithoutLabels
+from fastdil.workflow.recordings.label_files import read_annotations
+from fastdil.workflow.recordings.label_tables import is_switch
+from fastdil.workflow.recordings.labelling import Labeller
+from fastdil.workflow.recordings.memory import check_groups_known, options_to_remember, remembered_options
+from fastdil.workflow.recordings.options import Options, WithoutLabels, flag
 from fastdil.workflow.recordings.reader import RecordingReader
-from fastdil.workflow.recordings.sources import DESCRIPTIONS, find_recordings, kind_of
+from fastdil.workflow.recordings.sources import find_recordings, kind_of, matches, name_key
+from fastdil.workflow.recordings.summary import summary
 from fastdil.workflow.recordings.tables import TableReader
 from fastdil.workflow.recordings.timing import Timeline
 from fastdil.workflow.reporting import InputError, listed, log, with_progress
 
-_FOR_VIDEOS = ("image_model", "image_fps", "motion", "crop")
-_FOR_TABLES = ("ignore_columns", "time_column", "time_from_start", "differences")
+_LEAST_REACH = 0.7  # labels that end sooner than this in every recording hint at a wrong rate
 
 
 def prepare(
@@ -39,22 +38,34 @@ def prepare(
 ) -> Record:
     """Writes features, labels, a mapping and splits into `out`, and returns the record of how.
 
-    If `out` was prepared before, this adds new recordings and renews what has changed.
+    The keywords are the fields of `Options`. If `out` was prepared before, this adds new recordings and
+    renews what has changed, and each option that is absent or None stays as it was.
     """
-    options = Options(**given)
     draft, labels = Draft(Path(out)), Path(labels)
+    given = {name: value for name, value in given.items() if value is not None}
     paths = [recordings] if isinstance(recordings, str | os.PathLike) else recordings
-    files = find_recordings(list(map(Path, paths)), labels)
-    preparation = _for_files(files, options, draft.earlier)
-    annotations = select(read_annotations(labels, files, options), options)
+    if not (files := find_recordings(list(map(Path, paths)), labels)):
+        raise InputError("there are no recordings besides the labels")
+    kind = kind_of(first := next(iter(files.values())))
+    assert kind
+    options = Options.of(remembered_options(draft, kind, given) | given).for_kind(
+        kind, first, is_new=not draft.earlier
+    )
+    annotations = read_annotations(labels, files, options)
     kept = _with_labels(files, annotations, labels, options.without_labels)
     draft.check_extends(kept)
+    check_groups_known(draft, kept, given)
+    revision = draft.earlier.preparation.revision if draft.earlier else REVISION
+    preparation = options.preparation(kind, _own_label_columns(annotations), revision)
     earlier = draft.earlier or Record(preparation, {}, {}, {}, {})
     # The first table sets the order of the columns and the rate, so the same one goes first again.
     kept = {name: files[name] for name in [*earlier.sources, *kept]}
     groups = find_groups(kept, annotations, options.group_by)
-    test_folds = assign_folds(groups, options.folds, earlier.folds)
-    labeller = Labeller(options, preparation.kind == "video")
+    folds = assign_folds(groups, options.folds, earlier.folds)
+    labeller, tables = (
+        Labeller(options, kind == "video"),
+        TableReader(preparation, True, options.keep_columns),
+    )
 
     # A dropped recording's length may still be needed, to time those that BORIS played after it.
     measured = kept | {
@@ -62,11 +73,11 @@ def prepare(
     }
 
     with draft.opened():
-        if preparation.kind == "table":
-            tables = TableReader(preparation, strict=True)
+        if kind == "table":
             timelines = dict(_write_tables(draft, tables, measured))
+            _check_patterns(tables, Options.of(given))
             preparation = tables.preparation
-        elif preparation.kind == "array":
+        elif kind == "array":
             timelines = dict(_write_arrays(draft, measured, options.fps, labeller, annotations))
         else:
             reader = RecordingReader(preparation)
@@ -74,77 +85,101 @@ def prepare(
                 name: reader.video_timeline(files[name]) for name in with_progress(list(measured), "checking")
             }
             preparation = reader.preparation
-        draft.check_same(preparation)
         unchain(annotations, timelines)
         for name in measured.keys() - kept.keys():
             draft.data.features_path(name).unlink(missing_ok=True)
             del timelines[name]
-        for name, timeline in timelines.items():
-            draft.write_lines(
-                draft.data.labels_path(name), labeller.label(name, annotations.get(name), timeline)
-            )
-        labeller.report()
-        classes = labeller.classes
-        if not set(classes) & labeller.spellings.keys():
-            raise InputError(f"{labels}: no frame gets a label; check --label-unit and --fps")
-        draft.write_lines(draft.data.mapping, [f"{index} {name}" for index, name in enumerate(classes)])
-        _write_splits(draft, test_folds)
+        names = _write_labels(draft, labeller, labels, annotations, timelines)
+        _check_no_answers(tables, annotations, labeller)
+        draft.check_same(preparation)
+        _write_splits(draft, folds)
 
         sources = {name: checksum(path) for name, path in kept.items()}
-        if preparation.kind == "video":
+        if kind == "video":
             draft.changes()  # refuses now what it would refuse after the long part
             preparation = _write_videos(draft, preparation, device, kept, sources, timelines)
-        names = {name: text for name in classes if (text := labeller.spellings.get(name, name)) != name}
-        clocks = {name: timeline.clock for name, timeline in timelines.items() if timeline.has_rate}
         record = Record(
             replace(preparation, names=names),
-            clocks,
+            {name: timeline.clock for name, timeline in timelines.items() if timeline.has_rate},
             sources,
-            test_folds,
-            {},
-            groups if options.group_by else {},
+            folds,
+            checksums={},
+            groups=groups if options.group_by else {},
+            options=options_to_remember(draft, options, given),
         )
         draft.publish(record)
-    frames = sum(timeline.frames for timeline in timelines.values())
-    rate = f" at {preparation.fps:g} fps" if preparation.fps else ""
-    dim = len(map_array(draft.out / "features" / f"{next(iter(kept))}.npy"))
-    log.info(
-        f"wrote {out}: {len(kept)} recordings, {frames} frames{rate}, {dim} features, "
-        f"and the classes {listed(classes, 20)}"
-    )
+    _report(draft.out, record, tables, labeller)
     return record
 
 
-def _for_files(files: Mapping[str, Path], options: Options, earlier: Record | None) -> Preparation:
-    """Fills in the defaults for the recordings' kind, and refuses the options of another."""
-    if not files:
-        raise InputError("there are no recordings besides the labels")
-    first = next(iter(files.values()))
-    kind = kind_of(first)
-    assert kind
-    kinds = dict.fromkeys(_FOR_VIDEOS, "video") | dict.fromkeys(_FOR_TABLES, "table")
-    for name, its_kind in kinds.items():
-        if getattr(options, name) and kind != its_kind:
-            option = "--" + name.replace("_", "-").replace("columns", "column")
-            raise InputError(f"{option} is for {its_kind}s, but {first} is {DESCRIPTIONS[kind]}")
-    if kind == "array":
-        return Preparation(kind, options.fps)
-    if kind == "table":
-        same = {name: getattr(options, name) for name in ("time_unit", *_FOR_TABLES[1:])}
-        ignored = [*options.ignore_columns, *filter(None, [options.label_column])]
-        return Preparation(kind, options.fps, ignored_columns=ignored, **same)
-    model = os.fspath(options.image_model or DEFAULT_IMAGE_MODEL)
-    # A run may be used from any other directory.
-    model = str(Path(model).resolve()) if Path(model).is_dir() else model
-    usual = earlier.preparation if earlier else Preparation(kind, image_fps=DEFAULT_IMAGE_FPS, motion=True)
-    return Preparation(
-        kind,
-        options.fps or DEFAULT_VIDEO_FPS,
-        model,
-        image_fps=usual.image_fps if options.image_fps is None else options.image_fps,
-        motion=usual.motion if options.motion is None else options.motion,
-        crop=list(map(int, options.crop.split(","))) if options.crop else usual.crop,
-    )
+def _report(out: Path, record: Record, tables: TableReader, labeller: Labeller) -> None:
+    preparation = record.preparation
+    for line in summary(record, tables.findings, labeller.frames):
+        log.info(line)
+    is_rate_stated = preparation.kind != "video" and preparation.fps and not preparation.timed
+    if is_rate_stated and labeller.reach < _LEAST_REACH:
+        log.warning(
+            f"every recording's labels end within its first {labeller.reach:.0%}; check that "
+            f"{preparation.row_fps or preparation.fps:g} rows are a second. "
+            "For tables, --row-fps states the rows' own rate, and --fps then resamples them"
+        )
+    rate = f" at {preparation.fps:g} fps" if preparation.fps else ""
+    dim = len(map_array(out / "features" / f"{next(iter(record.sources))}.npy"))
+    frames = labeller.frames.total()
+    log.info(f"wrote {out}: {len(record.sources)} recordings, {frames} frames{rate}, {dim} features")
+
+
+def _own_label_columns(annotations: Mapping[str, Annotation]) -> list[str]:
+    """The names of the columns, in the recordings' own tables, that the labels come from."""
+    own = [one for one in annotations.values() if one.is_own]
+    return [one.table.names[column] for one in own if one.table for column in one.label_columns]
+
+
+def _check_patterns(tables: TableReader, given: Options) -> None:
+    names = list(dict.fromkeys(name for one in tables.findings for name in one.names))
+    for option in ("ignore_columns", "keep_columns"):
+        for pattern in getattr(given, option):
+            if not any(matches(name, [pattern]) for name in names):
+                raise InputError(
+                    f"{flag(option)} {pattern!r} matches none of the columns {listed(names, 20)}"
+                )
+
+
+def _check_no_answers(tables: TableReader, annotations: Mapping[str, Annotation], labeller: Labeller) -> None:
+    """A 0/1 column that marks a behaviour would give the labels away, but one from a sensor is a feature."""
+    own = [one for one in annotations.values() if one.is_own]
+    has_marks = bool(own) and all(one.table and is_switch(one.table, one.label_columns[0]) for one in own)
+    classes = {name_key(name) for pair in labeller.spellings.items() for name in pair}
+    if suspects := [
+        name
+        for name in tables.preparation.columns
+        if all(name_key(name) in one.switches for one in tables.findings)
+        and (has_marks or name_key(name) in classes)
+        and not matches(name, tables.keep_columns)
+    ]:
+        raise InputError(
+            f"the columns {listed(suspects)} hold only 0 and 1, and would give the labels away if they mark "
+            "behaviours; name each with --label-column or --ignore-column, or with --keep-column if a sensor "
+            "wrote it"
+        )
+
+
+def _write_labels(
+    draft: Draft,
+    labeller: Labeller,
+    labels: Path,
+    annotations: Mapping[str, Annotation],
+    timelines: Mapping[str, Timeline],
+) -> dict[str, str]:
+    """Also the mapping. Returns the user's spelling of each class whose name there differs from it."""
+    for name, timeline in timelines.items():
+        draft.write_lines(draft.data.labels_path(name), labeller.label(name, annotations.get(name), timeline))
+    labeller.report()
+    classes = labeller.classes
+    if not set(classes) & labeller.spellings.keys():
+        raise InputError(f"{labels}: no frame gets a label; check --label-unit and --fps")
+    draft.write_lines(draft.data.mapping, [f"{index} {name}" for index, name in enumerate(classes)])
+    return {name: text for name in classes if (text := labeller.spellings.get(name, name)) != name}
 
 
 def _with_labels(
@@ -168,7 +203,6 @@ def _write_tables(
         features, timeline = reader.read(files[name])
         draft.write_features(name, features)
         yield name, timeline
-    reader.report()
 
 
 def _write_arrays(

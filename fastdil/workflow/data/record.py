@@ -16,12 +16,14 @@ from fastdil.workflow.files import read_lines, write_json
 from fastdil.workflow.reporting import InputError
 
 FORMAT = 2
+REVISION = 2
 RECORD = "prepared.json"
 
 DEFAULT_IMAGE_MODEL = "facebook/dinov2-small"
 DEFAULT_VIDEO_FPS = 15.0
 
 Kind = Literal["video", "table", "array"]
+Decimal = Literal["point", "comma"]
 Poses = Literal["relative", "position", "raw"]
 TimeUnit = Literal["h", "min", "s", "ms", "us", "ns"]
 
@@ -60,11 +62,14 @@ class Preparation:
     ignored_columns: list[str] = field(default_factory=list, compare=False)
     timed: bool = False  # whether a column gave the time
     time_column: str | None = None
-    time_unit: TimeUnit | None = None
+    time_unit: TimeUnit | None = field(default=None, compare=False)
+    decimal: Decimal | None = field(default=None, compare=False)  # where a table does not show its mark
     time_from_start: bool = False
     row_fps: float | None = None  # of rows that have no time column; None if it is `fps`
     differences: bool = False
     poses: Poses = "raw"  # what tracked points become
+    # Of the rules for tables. From 2 on, they even out a clock's jitter. A folder keeps its own.
+    revision: int = field(default=1, compare=False)
     # The user's spelling of each class whose name in mapping.txt differs from it.
     names: dict[str, str] = field(default_factory=dict, compare=False)
 
@@ -89,7 +94,7 @@ class Record:
     groups: dict[str, str] = field(default_factory=dict)  # by recording, if `--group-by` was given
     options: dict[str, Any] | None = None  # that `prepare` was given; format 1 lacks them
     # By path, the checksums of files on their way in. While there are any, old and new files may be mixed.
-    arriving: dict[str, list[str]] = field(default_factory=dict)
+    arriving: dict[str, str] = field(default_factory=dict)
 
 
 def read_record(data: Path, *, unfinished: bool = False) -> Record | None:

@@ -1,6 +1,7 @@
 """Text tables as people save them. The first lines show the layout, and pandas reads the rest."""
 
 import csv
+import io
 import re
 import warnings
 from collections import Counter
@@ -13,24 +14,34 @@ from typing import NamedTuple, TextIO
 import numpy as np
 import pandas as pd
 
+from fastdil.workflow.data.record import Decimal
+from fastdil.workflow.recordings.workbooks import workbook_text
 from fastdil.workflow.reporting import InputError, quoted
 
-# The head, whose later half must lie below any title and header. Of a wide table it has fewer lines.
+# How much of a file shows its layout. The later half of these lines must lie below any title and header.
 _LEAST_HEAD_LINES, _MORE_HEAD_LINES, _HEAD_CHARACTERS = 20, 400, 100_000
 
 MISSING = {"", "-", "--", ".", "?", "na", "n/a", "#n/a", "<na>", "nan", "-nan", "null", "none", "inf", "-inf"}
 
 _SPACES = " "  # as a separator: any run of them
 _NUMBER = re.compile(r"[-+\u2212]?(\d+([.,]\d*)?|[.,]\d+)([eE][-+]?\d+)?")
-_TIME = re.compile(r"(\d{4}-\d\d-\d\d[T ])?\d+:\d\d[\d:.,]*(Z|[-+][\d:]+)?")
-_DECIMAL_COMMA = re.compile(r"[-+\u2212]?\d*,\d+([eE][-+]?\d+)?")
-_THOUSANDS = re.compile(r"[-+\u2212]?[1-9]\d{0,2},\d{3}")
+_TIME = re.compile(
+    r"(\d{1,4}[-./]\d\d?[-./]\d{2,4}(T|,? ))?\d+:\d\d[\d:.,]* ?(Z|UTC|GMT|[AaPp][Mm]|[-+][\d:]+)?"
+)
+
+# By mark: a number with decimals, one that could as well group thousands, and one that surely groups them.
+_OTHER_MARK = {".": ",", ",": "."}
 _GAP = "[ '\xa0\u202f]"
-# By decimal mark: digits in groups of three, where that can mean nothing else.
+_DECIMALS = {mark: rf"[-+]?\d*[{mark}]\d+(?:[eE][-+]?\d+)?" for mark in ".,"}
+_THOUSANDS = {mark: rf"[-+]?[1-9]\d{{0,2}}[{mark}]\d{{3}}" for mark in ".,"}
 _GROUPED = {
-    mark: rf"[-+]?\d{{1,3}}(?:(?:[{other}]\d{{3}})+[{mark}]\d+|(?:{_GAP}\d{{3}})+(?:[{mark}]\d+)?)"
-    for mark, other in (".,", ",.")
+    mark: rf"[-+]?\d{{1,3}}(?:(?:[{other}]\d{{3}})+(?:[{mark}]\d+|[{other}]\d{{3}})"
+    rf"|(?:{_GAP}\d{{3}})+(?:[{mark}]\d+)?)"
+    for mark, other in _OTHER_MARK.items()
 }
+
+_DOUBTFUL_MARK = "could have decimals or thousands; name the decimal mark with --decimal point or comma"
+_OPEN_QUOTE = 'has a " that is not closed, so the rows below it would be lost; delete it, or close it'
 
 Row = list[str]
 
@@ -58,11 +69,12 @@ class Table:
     cells: pd.DataFrame  # rows and columns are numbered from 0
     separator: str | None  # None for a single column
     decimal: str
+    is_decimal_sure: bool  # so that the other mark can only group thousands
     lines_above: int
 
     def where(self, row: int) -> str:
         """The file and line of a row, for a message."""
-        with _open(self.path) as file:
+        with open_table(self.path) as file:
             rows = _rows(islice(file, self.lines_above, None), self.separator)
             lines = (line for line, cells in rows if len(cells) > 1 or any(cells) or not self.separator)
             return f"{self.path}, line {self.lines_above + next(islice(lines, row, None), 0) + 1}"
@@ -83,7 +95,12 @@ class Table:
             return cells.to_numpy(np.float64, copy=True), np.zeros(len(cells), bool)
         text = self.text(column).str.lower().str.replace("\u2212", "-").replace({"true": "1", "false": "0"})
         missing = text.isin(MISSING).to_numpy(bool)
-        is_grouped = text.str.fullmatch(_GROUPED[self.decimal])
+        is_grouped, other = text.str.fullmatch(_GROUPED[self.decimal]), _OTHER_MARK[self.decimal]
+        is_doubtful = text.str.fullmatch(_THOUSANDS[other]).to_numpy(bool)
+        if is_doubtful.any() and not (text.str.fullmatch(_DECIMALS[other]) & ~is_doubtful).any():
+            if not self.is_decimal_sure:
+                raise self.refusal(column, is_doubtful, _DOUBTFUL_MARK)
+            is_grouped |= is_doubtful
         text = text.mask(is_grouped, text[is_grouped].str.replace(rf"[^-+\d{self.decimal}]", "", regex=True))
         if self.decimal == ",":
             text = text.str.replace(",", ".")
@@ -91,10 +108,15 @@ class Table:
         return values, np.isnan(values) & ~missing
 
 
-def read_table(path: Path, find_header: Callable[[Sequence[Row], int], Header], *, as_text: bool) -> Table:
-    """`find_header` gets the first rows that are not blank, and the table's width."""
+def read_table(
+    path: Path, find_header: Callable[[Sequence[Row], int], Header], decimal: Decimal | None, *, as_text: bool
+) -> Table:
+    """`find_header` gets the first rows that are not blank, and the table's width.
+
+    `decimal` is the decimal mark, for a table whose numbers do not show it.
+    """
     try:
-        with _open(path) as file:
+        with open_table(path) as file:
             head = [*islice(file, _LEAST_HEAD_LINES), *file.readlines(_HEAD_CHARACTERS)[:_MORE_HEAD_LINES]]
             if any("\0" in line for line in head):
                 raise InputError(f"{path}: holds NUL bytes; save the file as UTF-8 text")
@@ -113,24 +135,30 @@ def read_table(path: Path, find_header: Callable[[Sequence[Row], int], Header], 
             if separator == "," and names is None:
                 _check_not_one_column(path, rows, first_row)
             width = max(width, len(names or ()))
-            decimal = _find_decimal(path, rows[first_row:], separator)
+            mark, is_sure = _find_decimal(
+                rows[first_row:], separator, "point" if _is_workbook(path) else decimal
+            )
             # Empty cells just under a header are data.
             above = numbered[first_row - 1][0] + 1 if names else numbered[first_row][0] if first_row else 0
             file.seek(0)
             for _ in range(above):
                 file.readline()
-            cells = _read_cells(path, file, above, separator, width, decimal, as_text)
+            cells = _read_cells(path, file, above, separator, width, mark, as_text)
     except UnicodeDecodeError:
         raise InputError(f"{path}: is not UTF-8; save the file as UTF-8 text") from None
     except csv.Error as error:
         raise InputError(f"{path}: is not a table ({error})") from None
     padded = [*names, *[""] * width][:width] if names else [str(number + 1) for number in range(width)]
-    return Table(path, padded, names is not None, cells, separator, decimal, above)
+    return Table(path, padded, names is not None, cells, separator, mark, is_sure, above)
 
 
-def _open(path: Path) -> TextIO:
+def _is_workbook(path: Path) -> bool:
+    return path.suffix.lower() == ".xlsx"
+
+
+def open_table(path: Path) -> TextIO:
     try:
-        return path.open(encoding="utf-8-sig")
+        return io.StringIO(workbook_text(path)) if _is_workbook(path) else path.open(encoding="utf-8-sig")
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}") from None
 
@@ -180,17 +208,20 @@ def _check_not_one_column(path: Path, rows: Sequence[Row], first_row: int) -> No
         )
 
 
-def _find_decimal(path: Path, rows: Sequence[Row], separator: str | None) -> str:
-    cells = [cell for row in rows for cell in row]
-    with_comma = [cell for cell in cells if _DECIMAL_COMMA.fullmatch(cell)]
-    if not with_comma:
-        return "," if separator == ";" and not any("." in cell for cell in cells) else "."
-    if separator != ";" and all(map(_THOUSANDS.fullmatch, with_comma)):
-        raise InputError(
-            f"{path}: the comma in {with_comma[0]!r} could mark decimals or thousands; "
-            "save the table with decimal points and without thousands separators"
-        )
-    return ","
+def _find_decimal(rows: Sequence[Row], separator: str | None, given: Decimal | None) -> tuple[str, bool]:
+    """The mark, and whether it is sure."""
+    cells = {cell.replace("\u2212", "-") for row in rows for cell in row}
+
+    def is_shown(mark: str) -> bool:
+        number = re.compile(f"(?!{_THOUSANDS[mark]}$)(?:{_DECIMALS[mark]}|{_GROUPED[mark]})")
+        return any(number.fullmatch(cell) for cell in cells if mark in cell)
+
+    shown = list(filter(is_shown, ".,"))
+    if len(shown) == 1:
+        return shown[0], True
+    if given:
+        return "." if given == "point" else ",", True
+    return "," if shown or separator == ";" else ".", False
 
 
 def _read_cells(
@@ -204,19 +235,34 @@ def _read_cells(
                 sep=r"\s+" if separator == _SPACES else separator or "\x1f",
                 names=range(width + 1),  # one more, for a separator at the end of a row
                 decimal="." if separator == "," else decimal,
-                dtype=str if as_text else None,
+                dtype=str if as_text or separator == decimal else None,
                 na_filter=not as_text,
                 skipinitialspace=True,
                 skip_blank_lines=separator is not None,
             )
     except pd.errors.ParserError as error:
-        found = re.search(r"in line (\d+), saw", str(error))
-        cause = (
-            f"line {above + int(found[1])}: has more than {width} columns" if found else str(error).strip()
-        )
+        cause = str(error).strip()
+        if found := re.search(r"in line (\d+), saw", cause):
+            cause = f"line {above + int(found[1])}: has more than {width} columns"
+        elif found := re.search(r"inside string starting at row (\d+)", cause):
+            cause = f"line {above + int(found[1]) + 1}: {_OPEN_QUOTE}"
         raise InputError(f"{path}, {cause}") from None
-    table = Table(path, [], False, cells, separator, decimal, above)
+    table = Table(path, [], False, cells, separator, decimal, False, above)
+    _check_quotes(table, width)
     surplus = (table.text(width) != "").to_numpy(bool)
     if surplus.any() or not isinstance(cells.index, pd.RangeIndex):  # pandas indexes by a first row's surplus
         raise InputError(f"{table.where(int(surplus.argmax()))}: has more than {width} columns")
     return cells.drop(columns=width)
+
+
+def _check_quotes(table: Table, width: int) -> None:
+    """A note may have several lines. If one of them looks like a row, a quotation mark has swallowed it."""
+
+    def is_row(line: str) -> bool:
+        cells = line.split(None if table.separator == _SPACES else table.separator or "\x1f")
+        return width == 1 or (2 * len(cells) > width and any(is_value(cell.strip()) for cell in cells))
+
+    for _, cells in table.cells.select_dtypes(exclude=["number", "bool"]).items():
+        for row, cell in enumerate(cells.tolist()):
+            if isinstance(cell, str) and "\n" in cell and any(map(is_row, cell.split("\n")[1:])):
+                raise InputError(f"{table.where(row)}: {_OPEN_QUOTE}")

@@ -8,9 +8,10 @@ from pathlib import Path
 
 import numpy as np
 
+from fastdil.workflow.data.features import map_array
 from fastdil.workflow.data.folder import DataFolder
 from fastdil.workflow.data.record import Preparation, Record, read_record, write_record
-from fastdil.workflow.files import PARTIAL_FILES, checksum, locked, replacing, write_text
+from fastdil.workflow.files import PARTIAL_FILES, checksum, locked, replacing, write_array, write_text
 from fastdil.workflow.reporting import InputError, listed, log
 
 
@@ -18,7 +19,7 @@ class Draft:
     """Videos' features take long to make, so they outlast an error or a kill, for the next attempt."""
 
     def __init__(self, out: Path) -> None:
-        self.out, self.earlier = out, read_record(out)
+        self.out, self.earlier = out, _settled(out, read_record(out, unfinished=True))
         if not self.earlier and (out.is_file() or any(out.glob("[!.]*"))):
             raise InputError(f"{out}: exists and is neither empty nor prepared data; choose another --out")
         target = out.resolve()
@@ -66,8 +67,7 @@ class Draft:
         write_text(path, "\n".join(lines) + "\n")
 
     def write_features(self, recording: str, features: np.ndarray) -> None:
-        with replacing(self.data.features_path(recording)) as file:
-            np.save(file, features)
+        write_array(self.data.features_path(recording), features)
 
     def resume_extraction(self, preparation: Preparation) -> Preparation:
         """Takes on the image model's signature from earlier work, and drops what was made in another way."""
@@ -107,7 +107,7 @@ class Draft:
 
     def _is_published(self, recording: str, source: str) -> bool:
         is_known = self.earlier and self.earlier.sources.get(recording) == source
-        return bool(is_known) and DataFolder(self.out).features_path(recording).exists()
+        return bool(is_known) and _is_whole(self.out / _features_of(recording))
 
     def changes(self, extracted: Mapping[str, Path] = {}) -> tuple[dict[str, Path | None], dict[str, str]]:
         """By path in the folder: the files to put there or to remove, and the checksums to record."""
@@ -118,13 +118,13 @@ class Draft:
         changes: dict[str, Path | None] = {
             name: path
             for name, path in new.items()
-            if after[name] != before.get(name) or not (self.out / name).exists()
+            if after[name] != before.get(name) or not _is_whole(self.out / name)
         }
         changes |= {name: None for name in before if _is_split(name) and name not in new}
         edited = [
             name
             for name in {*changes, *filter(_is_split, new)}
-            if (self.out / name).exists()
+            if _is_whole(self.out / name)
             and checksum(self.out / name) not in (before.get(name), after.get(name))
         ]
         if others := sorted(name for name in edited if not _is_split(name)):
@@ -139,24 +139,53 @@ class Draft:
 
     def publish(self, record: Record) -> None:
         paths = {name: self._extracted_path(name, source) for name, source in record.sources.items()}
-        extracted = {f"features/{name}.npy": path for name, path in paths.items() if path.exists()}
+        extracted = {_features_of(name): path for name, path in paths.items() if path.exists()}
         changes, checksums = self.changes(extracted)
         is_new = not self.out.exists()
         target = self.data.path if is_new else self.out
-        record = replace(record, checksums=checksums)
-        if not self.earlier:  # first, so that a kill among the moves leaves a folder that can be completed
-            write_record(target, record)
+        if changes and not is_new:  # so that no command uses the folder after a kill among the moves
+            arriving = {name: checksums.get(name, "") for name in changes}
+            before = self.earlier.checksums if self.earlier else {}
+            write_record(target, replace(record, checksums=before, arriving=arriving))
         for name, path in changes.items():
             if path is None:
                 (target / name).unlink(missing_ok=True)
             else:
                 (target / name).parent.mkdir(exist_ok=True)
                 path.replace(target / name)
-        if self.earlier:
-            write_record(target, record)
+        write_record(target, replace(record, checksums=checksums))
         if is_new:
             self.out.resolve().parent.mkdir(parents=True, exist_ok=True)
             target.rename(self.out.resolve())
+
+
+def _settled(out: Path, record: Record | None) -> Record | None:
+    """After a kill among the moves, the record of the files that are really there."""
+    if record is None:
+        return None
+    arrived = {
+        name: value
+        for name, value in record.arriving.items()
+        if (out / name).exists() and checksum(out / name) == value
+    }
+    missing = record.arriving.keys() - arrived.keys()
+    sources = {name: "" if _features_of(name) in missing else old for name, old in record.sources.items()}
+    return replace(record, sources=sources, checksums=record.checksums | arrived, arriving={})
+
+
+def _features_of(recording: str) -> str:
+    return f"features/{recording}.npy"
+
+
+def _is_whole(path: Path) -> bool:
+    """An array that is cut short counts as absent, and not as an edit of the user's."""
+    if path.suffix != ".npy":
+        return path.exists()
+    try:
+        map_array(path)
+    except InputError:
+        return False
+    return True
 
 
 def _is_split(name: str) -> bool:

@@ -5,7 +5,7 @@ import zlib
 from collections import Counter
 from collections.abc import Collection, Mapping
 
-from fastdil.workflow.recordings.annotations import Annotation
+from fastdil.workflow.recordings.annotation import Annotation
 from fastdil.workflow.recordings.sources import name_key
 from fastdil.workflow.reporting import InputError, listed, log
 
@@ -14,7 +14,7 @@ def find_groups(
     recordings: Collection[str], annotations: Mapping[str, Annotation], group_by: str | None
 ) -> dict[str, str]:
     """Each recording's value in a column of the labels, or the part of its id that a pattern finds."""
-    if group_by is None:
+    if not group_by:
         return {name: name for name in recordings}
     cells = {name: annotation.values_of(group_by) for name, annotation in annotations.items()}
     in_column = any(values is not None for values in cells.values())

@@ -1,9 +1,10 @@
 """Gives each frame of a recording its class, and stops at whatever in the labels needs a decision."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
+from shlex import quote
 from typing import Any
 
 import numpy as np
@@ -11,63 +12,16 @@ import pandas as pd
 
 from fastdil.intervals import runs_of
 from fastdil.workflow.data.labels import UNLABELLED, canonical
-from fastdil.workflow.recordings.annotations import Annotation
+from fastdil.workflow.recordings.annotation import Annotation
 from fastdil.workflow.recordings.options import Options
+from fastdil.workflow.recordings.row_labels import intervals_of_rows, seconds_between
 from fastdil.workflow.recordings.sources import as_text, name_key
-from fastdil.workflow.recordings.tables import clock_unit
-from fastdil.workflow.recordings.timing import FRAMES, Timeline, pace_of, rises_evenly, row_times
+from fastdil.workflow.recordings.timing import Timeline
 from fastdil.workflow.reporting import InputError, listed, log, quoted
 
 BACKGROUND = "background"
 
 _SLACK_SECONDS = 0.1  # by which an interval may overrun its recording, as annotation tools round
-_SLACK_VIDEO_FRAMES = 2  # by which two programs' counts of a video's frames may differ
-_PLAYLIST_SLACK_SECONDS = 1.0
-
-
-def select(annotations: Mapping[str, Annotation], options: Options) -> dict[str, Annotation]:
-    """Keeps the chosen subjects and tiers, and the recordings that then have a label."""
-    for role, chosen in (("subject", options.subjects), ("tier", options.tiers)):
-        present = {
-            name: None for one in annotations.values() if role in one.rows for name in one.rows[role].unique()
-        }
-        if unknown := [name for name in chosen if name not in present]:
-            found = f"only {listed(list(present))}" if present else f"as they name no {role}s"
-            raise InputError(f"--{role}: the labels have no {role} {unknown[0]!r}, {found}")
-        for recording, one in annotations.items():
-            if role in one.rows and chosen:
-                one.rows = one.rows[one.rows[role].isin(chosen)]
-            elif (
-                role in one.rows
-                and len(names := [n for n in one.rows[role].unique() if n or "start" in one.rows]) > 1
-            ):
-                raise InputError(
-                    f"{one.path}: {recording} has several {role}s: {listed(names)}; "
-                    f"choose one with --{role}, or repeat that to merge them"
-                )
-    return {recording: one for recording, one in annotations.items() if (one.rows.label != "").any()}
-
-
-def unchain(annotations: Mapping[str, Annotation], timelines: Mapping[str, Timeline]) -> None:
-    """Moves BORIS's times, which run on through an observation's media files, to each file's own clock."""
-    for recording, one in annotations.items():
-        if not one.playlist:
-            continue
-        lengths = [
-            timelines[name].end - timelines[name].clock.start for name in one.playlist if name in timelines
-        ]
-        total = one.playlist_seconds or sum(lengths)
-        if len(one.playlist) == 1 and total <= lengths[0] + _PLAYLIST_SLACK_SECONDS:
-            continue
-        if len(lengths) < len(one.playlist) or abs(sum(lengths) - total) > _PLAYLIST_SLACK_SECONDS:
-            stated = f" and last {total:g} s" if one.playlist_seconds else ""
-            raise InputError(
-                f"{one.path}: BORIS's times run on through an observation's media files, which include "
-                f"{listed(one.playlist)}{stated}, but the recordings of those names last {sum(lengths):g} s; "
-                "pass them all, or join them into one recording that is named after the observation"
-            )
-        one.rows = one.rows.copy()
-        one.rows[["start", "end"]] -= sum(lengths[: one.playlist.index(recording)])
 
 
 @dataclass
@@ -77,12 +31,13 @@ class Labeller:
     options: Options
     is_video: bool = False
     spellings: dict[str, str] = field(default_factory=dict)  # by class name
-    _used: set[str] = field(default_factory=set)
+    frames: Counter[str] = field(default_factory=Counter)  # by class name
+    reach: float = 0.0  # the largest share of a recording that lies before the end of its last label
     _notices: Counter[str] = field(default_factory=Counter)
 
     @property
     def classes(self) -> list[str]:
-        return sorted(self._used - {UNLABELLED}, key=lambda name: (name != BACKGROUND, name))
+        return sorted(self.frames.keys() - {UNLABELLED}, key=lambda name: (name != BACKGROUND, name))
 
     def label(self, recording: str, annotation: Annotation | None, timeline: Timeline) -> np.ndarray:
         """(T,) class names."""
@@ -99,7 +54,11 @@ class Labeller:
             pieces = list(zip(first.tolist(), last.tolist(), intervals.label, strict=True))
             for start, end, name in _joined(pieces) if self.options.overlaps == "join" else pieces:
                 labels[start:end] = self._class_name(name)
-        self._used.update(runs_of(labels).labels)
+            self.reach = max(self.reach, last.max(initial=0) / timeline.frames)
+        for start, end in timeline.clock.pauses:
+            labels[start:end] = UNLABELLED
+        for start, end, name in zip(*runs_of(labels), strict=True):
+            self.frames[name] += int(end - start)
         return labels
 
     def fits(self, annotation: Annotation, timeline: Timeline) -> bool:
@@ -128,7 +87,17 @@ class Labeller:
         """In seconds on the recording's clock."""
         rows = annotation.rows
         if "start" not in rows:
-            return self._intervals_of_rows(recording, annotation, timeline)
+            return intervals_of_rows(
+                recording, annotation, timeline, self.options.time_unit, is_video=self.is_video
+            )
+        if annotation.origin:
+            if not timeline.origin:
+                raise InputError(
+                    f"{annotation.path}: has dates, but the clock of {recording} has none; "
+                    "give the start and the end in seconds on that clock"
+                )
+            shift = seconds_between(annotation, annotation.origin, timeline.origin)
+            return rows.assign(start=rows.start + shift, end=rows.end + shift)
         if annotation.in_frames:
             return rows.assign(
                 **{edge: timeline.times_of(rows[edge].to_numpy()) for edge in ("start", "end")}
@@ -140,54 +109,15 @@ class Labeller:
             )
         return rows
 
-    def _intervals_of_rows(self, recording: str, annotation: Annotation, timeline: Timeline) -> pd.DataFrame:
-        """A row may label a row or picture of the source, a frame of the features, or a time of its own."""
-        labels, table = annotation.rows.label, annotation.own_table()
-        written = int(np.flatnonzero(labels != "")[-1]) + 1  # blank lines may follow
-        own = len(timeline.edges) - 1
-        slack = _SLACK_VIDEO_FRAMES * self.is_video
-        clocks = {unit: c for c, name in reversed(list(enumerate(table.names))) if (unit := clock_unit(name))}
-        if clocks:
-            is_filled = (table.text(next(iter(clocks.values()))) != "").to_numpy(bool) | (
-                labels != ""
-            ).to_numpy(bool)
-            labels, table.cells = labels[is_filled], table.cells[is_filled]
-        if own in (written, len(labels)):
-            edges = timeline.edges
-        elif clocks and (timeline.has_rate or FRAMES in clocks):
-            unit = "time" if "time" in clocks and timeline.has_rate else FRAMES
-            times = row_times(table, clocks[unit], FRAMES if unit == FRAMES else self.options.time_unit)
-            if not rises_evenly(times):
-                raise InputError(
-                    f"{annotation.path}: has neither a label for each frame nor the columns start and end; "
-                    "from BORIS, export aggregated events"
-                )
-            edges = np.append(times, times[-1] + 1 / pace_of(times).rate)
-            edges = timeline.times_of(edges) if unit == FRAMES else edges
-        elif timeline.frames in (written, len(labels)):
-            edges = timeline.clock.seconds(np.arange(timeline.frames + 1))
-        elif written - slack <= own <= len(labels) + slack:
-            edges = timeline.edges
-        else:
-            sampled = f" ({timeline.frames} at {timeline.clock.fps:g} fps)" * (own != timeline.frames)
-            raise InputError(
-                f"{annotation.path}: has {written} labels, but {recording} has {own} frames{sampled}; give "
-                "one label for each, or intervals in the columns start, end and label"
-            )
-        starts, ends, names = runs_of(labels.to_numpy(object)[: len(edges) - 1])
-        rows = pd.DataFrame(
-            {"start": edges[starts], "end": edges[ends], "label": names}, labels.index[starts]
-        )
-        return rows[rows.label != ""]
-
     def _settled(
         self, recording: str, annotation: Annotation, rows: pd.DataFrame, timeline: Timeline
     ) -> pd.DataFrame:
         """In the order in which they are painted, the last on top."""
         options, frame = self.options, 1 / timeline.clock.fps
+        own = (annotation.rows if annotation.in_frames else rows).reset_index(drop=True)
+        rows = rows.reset_index(names="row")  # several intervals may begin in one row of the file
 
         def described(index: Any) -> str:
-            own = annotation.rows if "start" in annotation.rows else rows
             start, end, unit = own.start[index], own.end[index], "" if annotation.in_frames else " s"
             span = f"at {start:.10g}" if start == end else f"from {start:.10g} to {end:.10g}"
             return f"{quoted(own.label[index])} {span}{unit}"
@@ -195,11 +125,14 @@ class Labeller:
         def refuse(wrong: pd.Series, cause: str) -> None:
             if wrong.any():
                 index, more = wrong.idxmax(), f" (and {wrong.sum() - 1} more)" * bool(wrong.sum() > 1)
-                raise InputError(f"{annotation.where(index)}: {described(index)}{more} {cause}")
+                raise InputError(f"{annotation.where(rows.row[index])}: {described(index)}{more} {cause}")
 
-        refuse(
-            rows.start.isna() | rows.end.isna(), "is not aligned in time; align it, or choose another --tier"
-        )
+        if (is_untimed := rows.start.isna() | rows.end.isna()).any():
+            row = rows.loc[is_untimed.idxmax()]
+            raise InputError(
+                f"{annotation.where(row.row)}: {quoted(row.label)} has no times of its own; "
+                "align the tier in ELAN, or choose another --tier"
+            )
         refuse(rows.end < rows.start, "ends before it starts")
         is_point = rows.start == rows.end
         if options.points is None:
@@ -227,11 +160,17 @@ class Labeller:
         self._notices["cut {} intervals to their recordings"] += int(is_outside.sum())
 
         spans = rows[~is_point & ~is_lost].sort_values(["start", "end"], ascending=[True, False])
-        if options.overlaps is None and (pair := _first_overlap(spans, frame)):
-            raise InputError(
-                f"{annotation.where(pair[1])}: {described(pair[1])} overlaps {described(pair[0])}; "
-                "--overlaps later lets the later start win, and --overlaps join makes a class of both"
-            )
+        if options.overlaps is None and (pair := _first_overlap(spans, frame, alike=True)):
+            choice = _choice_of_rows(annotation, spans, frame)
+            if pair := _first_overlap(spans, frame) or (pair if choice else None):
+                remedy = choice or (
+                    "--overlaps later lets the later start win, --overlaps join makes a class of both, "
+                    "and --where COLUMN=VALUE picks the rows of one rater"
+                )
+                first, second = map(described, pair)
+                raise InputError(
+                    f"{annotation.where(rows.row[pair[1]])}: {second} overlaps {first}; {remedy}"
+                )
         points = rows[is_point & ~is_lost]
         at = np.clip(_frames(points.start + frame / 2 + 1e-5 * frame, timeline) - 1, 0, timeline.frames - 1)
         return pd.concat(
@@ -252,13 +191,31 @@ def _is_outside(rows: pd.DataFrame, timeline: Timeline) -> pd.Series:
     return (rows.start < first - slack) | (rows.end > timeline.end + slack)
 
 
-def _first_overlap(rows: pd.DataFrame, least: float) -> tuple[Any, Any] | None:
-    """Of intervals in order of their starts, two of different labels that share `least` seconds or more."""
+def _first_overlap(rows: pd.DataFrame, least: float, *, alike: bool = False) -> tuple[Any, Any] | None:
+    """Two intervals, of those sorted by start, that share `least` seconds and differ unless `alike`."""
     longest: Any = None
     for row in rows.itertuples():
-        if longest and row.label != longest.label and min(row.end, longest.end) - row.start > 0.999 * least:
+        differs = longest and (alike or row.label != longest.label)
+        if differs and min(row.end, longest.end) - row.start > 0.999 * least:
             return longest.Index, row.Index
         longest = longest if longest and longest.end >= row.end else row
+    return None
+
+
+def _choice_of_rows(annotation: Annotation, spans: pd.DataFrame, least: float) -> str | None:
+    """Advice, if a column parts overlapping intervals into sets that do not overlap, as raters' names do."""
+    table = annotation.table
+    if table is None or "start" not in annotation.rows:
+        return None
+    for column in sorted(annotation.spare_columns, key=lambda c: table.text(c).nunique()):
+        text, name = table.text(column), table.names[column]
+        parts = dict(iter(spans.groupby(text[spans.row].to_numpy(object))))
+        is_name = "" not in parts and 2 * text.nunique() <= len(text)  # rather than a score or a remark
+        if is_name and not any(_first_overlap(part, least, alike=True) for part in parts.values()):
+            return (
+                f"column {quoted(name)} tells them apart, with {listed(list(parts))}: choose one with "
+                f"--where {quote(f'{name}={min(parts)}')}, or pass --overlaps join if they all hold at once"
+            )
     return None
 
 

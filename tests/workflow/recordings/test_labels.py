@@ -223,3 +223,157 @@ def test_a_real_boris_export_labels_its_media_or_its_observation(shared, lab):
     np.save(lab.recordings / "observation #2.npy", np.zeros((2, 13498)))
     lab.prepare(**options)
     assert lab.runs("observation #2")[:2] == [("background", 6654), ("s", 263)]
+
+
+@pytest.mark.parametrize(
+    ("column", "places"),
+    [
+        ("frame", range(10)),
+        ("frame", range(1, 11)),
+        ("time", np.arange(10) / 10),
+        ("t", np.arange(10) / 10),
+        ("", range(10)),
+    ],
+)
+def test_one_label_a_row_goes_by_its_own_clock(lab, column, places):
+    rows = sorted(zip(places, EACH_ROW, strict=True), key=lambda row: row[1], reverse=True)
+    lab.labels = lab.path / "labels"
+    for name in "ab":
+        write(lab.labels / f"{name}.csv", f"{column},label\n" + "".join(f"{at},{one}\n" for at, one in rows))
+    lab.prepare()
+    assert lab.runs() == RUNS_OF_A
+
+
+def test_as_many_labels_as_rows_may_cover_only_a_part(lab):
+    lab.prepare("file,time,label\n" + "".join(f"{name},{i / 20},walk\n" for name in "ab" for i in range(10)))
+    assert lab.runs() == [("walk", 5), ("background", 5)]
+
+
+def test_a_label_does_not_reach_over_missing_rows(lab):
+    frames = [*range(20), *range(30, 40)]
+    for name in "ab":
+        write(lab.recordings / f"{name}.csv", sensor_table(40))
+    lab.prepare("file,frame,label\n" + "".join(f"{name},{i},walk\n" for name in "ab" for i in frames))
+    assert lab.runs() == [("walk", 20), ("background", 10), ("walk", 10)]
+
+
+def test_thousands_in_labels_beside_decimal_commas(lab):
+    lab.prepare("file;start_ms;end_ms;label\na;200;500,0;sit down\na;500;800;walk\nb;0;1.000;walk\n")
+    assert (lab.runs("a"), lab.runs("b")) == (RUNS_OF_A, [("walk", 10)])
+
+
+def with_notes(*notes):
+    return "".join(
+        f"{row},{note}\n" for row, note in zip(INTERVALS.splitlines(), ["note", *notes], strict=True)
+    )
+
+
+@pytest.mark.parametrize("notes", [('"odd', 'very odd"', "fine"), ('"odd', "fine", "fine")])
+def test_an_unclosed_quote_is_refused(lab, notes):
+    with pytest.raises(InputError, match='line 2: has a " that is not closed'):
+        lab.prepare(with_notes(*notes))
+
+
+def test_a_note_may_have_several_lines(lab):
+    lab.prepare(with_notes('"odd,\nthen 2 steps, slowly"', '5" away', ""))
+    assert lab.runs() == RUNS_OF_A
+
+
+def test_boris_time_offset_is_undone_and_two_cameras_play_at_once(lab):
+    lab.prepare(
+        "Observation id,Time offset (s),Media duration (s),Behavior,Start (s),Stop (s),Media file name\n"
+        "one,0.5,1.000|1.000,sit down,0.7,1.0,a.mp4\n"
+        "one,0.5,1.000|1.000,walk,1.0,1.3,Not found\n"
+        "two,-5,1.000,walk,-5,-4,b.mp4\n"
+        "live,0,NA,walk,NA,NA,NA\n"
+    )
+    assert (lab.runs("a"), lab.runs("b")) == (RUNS_OF_A, [("walk", 10)])
+
+
+@pytest.mark.parametrize("label", ["eat", "walk"], ids=["they differ", "they differ only in time"])
+def test_one_of_several_raters_is_chosen(lab, label):
+    rows = [f"{row},Ann Lee" for row in BODY.splitlines()] + [f"a,0.6,1,{label},Bo", f"b,0,1,{label},Bo"]
+    with pytest.raises(InputError, match="choose one with --where 'coder=Ann Lee'") as refusal:
+        lab.prepare("\n".join(["file,start,end,label,coder", *rows]))
+    assert "--overlaps later" not in str(refusal.value)
+    with pytest.raises(InputError, match="has no 'ann', only 'Ann Lee', 'Bo'"):
+        lab.prepare(where=["coder=Ann"])
+    lab.prepare(where=["Coder=Ann Lee"])
+    assert lab.runs() == RUNS_OF_A
+
+
+def test_the_column_of_recordings_is_named_where_two_could_be(lab):
+    text = "cage,trial,start,end,label\nb,a,0.2,0.5,sit down\nb,a,0.5,0.8,walk\na,b,0,1,walk\n"
+    with pytest.raises(
+        InputError, match="each of 'cage', 'trial' could name the recordings; pass --id-column"
+    ):
+        lab.prepare(text)
+    lab.prepare(id_column="trial")
+    assert lab.runs() == RUNS_OF_A
+
+
+def test_the_rows_of_other_recordings_are_not_read(lab):
+    lab.prepare(INTERVALS + "lost,NA,NA,NA\nspoilt,,,\n")
+    assert lab.runs() == RUNS_OF_A
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "message"),
+    [
+        ("study.boris", '{"observations": {}}', "is a BORIS project; .* Aggregated events"),
+        ("labels.xls", b"\xd0\xcf\x11\xe0\0", r"save it as \.xlsx"),
+        (
+            "events.tsv",
+            "Observation id\tBehavior\tBehavior type\tTime\na\twalk\tSTART\t0.1\na\twalk\tSTOP\t0.2\n",
+            "is a tabular export, .* Aggregated events",
+        ),
+        (
+            "a.csv",
+            "Observation id,a,,\n,,,\nTime,Subject,Behavior,Status\n0.1,,walk,START\n0.2,,walk,STOP\n",
+            "is a tabular export",
+        ),
+    ],
+)
+def test_files_of_another_kind_get_the_way_to_convert_them(lab, name, text, message):
+    path = write(lab.path / "labels" / name, text)
+    for lab.labels in (path, path.parent):
+        with pytest.raises(InputError, match=message):
+            lab.prepare()
+
+
+def test_an_elan_tier_takes_its_parents_times_unless_it_divides_them(lab):
+    document, lab.labels = Elan.Eaf(), lab.recordings
+    document.add_linguistic_type("symbolic", "Symbolic_Subdivision", timealignable=False)
+    document.add_annotation("default", 200, 500, "bout")
+    for tier, labels in [("whole", ["walk"]), ("parts", ["left", "right"])]:
+        document.add_tier(tier, "symbolic", "default")
+        for label in labels:
+            document.add_ref_annotation(tier, "default", 300, label)
+    for name in "ab":
+        document.to_file(lab.labels / f"{name}.eaf")
+    with pytest.raises(InputError, match="tier 'parts': 'left' has no times of its own"):
+        lab.prepare(tiers=["parts"])
+    lab.prepare(tiers=["whole"])
+    assert lab.runs() == [("background", 2), ("walk", 3), ("background", 5)]
+
+
+@pytest.mark.parametrize("marks", [("0", "1"), ("False", "True"), ("", "1.0")])
+@pytest.mark.parametrize("has_frames", [False, True])
+def test_each_behaviour_may_have_a_column_of_ones(lab, marks, has_frames):
+    rows = [
+        f"{name},"
+        + f"{i}," * has_frames
+        + ",".join(marks[name == "a" and one == x] for x in ("sit down", "walk"))
+        for name in "ab"
+        for i, one in enumerate(EACH_ROW)
+    ]
+    lab.prepare("\n".join(["file," + "frame," * has_frames + "sit down,walk", *rows]))
+    assert (lab.runs("a"), lab.runs("b")) == (RUNS_OF_A, [("background", 10)])
+
+
+def test_ones_in_two_columns_are_an_overlap(lab):
+    rows = [f"{name},{int(i < 6)},{int(i > 3)}\n" for name in "ab" for i in range(10)]
+    with pytest.raises(InputError, match=r"line 6: 'eat' from 0.4 to 1 s overlaps 'walk'"):
+        lab.prepare("file,walk,eat\n" + "".join(rows))
+    lab.prepare(overlaps="join")
+    assert lab.runs() == [("walk", 4), ("eat+walk", 2), ("eat", 4)]

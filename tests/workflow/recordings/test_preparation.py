@@ -140,3 +140,20 @@ def test_dividing_the_recordings_anew_is_reported(lab, caplog):
     assert "anew" not in caplog.text
     lab.prepare(folds=1)
     assert "divided anew" in caplog.text
+
+
+def test_the_command_says_what_it_understood(command, lab):
+    rows = [f"{50 * i},{i % 3 or ''},{i % 4},fine\n" for i in range(20)]
+    for name in "ab":
+        write(lab.recordings / f"{name}.csv", "time (ms),x,y,note\n" + "".join(rows))
+    outcome = command(
+        "prepare", lab.recordings, "--labels", lab.labels, "--out", lab.out, "--fps", 10, "--folds", 2
+    )
+    assert outcome.err.splitlines()[:-1] == [
+        "clock: column 'time (ms)' in ms, 20 rows a second, resampled to 10",
+        "features: 'x', 'y'",
+        "left out: 'note'",
+        "filled by interpolating: 17.5% of the values, at most 17.5% in a.csv",
+        "classes: walk 65%, background 20%, sit_down 15%",
+        "folds: 2, without --group-by",
+    ]

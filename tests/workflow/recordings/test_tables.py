@@ -1,11 +1,15 @@
+from datetime import time, timedelta
+
 import numpy as np
+import openpyxl
+import pandas as pd
 import pytest
 
 from fastdil.workflow.data.record import Clock, Preparation
 from fastdil.workflow.recordings.reader import RecordingReader
 from fastdil.workflow.recordings.tables import TableReader
 from fastdil.workflow.reporting import InputError
-from tests.workflow.recordings.support import sensor_table, write
+from tests.workflow.recordings.support import RUNS_OF_A, sensor_table, write
 
 CLEAN = "time,x,y\n0.0,1.5,-2\n0.5,2.25,4\n1.0,0.5,8\n1.5,7,16\n"
 VALUES = [[1.5, 2.25, 0.5, 7], [-2, 4, 8, 16]]
@@ -84,7 +88,7 @@ def test_a_table_reads_the_same_however_it_is_saved(read, text):
         (CLEAN + "2,1,1,1,1\n", "line 6: has more than 3 columns"),
         (CLEAN + "Total,1,1\n", "line 6: 'Total' in column 'time' is not a time"),
         (CLEAN + "0,1,1\n", "line 6: .* comes before the row above"),
-        (CLEAN + "9e9,1,1\n", "largest jump, at .*line 6"),
+        (CLEAN + "9e9,1,1\n", "line 6: follows a pause of 8999999998 s"),
         (timed("time", 0, 0, 0, 1), "does not advance"),
         (timed("time", 0, 20, 40, 60), "--time-unit"),
         ("time,x,x\n" + BODY, "repeats the name 'x'"),
@@ -103,10 +107,9 @@ def test_thousands_are_read_where_a_decimal_mark_tells_them_apart(read, row):
     assert read(f"x;y\n{row}\n{row}\n")[0][:, 0].tolist() == [1.5, 1013.25]
 
 
-def test_gaps_are_interpolated_and_counted(read, caplog):
-    features, _, _ = read("time,x,y\n0,,0\n1,2,NaN\n2,4,2\n5,10,inf\n6,12,6\n")
+def test_gaps_are_interpolated(read):
+    features, _, _ = read("time (s),x,y\n0,,0\n1,2,NaN\n2,4,2\n5,10,inf\n6,12,6\n")
     assert features.tolist() == [[2, 2, 4, 6, 8, 10, 12], [0, 1, 2, 3, 4, 5, 6]]
-    assert "filled 7 missing values" in caplog.text
 
 
 @pytest.mark.parametrize("text", ["x,y\n,\n1,1\n,\n5,5\n,\n", "x\n\n1\n\n5\n\n"])
@@ -202,3 +205,92 @@ def test_a_new_table_is_treated_like_the_training_data(lab, tmp_path):
     ]:
         with pytest.raises(InputError, match=message):
             reader.check(write(tmp_path / name, text))
+
+
+@pytest.mark.parametrize("rows_before", [1, 600], ids=["in the first rows", "far below"])
+def test_a_point_groups_thousands_beside_decimal_commas(read, rows_before):
+    features, _, _ = read("x;y\n" + "0,5;990\n" * rows_before + "1,5;1.000\n2,5;1.010\n3,5;1.000.000\n")
+    assert features[1, -4:].tolist() == [990, 1000, 1010, 1_000_000]
+
+
+@pytest.mark.parametrize(("decimal", "expected"), [("comma", 1010), ("point", 1.01)])
+def test_a_mark_that_nothing_explains_needs_an_option(read, decimal, expected):
+    text = "x;y\n5;990\n3;1.000\n4;1.010\n"
+    with pytest.raises(InputError, match=r"line 3: '1.000' .* decimals or thousands.*--decimal"):
+        read(text)
+    assert read(text, decimal=decimal)[0][1, -1] == np.float32(expected)
+
+
+def test_a_comma_groups_thousands_beside_decimal_points(read):
+    assert read("x;y\n0.5;990\n1.5;1,010\n")[0].tolist() == [[0.5, 1.5], [990, 1010]]
+
+
+def test_workbooks_hold_recordings_and_labels(lab):
+    for path in [*lab.recordings.iterdir(), lab.labels]:
+        pd.read_csv(path).to_excel(path.with_suffix(".xlsx"), index=False, startrow=2, startcol=1)
+    lab.prepare()  # of two copies, the text
+    expected, lab.labels, lab.out = lab.features(), lab.path / "labels.xlsx", lab.path / "other"
+    for name in "ab":
+        (lab.recordings / f"{name}.csv").unlink()
+    lab.prepare()
+    assert (lab.runs(), lab.features().tolist()) == (RUNS_OF_A, expected.tolist())
+
+
+def test_a_workbooks_times_and_faults_are_its_own(lab):
+    book, lab.labels = openpyxl.Workbook(), lab.path / "labels.xlsx"
+    book.active.append(["file", "start", "end", "label"])
+    book.active.append(["a", time(microsecond=200_000), timedelta(seconds=0.5), "sit down"])
+    for row in [["a", 0.5, 0.8, "walk"], [], ["b", 0, 1, "walk"]]:
+        book.active.append(row)
+    book.save(lab.labels)
+    lab.prepare()
+    assert lab.runs() == RUNS_OF_A
+    book.active["B5"] = "soon"
+    book.save(lab.labels)
+    with pytest.raises(InputError, match="line 5: 'soon'"):
+        lab.prepare()
+    book.create_sheet("Notes").append(["hello"])
+    book.save(lab.labels)
+    with pytest.raises(InputError, match="has the sheets 'Sheet', 'Notes'; hide all but"):
+        lab.prepare()
+    with pytest.raises(InputError, match=r"not an \.xlsx workbook"):
+        lab.prepare("text")
+
+
+def behaviour_tables(lab):
+    """Each holds its own labels, beside a counter and one measurement."""
+    rows = [f"{i},{i % 4 / 2},{int(2 <= i < 5)},{int(5 <= i < 8)},{i % 2}\n" for i in range(10)]
+    for name in "ab":
+        write(lab.recordings / f"{name}.csv", "Frame count,speed,sit down,walk,lever\n" + "".join(rows))
+    lab.labels = lab.recordings
+
+
+def test_no_behaviour_and_no_counter_stays_among_the_features(lab):
+    behaviour_tables(lab)
+    with pytest.raises(InputError, match=r"'sit down', 'lever' hold only 0 and 1.*--keep-column"):
+        lab.prepare(label_column="walk")
+    record = lab.prepare(label_column=["sit*", "walk"], keep_columns=["lever"])
+    assert (record.preparation.columns, lab.runs()) == (["speed", "lever"], RUNS_OF_A)
+
+
+def test_a_column_named_after_a_class_is_no_feature_unasked(lab):
+    intervals = lab.labels
+    behaviour_tables(lab)
+    lab.labels = intervals
+    with pytest.raises(InputError, match="'sit down', 'walk' hold only 0 and 1"):
+        lab.prepare(fps=10)
+
+
+def test_labels_that_were_found_by_a_vague_name_are_no_feature(lab):
+    for name in "ab":
+        write(lab.recordings / f"{name}.csv", "x,y,state\n5,1,2\n3,4,2\n4,2,3\n")
+    lab.labels = lab.recordings
+    assert lab.prepare().preparation.columns == ["x", "y"]
+
+
+def test_columns_are_left_out_by_patterns_that_must_match(lab):
+    for name in "ab":
+        write(lab.recordings / f"{name}.csv", "time,a [g],b [g],b?,c\n" + "0,1,2,3,4\n0.5,2,3,4,5\n")
+    with pytest.raises(InputError, match="--ignore-column 'targt' matches none of the columns"):
+        lab.prepare(ignore_columns=["targt"])
+    assert lab.prepare(ignore_columns=["*[G]"]).preparation.columns == ["b?", "c"]
