@@ -31,9 +31,9 @@ sanitize: build $(VENV)/.dev
 test-slow: build $(VENV)/.dev
 	$(BIN)/python -m pytest tests/*/slow_*.py
 
-# Uses PYTHON's own torch and Triton, and no network.
+# Uses PYTHON's own torch and Triton, and no network. PARTS chooses among its parts.
 gpu-check:
-	PYTHON="$(PYTHON)" bash tests/gpu_check.sh
+	PYTHON="$(PYTHON)" bash tests/gpu_check.sh $(PARTS)
 
 clean:
 	rm -rf build dist fastdil/backends/*.so

@@ -1,47 +1,92 @@
 #!/usr/bin/env bash
-# The GPU tests, compute-sanitizer and the benchmark, in under 8 minutes and with no network.
-# Needs torch with CUDA, Triton, pytest, pytest-xdist, pytest-benchmark, rich and matplotlib.
+# Checks fastdil on a GPU, with no network. The arguments choose the parts: see docs/gpu.md.
 set -uo pipefail
 python=${PYTHON:-python3}
 results=${RESULTS:-results/gpu-check}
-mkdir -p "$results"
+limit=${LIMIT:-330}     # seconds for the parts that are not timed. Each timed part gets a third of that
+device=${DEVICE:-cuda}  # "cpu" rehearses this script
+read -ra bench_options <<<"${BENCH_OPTIONS:-}"
+all="kernels replay commands sanitizers figures benchmark"
+read -ra parts <<<"${*:-$all}"
+for part in "${parts[@]}"; do
+  [[ " $all " == *" $part "* ]] || { echo "There is no part '$part'. The parts are: $all" >&2; exit 2; }
+done
 export PYTHONUNBUFFERED=1
-failed=()
 
-"$python" -c 'import torch; assert torch.cuda.is_available(), "torch sees no GPU"' || exit
+"$python" - "$device" <<'PYTHON' || exit
+import sys
+from importlib.util import find_spec
+
+needed = "torch triton numpy pytest xdist pytest_benchmark hypothesis rich matplotlib".split()
+if missing := [name for name in needed if find_spec(name) is None]:
+    sys.exit(f"{sys.executable} lacks these modules: {', '.join(missing)}")
+import torch
+
+if sys.argv[1] == "cuda" and not torch.cuda.is_available():
+    sys.exit("torch sees no GPU")
+PYTHON
 if ! "$python" -c 'import fastdil.kernels' 2>/dev/null; then
   FASTDIL_NO_EXTENSION=1 "$python" -m pip install --quiet --no-index --no-build-isolation --no-deps -e . || exit
 fi
-pytest=("$python" -m pytest -q --tb=short -p no:benchmark)
+mkdir -p "$results"
 
-# Compiling dominates every part, so what is not timed runs side by side.
-"$python" -m bench --suite gpu --compile-only --jobs 6 >"$results/compile.log" 2>&1 &
-compiling=$!
-OMP_NUM_THREADS=1 timeout 270 "${pytest[@]}" -n 4 tests/replay tests/test_torch_private.py >"$results/replay.log" 2>&1 &
-replaying=$!
-OMP_NUM_THREADS=1 timeout 270 "${pytest[@]}" -n auto --maxprocesses 11 -k 'triton or test_gpu or test_trial' \
-  tests/ops tests/modules tests/kernels/test_{gpu*,other_chips,trial}.py 2>&1 | tee "$results/tests.log" | tail -n 15 || failed+=(tests)
+# Every command stops by the deadline, so that no `wait` can hang.
+by_deadline() { timeout --kill-after 5 $((deadline > SECONDS ? deadline - SECONDS : 1)) "$@"; }
+pytest() { OMP_NUM_THREADS=1 by_deadline "$python" -m pytest -q --tb=short -p no:benchmark -n auto "$@"; }
+bench() { by_deadline "$python" -m bench --suite gpu --device "$device" "$@" "${bench_options[@]}"; }
 
-sanitize() {
-  # Without torch's caching allocator each buffer is an allocation of its own, so that overruns show.
-  PYTORCH_NO_CUDA_MEMORY_CACHING=1 timeout 70 compute-sanitizer --tool "$1" --error-exitcode 1 \
-    "$python" -m tests.kernels.every_kernel >"$results/$1.log" 2>&1
+kernels() {
+  pytest --maxprocesses 9 -k 'triton or test_gpu or test_trial' tests/test_{trial,freezing}.py \
+    tests/kernels/test_{gpu*,other_chips}.py tests/{ops,modules,asformer}
 }
-if command -v compute-sanitizer >/dev/null; then
-  sanitize memcheck &
-  checking=$!
-  sanitize racecheck || failed+=(racecheck)
-  wait $checking || failed+=(memcheck)
-  tail -n 2 "$results"/{memcheck,racecheck}.log
-else
-  echo "compute-sanitizer is not on the PATH: skipped"
-fi
+replay() { pytest --maxprocesses 2 tests/replay --ignore tests/replay/test_replayed_runs.py tests/test_torch_private.py; }
+commands() { pytest --maxprocesses 2 tests/replay/test_replayed_runs.py; }
+sanitizers() {
+  command -v compute-sanitizer || { echo "compute-sanitizer is not on the PATH: skipped"; return; }
+  by_deadline "$python" -m tests.kernels.every_kernel || return  # compiles them, which is slow under a sanitizer
+  for tool in memcheck racecheck; do
+    # Without torch's caching allocator each buffer is an allocation of its own, so that overruns show.
+    PYTORCH_NO_CUDA_MEMORY_CACHING=1 by_deadline compute-sanitizer --tool $tool --error-exitcode 1 \
+      "$python" -m tests.kernels.every_kernel || return
+  done
+}
+timed() { bench --jobs 0 --out "$results/bench.json" --limit $((limit / 4)) "$@"; }
+figures() { timed --case 'ms-tcn++/*/6000' 'ms-tcn++/*/changing'; }
+benchmark() { timed --resume; }
 
-wait $replaying || failed+=(replay)
-tail -n 15 "$results/replay.log"
-wait $compiling
-"$python" -m bench --suite gpu --jobs 0 --limit $((440 - SECONDS)) --out "$results/bench.json" \
-  2>"$results/bench.log" | tee "$results/bench.txt" || failed+=(benchmark)
+failed=()
+report() {
+  echo "== $1 ($results/$1.log)"
+  tail -n "$3" "$results/$1.log"
+  case $2 in 0) ;; 124 | 137) failed+=("$1 (out of time)") ;; *) failed+=("$1") ;; esac
+}
+chosen() { [[ " ${parts[*]} " == *" $1 "* ]]; }
 
-echo "Took $SECONDS s. Results are in $results. Failed: ${failed[*]:-nothing}"
+# Compiling takes most of the time, so all that is not timed runs side by side.
+deadline=$((SECONDS + limit))
+declare -A running
+for part in kernels replay commands sanitizers; do
+  if chosen $part; then
+    $part >"$results/$part.log" 2>&1 &
+    running[$part]=$!
+  fi
+done
+{
+  chosen figures && bench --compile-only --jobs 4 --case 'ms-tcn++/*/6000' 'ms-tcn++/*/changing'
+  chosen benchmark && bench --compile-only --jobs 4
+} >"$results/compile.log" 2>&1
+for part in "${!running[@]}"; do
+  wait "${running[$part]}"
+  report "$part" $? 12
+done
+
+for part in figures benchmark; do
+  if chosen $part; then
+    deadline=$((SECONDS + limit / 3))
+    $part >"$results/$part.log" 2>&1
+    report $part $? 40
+  fi
+done
+
+echo "Took $SECONDS s. Failed: ${failed[*]:-nothing}"
 [ ${#failed[@]} -eq 0 ]

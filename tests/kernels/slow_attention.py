@@ -5,7 +5,7 @@ import pytest
 pytest.importorskip("triton")
 
 from tests.kernels.ahead_of_time import ATTENTION_SCENARIOS, CHIPS
-from tests.kernels.test_attention import assert_fit
+from tests.kernels.support import assert_fit
 
 
 @pytest.mark.parametrize("scenario", ATTENTION_SCENARIOS)

@@ -14,12 +14,9 @@ from fastdil.frozen_stages import FrozenStage
 from fastdil.kernels.device import norm
 from fastdil.kernels.host import chip, windows
 from fastdil.spec import Window
-from tests.kernels.ahead_of_time import CHIPS
 from tests.kernels.precisions import tf32, tf32_in_turn
 from tests.kernels.recording import name_of, recorded_launches
-from tests.kernels.test_compilation import compiled_kernels
-from tests.kernels.test_launches import TorchLaunches, step
-from tests.kernels.test_memory_access import checked_launches, interpreter
+from tests.kernels.support import TorchLaunches, assert_fit, checked_launches, interpreter, step
 from tests.support import AttentionCase, WindowCase, assert_agree, attention_stack, relative_error
 
 interpreted = pytest.mark.skipif(torch.cuda.is_available(), reason="relies on Triton's interpreter")
@@ -87,18 +84,6 @@ def test_a_frozen_stage_packs_once(triton_target):
     with recorded_launches() as launches:
         frozen(x, None, None)
     assert [name_of(launch) for launch in launches][:2] == ["enter_kernel", "convolve_fwd_kernel"]
-
-
-def assert_fit(architecture, scenario):
-    kernels = compiled_kernels(architecture, scenario)
-    attending = [
-        kernel for kernel in kernels if kernel["name"].startswith(("attend_", "window_fwd", "window_bwd"))
-    ]
-    assert {kernel["tensor_cores"] for kernel in attending} == {True}
-    assert not [kernel for kernel in kernels if kernel["shared"] > CHIPS[architecture].shared_memory]
-    assert not [kernel for kernel in kernels if kernel["atomics"]]
-    if scenario != "attention-wide":
-        assert not [kernel for kernel in kernels if kernel["spilled"]]
 
 
 def test_the_default_kernels_fit_an_h100():

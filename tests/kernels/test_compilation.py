@@ -1,16 +1,11 @@
 """Every kernel compiles for each supported chip, in the configurations that the launchers choose."""
 
-import json
-import os
-import subprocess
-import sys
-from pathlib import Path
-
 import pytest
 
 pytest.importorskip("triton")
 
 from tests.kernels.ahead_of_time import CHIPS, SCENARIOS
+from tests.kernels.support import compiled_kernels
 
 WITHOUT_PRODUCTS = (
     "pack_kernel",
@@ -22,16 +17,6 @@ WITHOUT_PRODUCTS = (
     "loss_total_kernel",
     "loss_bwd_kernel",
 )
-
-
-def compiled_kernels(architecture, scenario):
-    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    command = [sys.executable, "-m", "tests.kernels.ahead_of_time", str(architecture), scenario]
-    run = subprocess.run(
-        command, env=environment, cwd=Path(__file__).parents[2], capture_output=True, text=True
-    )
-    assert run.returncode == 0, run.stderr
-    return [json.loads(line) for line in run.stdout.splitlines()]
 
 
 @pytest.mark.parametrize("scenario", SCENARIOS)

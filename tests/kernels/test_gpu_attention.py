@@ -5,7 +5,7 @@ import torch
 
 import fastdil
 from fastdil.asformer import MyTransformer
-from tests.kernels.test_gpu import Step, launched_kernels
+from tests.kernels.full_size import Step, launched_kernels
 from tests.support import (
     AttentionCase,
     assert_identical,

@@ -1,5 +1,7 @@
 """What the launchers ask of the GPU, checked without one."""
 
+from pathlib import Path
+
 import pytest
 import torch
 
@@ -7,34 +9,12 @@ import fastdil
 
 pytest.importorskip("triton")
 
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from fastdil.kernels import backend
 from fastdil.kernels.host import arguments
 from tests.kernels.recording import name_of, recorded_launches
-
-
-def step(model, batch, length, with_lengths=False):
-    lengths = [length] * batch if with_lengths else None
-    model.zero_grad()
-    logits = model(torch.empty(batch, 2048, length), lengths=lengths)
-    fastdil.SegmentationLoss()(
-        logits, torch.zeros(batch, length, dtype=torch.int64), lengths=lengths
-    ).backward()
-
-
-class TorchLaunches(TorchDispatchMode):
-    """Counts torch's own operators that write memory, inside fastdil's operators too."""
-
-    count = 0
-
-    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        if op.namespace == "fastdil":
-            with self:
-                return op._op_dk(torch._C.DispatchKey.CompositeExplicitAutograd, *args)
-        free = op.is_view or any(word in op.name() for word in ("empty", "_local_scalar", "aminmax"))
-        self.count += not free
-        return op(*args, **(kwargs or {}))
+from tests.kernels.support import TorchLaunches, step
+from tests.replay.recorded_graphs import recorded_graphs
 
 
 def test_a_step_of_ms_tcn2_takes_at_most_150_launches():
@@ -91,3 +71,12 @@ def test_a_lone_layer_takes_eight_launches():
     with recorded_launches() as launches:
         fastdil.DilatedResidualLayer(2, 64, 64)(torch.empty(1, 64, 9, requires_grad=True)).sum().backward()
     assert len(launches) == 8
+
+
+def test_a_first_replayed_step_compiles_as_many_kernels_as_the_docs_say():
+    model = fastdil.MS_TCN2(11, 10, 3, 64, 2048, 19)
+    train = fastdil.TrainStep(model, fastdil.SegmentationLoss(), torch.optim.SGD(model.parameters(), 0))
+    with recorded_graphs(), recorded_launches() as launches:
+        train(torch.zeros(1, 2048, 9), torch.zeros(1, 9, dtype=torch.int64))
+    count = len({launch.key() for launch in launches})
+    assert f"compiles {count} kernels" in (Path(__file__).parents[2] / "docs/gpu.md").read_text("utf-8")

@@ -1,71 +1,18 @@
 """Programs of one launch run in any order, so none may touch what another writes."""
 
-from collections import defaultdict
-from contextlib import contextmanager
 from unittest import mock
 
 import numpy as np
 import pytest
 import torch
 
+pytest.importorskip("triton")
+
 import fastdil
+from tests.kernels.support import check_launch, checked_launches, interpreter
 from tests.support import FORMS, StageCase, assert_agree, fill_padding, stack, whole_stage
 
-interpreter = pytest.importorskip("triton.runtime.interpreter")
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="traces Triton's interpreter")
-
-
-def storages(args):
-    for arg in args:
-        if isinstance(arg, tuple):
-            yield from storages(arg)
-        elif isinstance(arg, torch.Tensor):
-            yield arg.untyped_storage()
-
-
-def check_launch(args, reads, writes):
-    """`reads` and `writes` map each program to the addresses that it touched."""
-    reads, writes = (
-        {key: np.unique(np.concatenate(parts)) for key, parts in log.items()} for log in (reads, writes)
-    )
-    touched = np.concatenate([*reads.values(), *writes.values()])
-    inside = np.zeros(len(touched), bool)
-    for storage in storages(args):
-        inside |= (touched >= storage.data_ptr()) & (touched < storage.data_ptr() + storage.nbytes())
-    assert inside.all(), "an access is out of bounds"
-    written = np.concatenate(list(writes.values()))
-    assert len(np.unique(written)) == len(written), "two programs write one address"
-    for program, addresses in reads.items():
-        foreign = np.setdiff1d(addresses, writes.get(program, addresses[:0]), assume_unique=True)
-        assert not np.isin(foreign, written).any(), "a program reads what another writes"
-
-
-@contextmanager
-def checked_launches():
-    reads, writes, checked = defaultdict(list), defaultdict(list), set()
-    builder, executor = interpreter.InterpreterBuilder, interpreter.GridExecutor
-    load, store, run = builder.create_masked_load, builder.create_masked_store, executor.__call__
-
-    def traced_load(self, pointers, mask, *rest):
-        reads[self.grid_idx].append(pointers.data[mask.data.astype(bool)])
-        return load(self, pointers, mask, *rest)
-
-    def traced_store(self, pointers, value, mask, *rest):
-        writes[self.grid_idx].append(pointers.data[mask.data.astype(bool)])
-        return store(self, pointers, value, mask, *rest)
-
-    def checked_run(self, *args):
-        reads.clear()
-        writes.clear()
-        run(self, *args)
-        check_launch(args, reads, writes)
-        checked.add(self.fn.__name__)
-
-    with (
-        mock.patch.multiple(builder, create_masked_load=traced_load, create_masked_store=traced_store),
-        mock.patch.object(executor, "__call__", checked_run),
-    ):
-        yield checked
 
 
 @pytest.mark.parametrize(("form", "width"), [*((form, 16) for form in FORMS), ("residual", 65)])

@@ -122,7 +122,9 @@ def test_a_users_model_is_replayed_only_on_request_and_so_is_its_copy(device, gr
 
 
 def test_the_first_calls_make_one_copy_of_the_input(device):
-    frozen, x = fastdil.freeze(fastdil.SingleStageModel(1, 4, 512, 3).to(device)), torch.randn(1, 512, 1000)
+    model, x = fastdil.SingleStageModel(1, 4, 512, 3).to(device), torch.randn(1, 512, 1000)
+    frozen = fastdil.freeze(model)
+    fastdil.freeze(model, graphs=False)(x.to(device), lengths=[9])  # so that the kernels have had their trial
     for copies in (1, 0, 0):  # a plain run, the capture with its check, and a replay
         assert (
             allocated_by(partial(frozen, x.to(device)), torch.device(device)).peak < (copies + 0.3) * x.nbytes

@@ -1,14 +1,24 @@
 """`fastdil train` replays its steps, and still resumes exactly."""
 
+import sys
+from difflib import SequenceMatcher
+from importlib.util import find_spec
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
 
 from fastdil.replay.graphs import Graphs
+from fastdil.workflow import refinement, training
+from tests.workflow import support
 
-training = pytest.importorskip("fastdil.workflow.training")
-refinement = pytest.importorskip("fastdil.workflow.refinement")
-support = pytest.importorskip("tests.workflow.support")
+
+@pytest.fixture(autouse=True)
+def any_edit_score(monkeypatch):
+    """A GPU machine may lack rapidfuzz. These tests read no score, so another similarity will do."""
+    if find_spec("rapidfuzz") is None:
+        similar = SimpleNamespace(normalized_similarity=lambda a, b: SequenceMatcher(None, a, b).ratio())
+        monkeypatch.setitem(sys.modules, "rapidfuzz.distance", SimpleNamespace(Levenshtein=similar))
 
 
 @pytest.mark.parametrize(("model", "batch_size"), [("ms-tcn++", 1), ("ms-tcn", 2), ("asformer", 1)])
