@@ -23,7 +23,7 @@ def write_videos(folder: Path, kind: str, count: int, seconds: int, width: int =
         classes = {name: _bouts(random, seconds * FPS) for name in CLASSES}
         with av.open(str(folder / "videos" / f"{number}.mp4"), "w") as container:
             stream = container.add_stream("libx264", FPS, {"preset": "veryfast"})
-            stream.width, stream.height = width, width * 3 // 4
+            stream.codec_context.width, stream.codec_context.height = width, width * 3 // 4
             for picture in _pictures(random, classes["motion"], classes["appearance"], width):
                 container.mux(stream.encode(av.VideoFrame.from_ndarray(picture, "rgb24")))
             container.mux(stream.encode())

@@ -65,7 +65,7 @@ def _read_packets(path: Path, container: Any, stream: Any, rate: float) -> np.nd
         stated = float(ticks * stream.time_base) if len(packets) < stream.frames else 0
     if latest and latest + 2 / rate < stated - min(_MOST_SECONDS_MISSING, stated / 10):
         raise InputError(
-            f"{path}: is cut short: it ends after {latest:.1f} of its {stated:.1f} seconds; "
+            f"{path}: is damaged or cut short: it ends after {latest:.1f} of its {stated:.1f} seconds; "
             f"copy it again or, {_REENCODE}"
         )
     return packets
