@@ -8,7 +8,8 @@
 namespace fastdil {
 
 enum class Dtype : int { float32, bfloat16, float16 };
-enum class Form : int { residual, official, paper };
+// The kind of a stage's layers: MS-TCN's, the two forms of MS-TCN++'s dual layer, and ASFormer's.
+enum class Form : int { residual, official, paper, attention };
 enum class WindowForm : int { official, paper, block, whole };
 
 // A (B,C,T) or (S,B,C,T) tensor, with strides in elements. `data` is null for one that is absent.
@@ -72,7 +73,7 @@ struct ParameterTable {
   const TableRow *query, *key, *value, *merge;
 };
 
-// What fastdil.spec.AttentionStage adds to a stage of residual layers. Any other has a key width of 0.
+// What fastdil.spec.AttentionStage adds to a stage of residual layers.
 struct AttentionFields {
   WindowForm form;
   int64_t key_width, value_width;

@@ -176,7 +176,7 @@ int64_t run_with(const StageCall& call, void* workspace) {
 }  // namespace
 
 int64_t run_stage(const StageCall& call, void* workspace) {
-  if (!has_mix(call)) return run_with<AttentionLayers>(call, workspace);
+  if (call.form == Form::attention) return run_with<AttentionLayers>(call, workspace);
   return divides_channels(call) ? run_with<LayersByChannels>(call, workspace)
                                 : run_with<LayersByFrames>(call, workspace);
 }

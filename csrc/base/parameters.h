@@ -12,7 +12,9 @@ struct Conv1d {
   explicit operator bool() const { return weight || bias; }
 };
 
-inline int64_t convs_per_layer(const StageCall& call) { return call.form == Form::residual ? 1 : 2; }
+inline int64_t convs_per_layer(const StageCall& call) {
+  return call.form == Form::official || call.form == Form::paper ? 2 : 1;
+}
 
 // From the sequences' length on, every dilation reads the same padding.
 inline int64_t dilation_of(const StageCall& call, int64_t layer, int64_t side) {

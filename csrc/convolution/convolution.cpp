@@ -82,7 +82,7 @@ Convolution Convolution::plan(const StageCall& call, int64_t layer, int64_t side
   if (!call.causal || round_up(live_taps.size(), 3) <= live_taps.end) consider(Method::f2_3);
   if (call.causal) return best;
   // In a short sequence a channel may barely pass its ReLU, and ASFormer's norm then magnifies its rounding.
-  if (!has_mix(call) && call.batch.longest < 256) return best;
+  if (call.form == Form::attention && call.batch.longest < 256) return best;
   consider(Method::f4_3);
   consider(Method::f6_3);
   consider(Method::f4_5);

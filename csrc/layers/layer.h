@@ -18,12 +18,13 @@ inline Matrix take_activation(const StageCall& call, Arena& arena, bool needed =
 constexpr int64_t kWidestCached = 96;
 
 // Whether the mix follows the ReLU at once. In ASFormer's layer, attention comes between them.
-inline bool has_mix(const StageCall& call) { return call.attention.key_width == 0; }
+inline bool has_mix(const StageCall& call) { return call.form != Form::attention; }
 
-// Whether threads should divide the channels rather than the frames. The first limit is where the two break
-// even at small widths, and grows with the threads. The second counts once weights outgrow the caches.
+// Whether threads should divide the channels rather than the frames. With few frames, moving a whole
+// transformed filter into each core costs more than multiplying by it. The first limit is where the two ways
+// were measured to break even at small widths. The second counts once the weights outgrow the caches.
 inline bool divides_channels(const StageCall& call) {
-  if (!has_mix(call)) return false;
+  if (call.form == Form::attention) return false;
   // Inference prepares small weights sooner than it could share them, unless the frames are very few.
   if (call.width <= kWidestCached && !call.saved.activations && (call.kept || call.batch.rows > 12))
     return false;

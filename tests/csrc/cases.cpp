@@ -47,7 +47,8 @@ void run(int64_t (*kernel)(const Call&, void*), Call call) {
 
 // A stage of two layers and its loss, forward and backward.
 void run_case(const Kernels& kernels, const std::string& name, StageCall stage, int64_t frames) {
-  const int64_t width = stage.width, sides = stage.form == Form::residual ? 1 : 2, rows = kBatch * frames;
+  const int64_t width = stage.width, rows = kBatch * frames;
+  const int64_t sides = stage.form == Form::official || stage.form == Form::paper ? 2 : 1;
   const int64_t dilations[] = {1, frames / 4, frames / 2, 2}, lengths[] = {frames, frames - 3};
   const double dropout[] = {0.5, 0.3};
 
@@ -64,7 +65,7 @@ void run_case(const Kernels& kernels, const std::string& name, StageCall stage, 
   add_conv(input, width, kInputs);
   for (int layer = 0; layer < 2; ++layer) {
     for (int side = 0; side < sides; ++side) add_conv(dilated, width, width, stage.kernel_size);
-    if (const AttentionFields& attention = stage.attention; attention.key_width > 0) {
+    if (const AttentionFields& attention = stage.attention; stage.form == Form::attention) {
       add_conv(query, attention.key_width, width);
       add_conv(key, attention.key_width, width);
       add_conv(value, attention.value_width, width);
@@ -104,7 +105,7 @@ void run_case(const Kernels& kernels, const std::string& name, StageCall stage, 
                  {},
                  {}};
   Floats attended = activations, statistics = activations, normalisers = activations;
-  if (stage.attention.key_width > 0) {
+  if (stage.form == Form::attention) {
     stage.saved = {&was_direct,       activations.data(), 1, 2, nullptr, attended.data(),
                    statistics.data(), normalisers.data()};
   }
@@ -165,6 +166,7 @@ int main() {
   }
   for (WindowForm form : {WindowForm::official, WindowForm::paper, WindowForm::block, WindowForm::whole}) {
     StageCall stage{};
+    stage.form = Form::attention;
     stage.width = 37;
     stage.kernel_size = 3;
     stage.attention = {form, 18, 21, 0.7, {}, {}};

@@ -80,7 +80,7 @@ def _constant_fields(stage: AnyStage, inputs: int, width: int, classes: int) -> 
         rows[conv.role] += bytes(structs.from_fields(structs.TableRow, conv))
     if isinstance(stage, AttentionStage):
         attention = structs.from_fields(structs.AttentionFields, stage, form=structs.WINDOW_FORMS[stage.form])
-        own = {"form": structs.FORMS["residual"], "kernel_size": 3, "anchor": 1, "attention": attention}
+        own = {"form": structs.FORMS["attention"], "kernel_size": 3, "anchor": 1, "attention": attention}
     else:
         own = {"form": structs.FORMS[stage.form], "anchor": stage.anchor}
     return structs.from_fields(

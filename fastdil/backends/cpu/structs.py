@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 DTYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
-FORMS = {"residual": 0, "official": 1, "paper": 2}
+FORMS = {"residual": 0, "official": 1, "paper": 2, "attention": 3}
 WINDOW_FORMS = {"official": 0, "paper": 1, "block": 2, "whole": 3}
 PATHS = (
 "direct", "f2_3", "f4_3", "f6_3", "f4_5",
