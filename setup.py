@@ -31,6 +31,7 @@ FLAGS = [
 ]
 AVX2 = ["-mavx2", "-mfma", "-mbmi", "-mbmi2", "-mprfchw"]
 AVX512 = [*AVX2, "-mavx512f", "-mavx512vl", "-mavx512bw", "-mavx512dq"]
+BFLOAT16 = "-DFASTDIL_BFLOAT16"
 
 HELP = """
 fastdil could not build its CPU kernels: {error}
@@ -48,11 +49,12 @@ def reason_for_no_extension() -> str | None:
     return None
 
 
-def instruction_sets(machine: str) -> dict[str, list[str]]:
+def instruction_sets(machine: str, for_tests: bool = False) -> dict[str, list[str]]:
     """The compiler flags for each namespace that csrc/python/dispatch.cpp chooses among."""
+    sets: dict[str, list[str]] = {"neon" if machine in ("aarch64", "arm64") else "baseline": []}
     if machine == "x86_64":
-        return {"avx512": AVX512, "avx2": AVX2, "baseline": []}
-    return {"neon" if machine in ("aarch64", "arm64") else "baseline": []}
+        sets |= {"avx2": AVX2, "avx512": AVX512, "avx512_bf16": [*AVX512, "-mavx512bf16", BFLOAT16]}
+    return sets | ({"emulated_bf16": [*sets.get("avx2", []), BFLOAT16]} if for_tests else {})
 
 
 def compile_kernels(
@@ -60,7 +62,8 @@ def compile_kernels(
 ) -> list[str]:
     """Brings the object files in `folder` up to date, and returns their paths."""
     kernels = sorted(set(SOURCES.rglob("*.cpp")) - {MODULE, DISPATCH})
-    units: dict[str, tuple[Path, list[str]]] = {f"{path.stem}.o": (path, []) for path in (entry, DISPATCH)}
+    present = [f"-DFASTDIL_HAS_{name.upper()}" for name in variants]
+    units = {f"{path.stem}.o": (path, present) for path in (entry, DISPATCH)}
     for name, flags in variants.items():
         for path in kernels:
             units[f"{name}/{path.relative_to(SOURCES)}.o"] = path, [f"-DFASTDIL_ISA={name}", *flags]
@@ -81,11 +84,16 @@ def compile_kernels(
 
 
 class BuildWithNinja(build_ext):
+    def run(self) -> None:
+        # A build inside the source tree is a developer's.
+        self.variants = instruction_sets(platform.machine(), for_tests=bool(self.inplace))
+        super().run()
+
     def build_extension(self, ext: Extension) -> None:
         compiler = shlex.split(os.environ.get("CXX") or sysconfig.get_config_var("CXX") or "c++")
         compiler += [f"-I{folder}" for folder in self.include_dirs]
         try:
-            objects = compile_kernels(Path(self.build_temp), compiler, instruction_sets(platform.machine()))
+            objects = compile_kernels(Path(self.build_temp), compiler, self.variants)
             self.compiler.link_shared_object(objects, self.get_ext_fullpath(ext.name), target_lang="c++")
         except (OSError, subprocess.CalledProcessError, CCompilerError, ExecError) as error:
             raise CompileError(HELP.format(error=error)) from None

@@ -35,8 +35,9 @@ struct Threads {
 
 // What a forward pass keeps for its backward pass. Activation l is the input of layer l.
 struct Saved {
-  float* was_direct;   // 1 or 0
-  float* activations;  // (count, B*T, width rounded up to 16)
+  float* was_direct;  // 1 or 0
+  void* activations;  // (count, B*T, width rounded up to 16)
+  Dtype dtype;        // of those
   int64_t first, count;
   uint64_t* gates;  // (depth, B*T, one bit a channel): what the official form's ReLU let through, or null
   // An attention stage has these too, for each layer.
@@ -152,7 +153,8 @@ enum class Path : int {
   sparse_backward,
   unpacked,
   in_place,
-  kept
+  kept,
+  bfloat16
 };
 extern uint32_t paths_taken;
 

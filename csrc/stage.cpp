@@ -7,6 +7,9 @@
 //     inference     spare 0             spare 1    spare 0    spare 1    spare 0
 //     training      spare 0             saved 0    saved 1    saved 2    spare 0
 //     backward      projected again     saved 0    saved 1    saved 2    rebuilt by layer 3's own pass
+//
+// Layers read and write only float32. Where activations are saved in bfloat16, the forward pass runs as in
+// inference and rounds a copy of each, and the backward pass widens them into a third buffer.
 #include "attention/layers.h"
 #include "entries.h"
 #include "layers/by_channels/layers.h"
@@ -32,7 +35,7 @@ class Stage {
           result.data && result.dtype == Dtype::float32 && call.width == activation_stride(call);
       return fits ? Matrix{static_cast<float*>(result.data), call.width} : take(true);
     };
-    if (!call.is_backward && call.saved.count == 0) {
+    if (!call.is_backward && (call.saved.count == 0 || saves_copies())) {
       spare_[call.depth % 2] = take(true);
       spare_[1 - call.depth % 2] = borrow(call.features);
       return;
@@ -43,6 +46,7 @@ class Stage {
       return;
     }
     gradient_ = take(true);
+    widened_ = take(saves_copies() && call.saved.count > 0);
     spare_[0] = call.project_in ? take(!is_saved(0) || rebuilds_features()) : borrow(call.x_gradient);
     spare_[1] = take(rebuilds_last_input() || (!is_saved(0) && rebuilds_features() && call.depth == 1));
   }
@@ -54,11 +58,13 @@ class Stage {
     if (needs_direct()) return false;
     if (call_.saved.was_direct) *call_.saved.was_direct = call_.is_direct;
     for (int64_t layer = 0; layer < call_.depth; ++layer) {
-      const Matrix out = is_saved(layer + 1) ? saved(layer + 1) : spare_[x.data == spare_[0].data];
+      const Matrix out = home_of(layer + 1, spare_[x.data == spare_[0].data]);
+      save_copy(layer, x);
       layers_.forward(layer, x, out);
       History(call_, layer).remember(x);
       x = out;
     }
+    save_copy(call_.depth, x);
     if (call_.features.data) projections_.write(call_.features, x);
     if (call_.logits.data) {
       const Conv1d projection = parameters_.output_projection();
@@ -121,10 +127,27 @@ class Stage {
     return activation >= call_.saved.first && activation < call_.saved.first + call_.saved.count;
   }
 
+  bool saves_copies() const { return call_.saved.dtype != Dtype::float32; }
+
+  View saved_at(int64_t activation) const {
+    const View first{call_.saved.activations, call_.saved.dtype, activation_stride(call_)};
+    return first.from((activation - call_.saved.first) * call_.batch.size * call_.batch.frames);
+  }
+
+  // Where a forward pass computes an activation.
+  Matrix home_of(int64_t activation, Matrix spare) const {
+    return is_saved(activation) && !saves_copies() ? as_matrix(saved_at(activation)) : spare;
+  }
+
+  void save_copy(int64_t activation, Matrix x) const {
+    if (is_saved(activation) && saves_copies())
+      convert_rows(call_.threads, saved_at(activation), x, call_.batch.rows);
+  }
+
+  // In a backward pass. It lasts until the next one is asked for.
   Matrix saved(int64_t activation) const {
-    const int64_t rows = call_.batch.size * call_.batch.frames;
-    const Matrix first{call_.saved.activations, activation_stride(call_)};
-    return first.from((activation - call_.saved.first) * rows);
+    if (saves_copies()) convert_rows(call_.threads, widened_, saved_at(activation), call_.batch.rows);
+    return home_of(activation, widened_);
   }
 
   bool rebuilds_last_input() const { return call_.depth > 1 && !is_saved(call_.depth - 1); }
@@ -147,7 +170,7 @@ class Stage {
   Outside logits() const { return {call_.logits, call_.classes, true, nullptr}; }
 
   Matrix compute_first_activation() {
-    const Matrix x = is_saved(0) ? saved(0) : spare_[0];
+    const Matrix x = home_of(0, spare_[0]);
     if (call_.project_in) {
       const Conv1d projection = parameters_.input_projection();
       projections_.inward(x, input(call_.x), projection.weight.transposed(), projection.bias);
@@ -162,7 +185,7 @@ class Stage {
   Projections projections_;
   StageLayers layers_;
   Matrix spare_[2];  // for activations that are not saved
-  Matrix gradient_;
+  Matrix gradient_, widened_;
 };
 
 template <class StageLayers>

@@ -95,16 +95,7 @@ def stage(
     if outputs is None:
         checks.assert_length_values(lengths, x.shape[2])
         outputs = reference.stage(spec, x, parameters, mask, lengths, context)
-    if low is None:
-        return outputs
-
-    # The dtypes of plain PyTorch under autocast, where a float32 mask promotes what it multiplies.
-    low = low if mask is None else torch.promote_types(low, mask.dtype)
-    logits, features = outputs
-    return StageOutputs(
-        None if logits is None else logits.to(low),
-        None if features is None else features.to(torch.promote_types(features.dtype, low)),
-    )
+    return precision.promoted(outputs, low, mask)
 
 
 def autocast_dtype(x: Tensor) -> torch.dtype | None:
@@ -124,16 +115,12 @@ def _stage_call(
     context: Tensor | None,
     low: torch.dtype | None,
 ) -> StageCall:
-    dtype = x.dtype
-    if low is not None:
-        # As in plain PyTorch, the residual stream keeps the input's precision unless it is projected.
-        dtype = low if spec.project_in else torch.promote_types(dtype, low)
-        if any(parameter.dtype != parameters[0].dtype for parameter in parameters):
-            parameters = [parameter.float() for parameter in parameters]
+    if low is not None and any(parameter.dtype != parameters[0].dtype for parameter in parameters):
+        parameters = [parameter.float() for parameter in parameters]
     parameters = [parameter.contiguous() for parameter in parameters]
     if any(isinstance(rate, Tensor) for rate in spec.dropout):  # a cached spec would miss its edits
         spec = spec._replace(dropout=tuple(map(float, spec.dropout)))
-    products = precision.of_products(x, low)
+    dtype, products = precision.of_outputs(spec, x, low), precision.of_products(x, low)
     return StageCall(spec, x, parameters, dense_float32(mask), lengths, seed, dtype, products, context)
 
 

@@ -1,4 +1,4 @@
-"""Decides how a call's matrix products are computed, as torch would for the same layers."""
+"""Decides the precision of a call's products and results, as torch would for the same layers."""
 
 from types import ModuleType
 from typing import Any
@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from fastdil import torch_private
+from fastdil.spec import AnyStage, StageOutputs
 
 _NAMES = {torch.bfloat16: "bfloat16", torch.float16: "float16"}
 
@@ -32,4 +33,23 @@ def of_products(x: Tensor, autocast: torch.dtype | None, operation: str = "conv"
     """The `precision` of a call on `x`, which plain PyTorch would run as a `"conv"` or a `"matmul"`."""
     return _NAMES.get(autocast or x.dtype) or (
         "tf32" if has_tf32(x) and getattr(_tf32, operation) else "float32"
+    )
+
+
+def of_outputs(stage: AnyStage, x: Tensor, autocast: torch.dtype | None) -> torch.dtype:
+    """Under autocast the residual stream keeps the input's precision, unless the input is projected."""
+    if autocast is None:
+        return x.dtype
+    return autocast if stage.project_in else torch.promote_types(x.dtype, autocast)
+
+
+def promoted(outputs: StageOutputs, autocast: torch.dtype | None, mask: Tensor | None) -> StageOutputs:
+    """In the dtypes of plain PyTorch under autocast, where a float32 mask promotes what it multiplies."""
+    if autocast is None:
+        return outputs
+    least = autocast if mask is None else torch.promote_types(autocast, mask.dtype)
+    logits, features = outputs
+    return StageOutputs(
+        None if logits is None else logits.to(least),
+        None if features is None else features.to(torch.promote_types(features.dtype, least)),
     )

@@ -294,7 +294,7 @@ void WindowAttention::backward(const Piece& piece, const Backward& pass, Prefetc
     for (int64_t column = 0; column < count; column += kLanes) {
       Vec sum{};
       for (int64_t row = 0; row < widths_.value; ++row)
-        sum += load(results_[row] + column) * load(incoming_[row] + column);
+        sum += load(results_[row] + column) * as_operand(load(incoming_[row] + column));
       store(factor_ + column, sum);
     }
     for_chunks(tile.keys, [&](Range keys) {

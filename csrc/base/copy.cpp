@@ -1,5 +1,7 @@
 #include "base/copy.h"
 
+#include "base/threads.h"
+
 namespace fastdil::FASTDIL_ISA {
 namespace {
 
@@ -121,8 +123,6 @@ void transpose(Matrix to, Matrix from, int64_t rows, int64_t columns) {
   }
 }
 
-Matrix as_matrix(View view) { return {static_cast<float*>(view.data), view.row_stride}; }
-
 }  // namespace
 
 void copy(View to, View from, int64_t rows, int64_t columns) {
@@ -146,6 +146,12 @@ void copy(View to, View from, int64_t rows, int64_t columns) {
       }
     }
   }
+}
+
+void convert_rows(const Threads& threads, View to, View from, int64_t rows) {
+  parallel(threads, Split(threads, rows, 1, to.row_stride * kWorkPerCopy / 2), [&](int64_t, Range part) {
+    convert(to.from(part.begin), from.from(part.begin), 1, part.size() * to.row_stride);
+  });
 }
 
 void clear(View to, int64_t rows, int64_t columns) {

@@ -25,6 +25,9 @@ struct View {
   explicit operator bool() const { return data != nullptr; }
 };
 
+// For a view of float32 whose columns are adjacent.
+inline Matrix as_matrix(View view) { return {static_cast<float*>(view.data), view.row_stride}; }
+
 // One sequence of a tensor, as (channels, frames).
 inline View sequence_of(const Tensor& tensor, int64_t sequence, int64_t stage = 0) {
   const int64_t offset =
@@ -34,6 +37,9 @@ inline View sequence_of(const Tensor& tensor, int64_t sequence, int64_t stage = 
 
 // The columns of `to` are adjacent, and one of the two is float32. Nothing outside the shape is touched.
 void copy(View to, View from, int64_t rows, int64_t columns);
+
+// Copies whole rows, padding included, between two dtypes of one layout. One of the two is float32.
+void convert_rows(const Threads& threads, View to, View from, int64_t rows);
 
 // The columns of `to` are adjacent.
 void clear(View to, int64_t rows, int64_t columns);

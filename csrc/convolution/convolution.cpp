@@ -76,14 +76,16 @@ Convolution Convolution::plan(const StageCall& call, int64_t layer, int64_t side
     const Convolution other = plan_with(method, call, dilation, live_taps);
     if (other.products_per_row(call) < best.products_per_row(call)) best = other;
   };
-  if (call.is_direct) return best;
+  if (call.is_direct && !kIsBfloat16) return best;
   // A causal stage keeps each output clear of every frame that it does not read. So only F(2,3) will do, and
-  // only if no spare tap reaches past the filter.
-  if (!call.causal || round_up(live_taps.size(), 3) <= live_taps.end) consider(Method::f2_3);
-  if (call.causal) return best;
+  // only if no spare tap reaches past the filter. In bfloat16 ordinary data can need the same care.
+  const bool keeps_apart = call.causal || call.is_direct;
+  if (!keeps_apart || round_up(live_taps.size(), 3) <= live_taps.end) consider(Method::f2_3);
+  if (keeps_apart) return best;
   // In a short sequence a channel may barely pass its ReLU, and ASFormer's norm then magnifies its rounding.
   if (call.form == Form::attention && call.batch.longest < 256) return best;
   consider(Method::f4_3);
+  if (kIsBfloat16) return best;  // larger tiles would round a lone layer over twice as much as autocast does
   consider(Method::f6_3);
   consider(Method::f4_5);
   return best;
@@ -244,13 +246,19 @@ void transform_filter(const Packed& filter, Taps taps, Range rows, Range columns
           sources[i] = tap < 0 ? Matrix{zeros, 0} : taps[tap].from(0, column);
         }
         float* target = filter[group * M::kPoints].at(rows.begin, columns.begin + column);
-        for (int64_t row = 0; row < count; ++row, target += kPanelColumns) {
-          Vec in[M::kTaps], out[M::kPoints];
+        for (int64_t row = 0; row < count; row += kStepsPerWord, target += kPanelColumns) {
+          Vec in[M::kTaps], out[kStepsPerWord][M::kPoints];
           FASTDIL_UNROLL
-          for (int i = 0; i < M::kTaps; ++i) in[i] = load(sources[i][row]);
-          evaluate(out, M::kFilter, in);
+          for (int step = 0; step < kStepsPerWord; ++step) {
+            FASTDIL_UNROLL
+            for (int i = 0; i < M::kTaps; ++i)
+              in[i] = row + step < count ? load(sources[i][row + step]) : Vec{};
+            evaluate(out[step], M::kFilter, in);
+          }
           FASTDIL_UNROLL
-          for (int point = 0; point < M::kPoints; ++point) store(target + point * spacing, out[point]);
+          for (int point = 0; point < M::kPoints; ++point) {
+            store(target + point * spacing, words_of(out[0][point], out[kStepsPerWord - 1][point]));
+          }
         }
       }
     }

@@ -158,7 +158,8 @@ struct FilterLayout {
 // Fills `rows` and `columns` of each live tap of `to`, and returns it.
 Taps transpose_taps(Taps to, Taps from, int64_t rows, int64_t columns, const Convolution& convolution);
 
-// Fills `rows` and `columns` of each term of the filter from taps that hold just that part.
+// Fills `rows` and `columns` of each term of the filter from taps that hold just that part. The rows begin
+// at an even one, and end at an even one or the last.
 void transform_filter(const Packed& filter, Taps taps, Range rows, Range columns,
                       const Convolution& convolution);
 

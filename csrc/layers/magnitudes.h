@@ -5,7 +5,7 @@
 // reach. A stage therefore measures the rows that enter it, and takes the direct method if they are extreme.
 #pragma once
 
-#include "base/matrix.h"
+#include "products/words.h"
 
 namespace fastdil::FASTDIL_ISA {
 
@@ -39,8 +39,9 @@ class Magnitudes {
  private:
   // Without their signs, floats compare as their bits do, and NaN is the greatest.
   static constexpr int32_t kAllButSign = 0x7fffffff, kOne = 0x3f800000, kInfinity = 0x7f800000;
-  // A frame this far above its neighbour moves it by about 1e-5 of that one's own size.
-  static constexpr int32_t kMostDoublings = 8;
+  // A frame this far above its neighbour moves it by about 1e-5 of that one's own size. In bfloat16
+  // it moves it by about 1e-2, as a few layers of autocast do.
+  static constexpr int32_t kMostDoublings = kIsBfloat16 ? 3 : 8;
 
   static void move_toward(int32_t& shared, int32_t value, int64_t direction) {
     int32_t seen = __atomic_load_n(&shared, __ATOMIC_RELAXED);

@@ -233,7 +233,10 @@ void Projections::write_gradients(const Gradients& gradients, const Outside& out
     for_chunks(outside, piece, kChunkChannels, [&](Range channels, Prefetcher& prefetcher) {
       for_parts(outside, channels, piece, in_place, [&](Left part, Range frames) {
         if (gradients.weight) {
-          multiply(scratch.sums.from(channels.begin), part.flipped(), packed.from(frames.begin),
+          // Packed rows are paired across the ends of sequences.
+          const bool splits_words = kIsBfloat16 && frames.size() < span.count;
+          multiply(scratch.sums.from(channels.begin), part.flipped(),
+                   splits_words ? rows.from(span.row + frames.begin) : packed.from(frames.begin),
                    {channels.size(), width, frames.size()}, !piece.is_first || frames.begin > 0, prefetcher);
         }
         if (gradients.outside_bias) {

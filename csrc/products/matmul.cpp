@@ -1,5 +1,7 @@
 #include "products/matmul.h"
 
+#include "base/threads.h"
+
 namespace fastdil::FASTDIL_ISA {
 namespace {
 
@@ -9,9 +11,9 @@ constexpr int64_t kPanelDepth = (kLanes == 16 ? 32768 : 16384) / (kPanelColumns 
 
 // Vector multiply-adds between prefetches. Any slower, and the input projection outruns them; any faster, and
 // the operands' own loads wait behind them.
-constexpr int kStepsPerPrefetch = (kLanes == 16 ? 192 : 384) / (kTileRows * kTileVectors);
+constexpr int kStepsPerPrefetch = (kLanes == 16 ? 192 : 384) / (kTileRows * kTileVectors * kStepsPerWord);
 
-// Columns that tiles of one breadth cover.
+// Columns that tiles of one breadth cover. From here to multiply_words(), a step of the depth is one word.
 struct Panel {
   Matrix out;
   Left left;
@@ -56,10 +58,11 @@ FASTDIL_INLINE void multiply_tile(const Panel& panel, float* out, float* left, c
     }
     FASTDIL_UNROLL
     for (int row = 0; row < Rows; ++row) {
-      const Vec element = splat(left[row * row_step]);
+      const Vec element = splat_word(left[row * row_step]);
       FASTDIL_UNROLL
       for (int v = 0; v < Vectors; ++v) {
-        sums[row][v] = is_first ? element * factors[v] : sums[row][v] + element * factors[v];
+        sums[row][v] =
+            is_first ? product(element, factors[v]) : add_product(sums[row][v], element, factors[v]);
       }
     }
     left += depth_step;
@@ -128,6 +131,97 @@ void multiply_panel(const Panel& panel) {
   panel.left.is_transposed ? multiply_rows<Vectors, true>(panel) : multiply_rows<Vectors, false>(panel);
 }
 
+void multiply_words(Matrix out, Left left, Right right, Shape shape, bool accumulate,
+                    Prefetcher& prefetcher) {
+  // A lone vector has too few sums to cover their latency, and so joins the panel before it.
+  const int64_t vectors = ceil_div(shape.columns, kLanes), over = vectors % kTileVectors;
+  const int64_t whole = (vectors - over - (over == 1 && vectors > 1 ? kTileVectors : 0)) * kLanes;
+  for (int64_t k = 0; k < shape.depth; k += kPanelDepth) {
+    const int64_t depth = min(kPanelDepth, shape.depth - k);
+    const auto panel = [&](int64_t first, int64_t end) {
+      return Panel{out.from(0, first),   left.from(0, k),
+                   right.from(k, first), {shape.rows, end - first, depth},
+                   accumulate || k > 0,  prefetcher};
+    };
+    if (whole > 0) multiply_panel<kTileVectors>(panel(0, whole));
+    if (over > 0) multiply_panel<kTileVectors + 1>(panel(whole, shape.columns));
+  }
+}
+
+// The first `count` floats, and then zeros. It reads no others: an operand may be the caller's own tensor.
+FASTDIL_INLINE Vec load_first(const float* from, int64_t count) {
+  if (count >= kLanes) return load(from);
+#if defined(__AVX512F__)
+  return _mm512_maskz_loadu_ps(low_bits(max(count, 0)), from);
+#else
+  Vec first{};
+  for (int lane = 0; lane < count; ++lane) first[lane] = from[lane];
+  return first;
+#endif
+}
+
+// Makes a row of words from each two rows of `from`, which may be `to` itself.
+FASTDIL_INLINE void pair_rows(Matrix to, Matrix from, int64_t depth, int64_t columns) {
+  const auto pair = [&](int64_t step, bool has_second) FASTDIL_INLINE_LAMBDA {
+    const float *first = from[step], *second = from[step + has_second];
+    float* words = to[step / 2];
+    const auto pair_vector = [&](int64_t column, int64_t count) FASTDIL_INLINE_LAMBDA {
+      store(words + column, words_of(load_first(first + column, count),
+                                     has_second ? load_first(second + column, count) : Vec{}));
+    };
+    int64_t column = 0;
+    for (; column + kLanes <= columns; column += kLanes) pair_vector(column, kLanes);
+    if (column < columns) pair_vector(column, columns - column);
+  };
+  for (int64_t step = 0; step + 1 < depth; step += 2) pair(step, true);
+  if (depth % 2) pair(depth - 1, false);
+}
+
+// Makes a column of words from each two columns of `from`.
+FASTDIL_INLINE void pair_columns(Matrix to, Matrix from, int64_t rows, int64_t depth) {
+  for (int64_t row = 0; row < rows; ++row) {
+    const float* steps = from[row];
+    float* words = to[row];
+    int64_t rest = depth;
+    for (; rest >= 2 * kLanes; rest -= 2 * kLanes, steps += 2 * kLanes, words += kLanes) {
+      store(words, words_in_order(load(steps), load(steps + kLanes)));
+    }
+    if (rest > 0)
+      store(words, words_in_order(load_first(steps, rest), load_first(steps + kLanes, rest - kLanes)));
+  }
+}
+
+// Rounds a part of each operand into the L1 cache, and multiplies those. At width 64 a part of the left takes
+// one conversion for 64 multiplications. A right operand that is not packed takes one for each of its
+// vectors.
+inline void multiply_rounded(Matrix out, Left left, Right right, Shape shape, bool accumulate,
+                             Prefetcher& prefetcher) {
+  constexpr int64_t kWords = 64, kRows = 8 * kTileRows, kColumns = 128;
+  static_assert(kRows % kLanes == 0 && kColumns % kPanelColumns == 0);
+  alignas(64) float left_words[kRows * kWords], right_words[kWords * kColumns];
+  note(Path::bfloat16);
+  for_pieces({0, shape.depth}, 2 * kWords, [&](Range steps) {
+    const int64_t depth = steps.size(), words = words_in(depth);
+    for_pieces({0, shape.columns}, right.has_pairs ? shape.columns : kColumns, [&](Range columns) {
+      const Right part = right.from(steps.begin, columns.begin);
+      const Right paired = right.has_pairs ? Right(part.data, part.stride, part.panel_spacing, false)
+                                           : Right(right_words, kPanelColumns, words * kPanelColumns, false);
+      for_pieces({0, right.has_pairs ? 0 : columns.size()}, kPanelColumns, [&](Range panel) {
+        pair_rows({paired.at(0, panel.begin), paired.stride}, {part.at(0, panel.begin), part.stride}, depth,
+                  panel.size());
+      });
+      for_pieces({0, shape.rows}, kRows, [&](Range rows) {
+        const Matrix from{left.from(rows.begin, steps.begin).data, left.stride};
+        const Matrix to{left_words, left.is_transposed ? kRows : round_up(words, kLanes)};
+        left.is_transposed ? pair_rows(to, from, depth, rows.size())
+                           : pair_columns(to, from, rows.size(), depth);
+        multiply_words(out.from(rows.begin, columns.begin), {to, left.is_transposed}, paired,
+                       {rows.size(), columns.size(), words}, accumulate || steps.begin > 0, prefetcher);
+      });
+    });
+  });
+}
+
 // Each column is a sum of its own, to cover the latency of the FMA units.
 template <int Columns>
 FASTDIL_INLINE void dot_products(float* out, const float* left, Matrix columns, int64_t depth) {
@@ -164,20 +258,19 @@ void multiply_unpacked(Matrix out, Matrix left, View right, Shape shape) {
   }
 }
 
+Right pack(float* buffer, View from, int64_t depth, int64_t columns) {
+  const Right to = packed_at(buffer, depth);
+  for_pieces({0, columns}, kPanelColumns, [&](Range part) {
+    const Matrix panel{to.at(0, part.begin), to.stride};
+    copy(panel, from.from(0, part.begin), depth, part.size());
+    if (kIsBfloat16) pair_rows(panel, panel, depth, part.size());
+  });
+  return to;
+}
+
 void multiply(Matrix out, Left left, Right right, Shape shape, bool accumulate, Prefetcher& prefetcher) {
-  // A lone vector has too few sums to cover their latency, and so joins the panel before it.
-  const int64_t vectors = ceil_div(shape.columns, kLanes), over = vectors % kTileVectors;
-  const int64_t whole = (vectors - over - (over == 1 && vectors > 1 ? kTileVectors : 0)) * kLanes;
-  for (int64_t k = 0; k < shape.depth; k += kPanelDepth) {
-    const int64_t depth = min(kPanelDepth, shape.depth - k);
-    const auto panel = [&](int64_t first, int64_t end) {
-      return Panel{out.from(0, first),   left.from(0, k),
-                   right.from(k, first), {shape.rows, end - first, depth},
-                   accumulate || k > 0,  prefetcher};
-    };
-    if (whole > 0) multiply_panel<kTileVectors>(panel(0, whole));
-    if (over > 0) multiply_panel<kTileVectors + 1>(panel(whole, shape.columns));
-  }
+  if constexpr (kIsBfloat16) return multiply_rounded(out, left, right, shape, accumulate, prefetcher);
+  multiply_words(out, left, right, shape, accumulate, prefetcher);
 }
 
 }  // namespace fastdil::FASTDIL_ISA

@@ -5,6 +5,7 @@
 #include "base/matrix.h"
 #include "base/paths.h"
 #include "base/prefetch.h"
+#include "products/words.h"
 
 namespace fastdil::FASTDIL_ISA {
 
@@ -42,16 +43,21 @@ inline Left transposed(Matrix matrix) { return {matrix, true}; }
 struct Right {
   float* data;
   int64_t stride, panel_spacing;
+  // If so, each stored row has two steps in bfloat16, and a part of the depth must not split a word.
+  bool has_pairs;
 
-  Right(float* data, int64_t stride, int64_t panel_spacing)
-      : data(data), stride(stride), panel_spacing(panel_spacing) {}
-  Right(Matrix matrix) : Right(matrix.data, matrix.stride, kPanelColumns) {}
+  Right(float* data, int64_t stride, int64_t panel_spacing, bool has_pairs)
+      : data(data), stride(stride), panel_spacing(panel_spacing), has_pairs(has_pairs) {}
+  Right(Matrix matrix) : Right(matrix.data, matrix.stride, kPanelColumns, false) {}
 
-  float* at(uint64_t row, uint64_t column) const {
+  float* at(uint64_t step, uint64_t column) const {
+    const uint64_t row = kIsBfloat16 && has_pairs ? step / 2 : step;
     return data + column / kPanelColumns * panel_spacing + row * stride + column % kPanelColumns;
   }
   // `column` starts a panel.
-  Right from(int64_t row, int64_t column = 0) const { return {at(row, column), stride, panel_spacing}; }
+  Right from(int64_t step, int64_t column = 0) const {
+    return {at(step, column), stride, panel_spacing, has_pairs};
+  }
 };
 
 // Right operands of one shape whose panels are contiguous, so that they stream from the cache in order.
@@ -59,11 +65,13 @@ class Packed {
  public:
   Packed() = default;
   Packed(Arena& arena, int64_t count, int64_t depth, int64_t columns)
-      : panel_spacing_(odd_lines(depth * kPanelColumns)),
+      : panel_spacing_(odd_lines(words_in(depth) * kPanelColumns)),
         spacing_(odd_lines(panel_spacing_ * ceil_div(columns, kPanelColumns))),
         data_(arena.floats(count * spacing_)) {}
 
-  Right operator[](int64_t index) const { return {data_ + index * spacing_, kPanelColumns, panel_spacing_}; }
+  Right operator[](int64_t index) const {
+    return {data_ + index * spacing_, kPanelColumns, panel_spacing_, kIsBfloat16};
+  }
   int64_t spacing() const { return spacing_; }
 
  private:
@@ -73,23 +81,18 @@ class Packed {
 
 // What pack() has left in `buffer`.
 inline Right packed_at(float* buffer, int64_t depth) {
-  return {buffer, kPanelColumns, depth * kPanelColumns};
+  return {buffer, kPanelColumns, depth * kPanelColumns, kIsBfloat16};
 }
 
-inline Right pack(float* buffer, View from, int64_t depth, int64_t columns) {
-  const Right to = packed_at(buffer, depth);
-  for (int64_t column = 0; column < columns; column += kPanelColumns) {
-    const Matrix panel{to.at(0, column), to.stride};
-    copy(panel, from.from(0, column), depth, min(kPanelColumns, columns - column));
-  }
-  return to;
-}
+// `buffer` has room for whole panels of float32.
+Right pack(float* buffer, View from, int64_t depth, int64_t columns);
 
 struct Shape {
   int64_t rows, columns, depth;
 };
 
-// out = left right, or out += left right. Columns are rounded up to whole vectors.
+// out = left right, or out += left right. Columns are rounded up to whole vectors. In bfloat16 both operands
+// are rounded, and the sums stay float32.
 void multiply(Matrix out, Left left, Right right, Shape shape, bool accumulate, Prefetcher& prefetcher);
 
 constexpr int64_t kMostUnpackedRows = 4;
@@ -99,7 +102,7 @@ inline bool prefers_unpacked(View right, int64_t rows) {
   return rows <= kMostUnpackedRows && right.dtype == Dtype::float32 && right.row_stride == 1;
 }
 
-// out = left right, as dot products with the columns of `right`. It writes no column past the shape.
+// out = left right, as float32 dot products with the columns of `right`. It writes no column past the shape.
 void multiply_unpacked(Matrix out, Matrix left, View right, Shape shape);
 
 inline void multiply(Matrix out, Left left, Right right, Shape shape, bool accumulate = false) {

@@ -7,6 +7,8 @@ namespace avx512 { extern const Kernels kKernels; }
 namespace avx2 { extern const Kernels kKernels; }
 namespace neon { extern const Kernels kKernels; }
 namespace baseline { extern const Kernels kKernels; }
+namespace avx512_bf16 { extern const Kernels kKernels; }
+namespace emulated_bf16 { extern const Kernels kKernels; }
 // clang-format on
 
 uint32_t paths_taken = 0;
@@ -27,9 +29,20 @@ InstructionSet usable_instruction_set(int rank) {
   if (has_avx2 && rank-- == 0) return {"avx2", &avx2::kKernels};
 #endif
 #if defined(__aarch64__)
-  if (rank == 0) return {"neon", &neon::kKernels};
+  if (rank-- == 0) return {"neon", &neon::kKernels};
 #else
-  if (rank == 0) return {"baseline", &baseline::kKernels};
+  if (rank-- == 0) return {"baseline", &baseline::kKernels};
+#endif
+#if defined(FASTDIL_HAS_AVX512_BF16)
+  // Intel's processors have the instruction too, but multiply with it at about half the speed of float32.
+  const bool has_bfloat16 = has_avx512 && __builtin_cpu_supports("avx512bf16") && !__builtin_cpu_is("intel");
+  if (has_bfloat16 && rank-- == 0) return {"avx512_bf16", &avx512_bf16::kKernels};
+#endif
+#if defined(FASTDIL_HAS_EMULATED_BF16)
+#if defined(__x86_64__)
+  if (!has_avx2) return {};
+#endif
+  if (rank-- == 0) return {"emulated_bf16", &emulated_bf16::kKernels};
 #endif
   return {};
 }

@@ -10,7 +10,8 @@ struct InstructionSet {
   const Kernels* kernels;
 };
 
-// The one at `rank` among those that this processor can run, best first. Past the last, both fields are null.
+// The one at `rank` among those that this processor can run: those of float32, best first, and then those
+// whose products are in bfloat16. Past the last, both fields are null.
 InstructionSet usable_instruction_set(int rank);
 
 }  // namespace fastdil

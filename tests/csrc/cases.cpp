@@ -98,6 +98,7 @@ void run_case(const Kernels& kernels, const std::string& name, StageCall stage, 
   float was_direct;
   stage.saved = {&was_direct,
                  activations.data(),
+                 Dtype::float32,
                  1,
                  sides,
                  stage.form == Form::official ? gates.data() : nullptr,
@@ -106,8 +107,8 @@ void run_case(const Kernels& kernels, const std::string& name, StageCall stage, 
                  {}};
   Floats attended = activations, statistics = activations, normalisers = activations;
   if (stage.form == Form::attention) {
-    stage.saved = {&was_direct,       activations.data(), 1, 2, nullptr, attended.data(),
-                   statistics.data(), normalisers.data()};
+    stage.saved = {&was_direct,     activations.data(), Dtype::float32,    1, 2, nullptr,
+                   attended.data(), statistics.data(),  normalisers.data()};
   }
   run(kernels.stage, stage);
 

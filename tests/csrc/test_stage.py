@@ -15,8 +15,10 @@ from fastdil.spec import parameter_table
 from tests.csrc.support import WINOGRAD, large_case
 from tests.support import (
     FORMS,
+    StageCase,
     assert_agree,
     assert_identical,
+    assert_within_twice_eagers_error,
     fill_padding,
     stack,
     whole_stage,
@@ -284,3 +286,17 @@ def test_half_precision_hides_neither_infinity_nor_nan(each_set, dtype, value):
     case = large_case(stack("residual", [1]), 1, 20, 8)
     case.x[0, 2, 5] = value
     assert not case.fused("cpu", dtype, wanted=lambda name: False)["features"][0, 2, 5].isfinite()
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_activations_are_saved_in_bfloat16_under_autocast(each_set, form):
+    case, sizes = StageCase.steady(whole_stage(form, [1, 2] * 4), 2, 200, 64, 70, padding="lengths"), []
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: (sizes.append(x.nbytes), x)[1], lambda x: x):
+        case.fused("cpu")
+        in_float32, sizes[:] = max(sizes), []
+        with torch.autocast("cpu", torch.bfloat16):
+            fused = case.fused("cpu")
+    assert max(sizes) == pytest.approx(in_float32 / 2, rel=1e-3)
+    with torch.autocast("cpu", torch.bfloat16):
+        eager = case.plain(dtype=torch.float32)
+    assert_within_twice_eagers_error(fused, eager, case.plain())

@@ -18,13 +18,17 @@ from fastdil.checks import check_choice
 _EXTENSION = "fastdil.backends._cpu"
 _extension: Any = import_module(_EXTENSION) if find_spec(_EXTENSION) else None
 
+_KERNEL_SETS: tuple[str, ...] = _extension.instruction_sets() if _extension else ()
+# Only in a build inside the source tree: it rounds as AVX512-BF16 does, slowly, on any processor.
+EMULATED_BFLOAT16 = "emulated_bf16"
+
 _chosen: str | None = None
 
 
 @cache
 def instruction_sets() -> tuple[str, ...]:
     """Those that the kernels can use on this machine, best first. Empty without the extension."""
-    return _extension.instruction_sets() if _extension else ()
+    return tuple(name for name in _KERNEL_SETS if not name.endswith("_bf16"))
 
 
 def instruction_set() -> str:
@@ -36,7 +40,7 @@ def instruction_set() -> str:
 def use_instruction_set(name: str) -> Iterator[None]:
     """Runs the CPU kernels of every thread on one of `instruction_sets()`."""
     global _chosen
-    check_choice("name", name, instruction_sets())
+    _check_name("name", name)
     previous, _chosen = _chosen, name
     try:
         yield
@@ -49,8 +53,21 @@ def _default_instruction_set() -> str:
     if not _extension:
         raise RuntimeError("the C++ extension is not built")
     name = os.environ.get("FASTDIL_ISA") or instruction_sets()[0]
-    check_choice("FASTDIL_ISA", name, instruction_sets())
+    _check_name("FASTDIL_ISA", name)
     return name
+
+
+def _check_name(what: str, name: str) -> None:
+    if name != EMULATED_BFLOAT16 or name not in _KERNEL_SETS:
+        check_choice(what, name, instruction_sets())
+
+
+def kernel_set(precision: str) -> str:
+    """The compiled kernels that serve a call. Only those whose name ends in `_bf16` multiply in bfloat16."""
+    name = instruction_set()
+    if precision != "bfloat16":
+        return _KERNEL_SETS[0] if name == EMULATED_BFLOAT16 else name
+    return f"{name}_bf16" if f"{name}_bf16" in _KERNEL_SETS else name
 
 
 @cache
@@ -60,16 +77,15 @@ def refusal(device: torch.device) -> str | None:
     return None if _extension else "the C++ extension is not built"
 
 
-def run(kernel: str, fields: Any) -> bool:
+def run(kernel: str, fields: Any, precision: str = "float32") -> bool:
     """False if a stage has to be run again with `is_direct`."""
-    rank, fields.threads = _runtime(_chosen, torch.get_num_threads())
+    rank, fields.threads = _runtime(kernel_set(precision), torch.get_num_threads())
     return getattr(_extension, kernel)(bytes(fields), rank, _allocate)
 
 
 @cache
-def _runtime(chosen: str | None, count: int) -> tuple[int, Any]:
-    rank = instruction_sets().index(chosen or _default_instruction_set())
-    return rank, structs.Threads(torch_private.parallel_for_address(), count)
+def _runtime(kernels: str, count: int) -> tuple[int, Any]:
+    return _KERNEL_SETS.index(kernels), structs.Threads(torch_private.parallel_for_address(), count)
 
 
 def new_kept() -> tuple[int, object]:

@@ -42,11 +42,16 @@ def _saved_activations(stage: AnyStage, inputs: int, width: int) -> tuple[int, i
     return first, (depth + 1 if stage.project_out else depth) - first
 
 
+def _saved_dtype(call: StageCall) -> torch.dtype:
+    return torch.bfloat16 if call.precision == "bfloat16" else torch.float32
+
+
 def _saved_floats(call: StageCall) -> dict[str, int]:
     """The sizes of those fields of `Saved` that lie end to end in one buffer."""
     stage, (batch, inputs, frames), width = call.stage, call.x.shape, call.width
     _, count = _saved_activations(stage, inputs, width)
-    sizes = {"was_direct": _ROW_ALIGNMENT, "activations": count * batch * frames * _padded(width)}
+    row = _padded(width) * _saved_dtype(call).itemsize // 4
+    sizes = {"was_direct": _ROW_ALIGNMENT, "activations": count * batch * frames * row}
     if isinstance(stage, AttentionStage):
         sequences = len(stage.dropout) * batch
         sizes["attended"] = sequences * frames * _padded(stage.value_width)
@@ -67,6 +72,7 @@ def allocate_saved(call: StageCall) -> list[Tensor]:
 def _saved_fields(call: StageCall, saved: Sequence[Tensor]) -> Any:
     fields, start = structs.Saved(gates=saved[1].data_ptr() if len(saved) > 1 else 0), saved[0].data_ptr()
     fields.first, fields.count = _saved_activations(call.stage, call.x.shape[1], call.width)
+    fields.dtype = structs.DTYPES[_saved_dtype(call)]
     for name, floats in _saved_floats(call).items():
         setattr(fields, name, start)
         start += 4 * floats
@@ -109,8 +115,8 @@ def _model_fields(stage: AnyStage, parameters: Sequence[Tensor]) -> Any:
 
 
 def _kept_fields(call: StageCall, kept: Kept) -> Any:
-    """Each instruction set packs weights in its own way."""
-    name = extension.instruction_set()
+    """Each instruction set and precision packs weights in its own way."""
+    name = extension.kernel_set(call.precision)
     if name not in kept:
         fields = _model_fields(call.stage, call.parameters)
         fields.kept, owner = extension.new_kept()
@@ -127,9 +133,9 @@ def _run(fields: Any, call: StageCall, ends: StageOutputs, saved: Sequence[Tenso
         fields.seed = call.seed.item()
     if saved:
         fields.saved = _saved_fields(call, saved)
-    if not extension.run("stage", fields):
+    if not extension.run("stage", fields, call.precision):
         fields.is_direct = True
-        extension.run("stage", fields)
+        extension.run("stage", fields, call.precision)
 
 
 def stage_forward(

@@ -11,6 +11,7 @@ WINDOW_FORMS = {"official": 0, "paper": 1, "block": 2, "whole": 3}
 PATHS = (
 "direct", "f2_3", "f4_3", "f6_3", "f4_5",
 "by_channels", "wide", "folded", "shared_anchor", "sparse", "sparse_backward", "unpacked", "in_place", "kept",
+"bfloat16",
 )  # fmt: skip
 
 
@@ -27,6 +28,7 @@ Batch = _struct((c_int64, "size frames"), (c_void_p, "lengths mask"), (c_int64, 
 Threads = _struct((c_void_p, "parallel_for"), (c_int64, "count"))
 Saved = _struct(
     (c_void_p, "was_direct activations"),
+    (c_int, "dtype"),
     (c_int64, "first count"),
     (c_void_p, "gates attended statistics normalisers"),
 )

@@ -11,7 +11,7 @@ from fastdil.spec import WindowCall
 
 
 def window_forward(call: WindowCall, result: Tensor, normalisers: Tensor) -> None:
-    extension.run("window", _fields(call, result, normalisers))
+    extension.run("window", _fields(call, result, normalisers), call.precision)
 
 
 def window_backward(
@@ -20,7 +20,7 @@ def window_backward(
     fields = _fields(call, result, normalisers)
     fields.is_backward, fields.incoming = True, strided(incoming)
     fields.query_gradient, fields.key_gradient, fields.value_gradient = map(strided, grads)
-    extension.run("window", fields)
+    extension.run("window", fields, call.precision)
 
 
 def _fields(call: WindowCall, result: Tensor, normalisers: Tensor) -> Any:
