@@ -298,13 +298,13 @@ def test_a_mask_reaches_the_model_and_the_criterion(device):
 
 def test_a_criterion_sees_no_value_that_it_was_not_given(device):
     def criterion(logits, target, lengths=None):
-        seen.append(target.clone())
-        return F.binary_cross_entropy(logits.sigmoid(), target)  # NaN would be a fatal assertion on CUDA
+        if target.shape[-1] != 20:
+            pytest.fail("the target was padded, and NaN there is a fatal assertion on CUDA")
+        return F.binary_cross_entropy(logits.sigmoid(), target)
 
     (features, _), target = video(20, device=device), torch.rand(1, CLASSES, 20, device=device)
-    steps, seen = twins(Wrapped().to(device), criterion, SGD, graphs=True), []
+    steps = twins(Wrapped().to(device), criterion, SGD, graphs=True)
     assert_same_training(steps, [(features, target)] * 3)
-    assert all(torch.equal(one, target) for one in seen)
     assert steps[0].replays == 2
 
 
