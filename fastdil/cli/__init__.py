@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 import fastdil
-from fastdil.cli import evaluation, exporting, info, plotting, prediction, preparation, refinement, training
+from fastdil.cli import evaluation, exporting, info, plotting, prediction, preparation, training
 from fastdil.cli.options import with_plain_errors
 from fastdil.cli.output import report_to_terminal, show_error
 from fastdil.workflow.reporting import InputError, PeerError
@@ -29,7 +29,7 @@ for _name, _command in {
     "demo": training.demo,
     "prepare": preparation.prepare,
     "train": training.train,
-    "refine": refinement.refine,
+    "refine": training.refine,
     "predict": prediction.predict,
     "eval": evaluation.evaluate,
     "plot": plotting.plot,

@@ -50,10 +50,6 @@ Background = Annotated[
 ]
 
 
-Out = Annotated[Path, Option(help="The run folder to create.")]
-Resume = Annotated[bool, Option("--resume", help="Continue the run in --out, with its own settings.")]
-
-
 def with_settings(
     settings: Any, only: Collection[str] = ()
 ) -> Callable[[Callable[..., None]], Callable[..., None]]:

@@ -22,19 +22,10 @@ from fastdil.workflow.data.loading import FeatureLoader, pad_batch
 from fastdil.workflow.data.scaling import kept_weights, weights_of
 from fastdil.workflow.data.videos import Split, Video
 from fastdil.workflow.files import PathLike
+from fastdil.workflow.fitting import plans
 from fastdil.workflow.fitting.command import Command
 from fastdil.workflow.fitting.holdout import groups_of
-from fastdil.workflow.fitting.plans import (
-    Outcome,
-    Plan,
-    Request,
-    check_unchanged,
-    make_plan,
-    score_run,
-    score_videos,
-    start_run,
-    videos_of_run,
-)
+from fastdil.workflow.fitting.plans import Outcome, Plan, Request
 from fastdil.workflow.fitting.team import Team
 from fastdil.workflow.fitting.trainer import Task, Trainer, check_not_past, reseed
 from fastdil.workflow.folds import FoldBackbone, fit_linear, held_out_snapshots, some_of
@@ -69,7 +60,7 @@ def refine_all_splits(run: PathLike, data: PathLike, out: PathLike, **options: A
 
 
 def refining(run: PathLike, options: dict[str, Any]) -> Command:
-    """It takes those that describe a `.model` file out of `options`."""
+    """Takes the options that describe a `.model` file out of `options`."""
     given = {name: options.pop(name) for name in MODEL_FILE_OPTIONS if name in options}
     return Command(_Source(Path(run), given).prepare, _refine, Path(run))
 
@@ -86,13 +77,17 @@ class _Base(NamedTuple):
 
 @dataclass
 class _Source:
+    """What the user named as the backbone: a run, a folder of runs or a `.model` file."""
+
     path: Path
     given: dict[str, Any]
     split: int | None = None  # the one that a `.model` file has been taken for
 
     def prepare(self, request: Request) -> Plan:
         earlier, out = starting.earlier_run(request.out, request.resume), request.out
-        base = self._read_file(request, earlier) if self.path.is_file() else self._read_run(request, earlier)
+        if earlier and request.split is None:
+            request = replace(request, split=earlier.split)
+        base = self._read_file(request, earlier) if self.path.is_file() else self._read_run(request)
         if len(base.videos.train) < 2:
             raise InputError(f"{base.path}: has one training video, and the refiner needs some to hold out")
         run = base.run
@@ -101,7 +96,7 @@ class _Source:
             run = replace(run, threads=earlier.threads, fold_threads=earlier.fold_threads)
             if not earlier.refiner or replace(earlier, refiner=None) != run or not _holds(out, base.weights):
                 raise InputError(f"{out}: is not a refined run of {base.path}; choose another --out")
-            check_unchanged(request.data, out, earlier, base.videos.train)
+            plans.check_unchanged(request.data, out, earlier, base.videos.train)
             settings = starting.continued(out, earlier.refiner, request.options)
             check_not_past(out, settings.epochs)
         elif run.started_from and not Path(run.started_from).exists():
@@ -115,13 +110,12 @@ class _Source:
             settings = RefinerSettings(**defaults | request.options)
         backbone = load_backbone(run, base.weights, base.path)
         videos = base.videos._replace(validation=[])
-        plan = make_plan(request, replace(run, refiner=settings), videos, resumed=earlier is not None)
+        plan = plans.make_plan(request, replace(run, refiner=settings), videos, resumed=earlier is not None)
         return plan._replace(backbone=backbone, backbone_epochs=base.epochs)
 
-    def _read_run(self, request: Request, earlier: runs.Run | None) -> _Base:
-        split = earlier.split if earlier and request.split is None else request.split
-        source = runs.find_run(self.path, split, request.seed)
-        if split is None and source != self.path and len(splits_in(source.parent)) > 1:
+    def _read_run(self, request: Request) -> _Base:
+        source = runs.find_run(self.path, request.split, request.seed)
+        if request.split is None and source != self.path and len(splits_in(source.parent)) > 1:
             raise InputError(f"{source.parent}: holds several splits; pass --split all, or name one")
         run = runs.read_run(source)
         if run.refiner:
@@ -132,7 +126,7 @@ class _Source:
         state = read_tensors(source / runs.CHECKPOINT, "model", "history")
         if not has_finished(state, run.settings.epochs):
             raise InputError(f"{source}: has not finished; continue it with `fastdil train --resume`")
-        videos = videos_of_run(request.data, source, run, request.split)
+        videos = plans.videos_of_run(request.data, source, run, request.split)
         return _Base(source, run, kept_weights(state), videos, len(state["history"]))
 
     def _read_file(self, request: Request, earlier: runs.Run | None) -> _Base:
@@ -142,8 +136,7 @@ class _Source:
         rate = {"sample_rate": given.pop("sample_rate")} if "sample_rate" in given else {}
         weights, settings, feature_dim, num_classes = read_official(self.path, given)
         options = {name: getattr(settings, name) for name in architecture_fields()} | rate
-        split = earlier.split if earlier and request.split is None else request.split
-        run, videos = new_run(replace(request, split=split), options)
+        run, videos = new_run(request, options)
         if (run.feature_dim, len(run.classes)) != (feature_dim, num_classes):
             raise InputError(
                 f"{self.path}: is for {feature_dim} features and {num_classes} classes, "
@@ -184,7 +177,7 @@ def _refine(plan: Plan, team: Team) -> Outcome:
     with team.together():
         _check_segments(plan, frozen, loader)
         _start_from_backbone(refiner, plan, frozen, loader)
-    start_run(plan, team)
+    plans.start_run(plan, team)
     if team.leads:
         write_tensors(plan.folder / runs.BACKBONE, weights_of(backbone))
     path = plan.folder / runs.CHECKPOINT
@@ -194,9 +187,9 @@ def _refine(plan: Plan, team: Team) -> Outcome:
     else:
         task = RefinerTask(plan.videos.train, loader, refiner, held_out_snapshots(plan, frozen, loader, team))
         Trainer(refiner, task, settings, plan.folder, team, plan.resumed).train_until(settings.epochs)
-    scores = score_run(plan, Segmenter(plan.run, backbone, refiner, graphs=team.graphs), team)
+    scores = plans.score_run(plan, Segmenter(plan.run, backbone, refiner, graphs=team.graphs), team)
     alone = Segmenter(plan.run, backbone, graphs=False)
-    return Outcome(scores, score_videos(alone, plan.videos.test, plan.background, team))
+    return Outcome(scores, plans.score_videos(alone, plan.videos.test, plan.background, team))
 
 
 @torch.no_grad()
@@ -227,7 +220,7 @@ def _start_from_backbone(
 
 
 class RefinerTask(Task):
-    """Each epoch shows every video as one of the backbones that never saw it does.
+    """Each epoch shows every video as it is labelled by a backbone that never saw it.
 
     The final backbone knows its training videos by heart, so the refiner would learn to trust it blindly.
     """

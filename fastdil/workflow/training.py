@@ -23,19 +23,10 @@ from fastdil.workflow.data.scaling import Standardizer
 from fastdil.workflow.data.videos import Split, Video, load_split
 from fastdil.workflow.devices import in_precision
 from fastdil.workflow.files import PathLike
+from fastdil.workflow.fitting import plans
 from fastdil.workflow.fitting.command import Command
 from fastdil.workflow.fitting.holdout import validation_videos
-from fastdil.workflow.fitting.plans import (
-    Outcome,
-    Plan,
-    Request,
-    check_unchanged,
-    make_plan,
-    score_run,
-    score_videos,
-    start_run,
-    videos_of_run,
-)
+from fastdil.workflow.fitting.plans import Outcome, Plan, Request
 from fastdil.workflow.fitting.team import Team
 from fastdil.workflow.fitting.trainer import Step, Stepper, Task, Trainer, Validation, check_not_past, reseed
 from fastdil.workflow.metrics import Scores
@@ -70,7 +61,7 @@ def _prepare(request: Request) -> Plan:
     run = replace(
         run, transposed=videos.transposed, fingerprints=[video.fingerprint() for video in videos.train]
     )
-    return make_plan(request, run, videos, resumed=earlier is not None)
+    return plans.make_plan(request, run, videos, resumed=earlier is not None)
 
 
 def _continued_run(request: Request, earlier: runs.Run, options: dict[str, Any]) -> tuple[runs.Run, Split]:
@@ -81,8 +72,8 @@ def _continued_run(request: Request, earlier: runs.Run, options: dict[str, Any])
     check_not_past(out, run.settings.epochs)
     if not (out / runs.CHECKPOINT).exists():  # nothing has been learnt, so a file may have been repaired
         run = replace(run, fingerprints=[], checksums={})
-    videos = videos_of_run(request.data, out, run, request.split)
-    check_unchanged(request.data, out, run, videos.validation)
+    videos = plans.videos_of_run(request.data, out, run, request.split)
+    plans.check_unchanged(request.data, out, run, videos.validation)
     return run, videos
 
 
@@ -204,14 +195,16 @@ def _train(plan: Plan, team: Team) -> Outcome:
     run, videos = plan.run, plan.videos
 
     def validate(model: nn.Module) -> Scores:
-        return score_videos(Segmenter(run, model, freezes=False), videos.validation, plan.background, team)
+        return plans.score_videos(
+            Segmenter(run, model, freezes=False), videos.validation, plan.background, team
+        )
 
     validation = Validation(validate, run.settings.patience) if videos.validation else None
     loader = FeatureLoader(team.device, run.sampling.feature_step, reuse=True)
     trainer = backbone_trainer(run, videos.train, loader, plan.folder, team, plan.resumed, validation)
-    start_run(plan, team)
+    plans.start_run(plan, team)
     trainer.train_until(run.settings.epochs)
-    return Outcome(score_run(plan, Segmenter(run, trainer.snapshot(), graphs=team.graphs), team), {})
+    return Outcome(plans.score_run(plan, Segmenter(run, trainer.snapshot(), graphs=team.graphs), team), {})
 
 
 TRAIN = Command(_prepare, _train)

@@ -14,7 +14,7 @@ import torch
 from fastdil import load_run
 from fastdil.workflow import training
 from fastdil.workflow.data.folder import DataFolder
-from fastdil.workflow.fitting import resources, team
+from fastdil.workflow.fitting import plans, resources, team
 from fastdil.workflow.fitting.plans import score_run
 from fastdil.workflow.fitting.team import Team, using_threads
 from fastdil.workflow.fitting.workers import side_by_side
@@ -53,7 +53,7 @@ def machine(monkeypatch):
     monkeypatch.setattr(torch, "get_num_threads", lambda: threads[-1])
     monkeypatch.setattr(torch, "set_num_threads", threads.append)
     monkeypatch.setattr(
-        training, "score_run", lambda *a: widths.append(f"{threads[-1]} threads") or score_run(*a)
+        plans, "score_run", lambda *a: widths.append(f"{threads[-1]} threads") or score_run(*a)
     )
     return widths
 
@@ -127,8 +127,8 @@ def test_the_folds_of_several_runs_share_what_is_left(machine, data, out, tmp_pa
 )
 def test_each_gpu_gets_a_run(monkeypatch, machine, data, out, any_gpu, jobs, expected):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
-    plans = [training.TRAIN.prepare(training.Request(DataFolder(data), out, {}))] * 3
-    _, shared = resources.share_machine(plans, Team(torch.device("cuda", 1)), jobs, any_gpu)
+    three = [training.TRAIN.prepare(training.Request(DataFolder(data), out, {}))] * 3
+    _, shared = resources.share_machine(three, Team(torch.device("cuda", 1)), jobs, any_gpu)
     assert [device.index for device in shared.places] == expected
 
 

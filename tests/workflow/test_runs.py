@@ -14,7 +14,8 @@ from itertools import product
 import numpy as np
 import pytest
 
-from fastdil.workflow import runs, training
+from fastdil.workflow import runs
+from fastdil.workflow.fitting import plans
 from fastdil.workflow.training import cross_validate, train
 from tests.workflow.support import (
     STORED,
@@ -162,13 +163,13 @@ def test_an_interrupted_extension_leaves_nothing_to_score(command, monkeypatch, 
 
 
 def test_a_run_that_appears_meanwhile_is_not_adopted(monkeypatch, data, out, clean_run):
-    score = training.score_run
+    score = plans.score_run
 
     def overtaken(*arguments):
         shutil.copytree(clean_run, out / "split_2", dirs_exist_ok=True)
         return score(*arguments)
 
-    monkeypatch.setattr(training, "score_run", overtaken)
+    monkeypatch.setattr(plans, "score_run", overtaken)
     with pytest.raises(ValueError, match="split_2: another run"):
         cross_validate(data, out, **TINY)
     assert contents(out / "split_2") == contents(clean_run)

@@ -34,7 +34,7 @@ _IF_DIVERGED = "pass --standardize or lower --learning-rate, and start again in 
 
 class Step(NamedTuple):
     samples: list[int]
-    weight: float  # 0 in a process that has run out of samples and only keeps the others company
+    weight: float  # 0 in a process that has run out of samples, and steps only because the others do
 
 
 Stepper = Callable[[Step, Tensor], tuple[Tensor, Tensor, int]]
@@ -75,9 +75,6 @@ class Task(ABC):
     def scheduler(self, optimizer: Optimizer) -> LRScheduler | None:
         """It steps after each epoch."""
         return None
-
-    def epoch_samples(self, random: np.random.Generator) -> list[int]:
-        return random.permutation(len(self.videos)).tolist()
 
     def features(self, steps: Sequence[Step]) -> Iterator[Tensor]:
         return self.loader.batches(
@@ -127,11 +124,8 @@ class Trainer:
         validation: Validation | None = None,
     ) -> None:
         self.model, self.task, self.schedule, self.team = model.to(team.device), task, schedule, team
-        self.checkpoint, self.log_file, self.validation = (
-            folder / runs.CHECKPOINT,
-            folder / runs.LOG,
-            validation,
-        )
+        self.checkpoint, self.log_file = folder / runs.CHECKPOINT, folder / runs.LOG
+        self.validation = validation
         self.optimizer = torch.optim.Adam(
             model.parameters(), schedule.learning_rate, weight_decay=schedule.weight_decay, fused=True
         )
@@ -172,7 +166,7 @@ class Trainer:
             log.info(f"keeping epoch {self._best_epoch()} of {len(self.history)}, which validated best")
 
     def snapshot(self) -> nn.Module:
-        """The model that the run keeps, for raw features. It holds only until training goes on."""
+        """The model that the run keeps, for raw features. Further training may change it."""
         return self.task.usable(self.model) if self.best is None else self.best
 
     def _validate(self, validation: Validation) -> str:
@@ -184,7 +178,7 @@ class Trainer:
         return "; validation " + ", ".join(f"{name} {scores[name]:.1f}" for name in ("F1@50", "Edit", "Acc"))
 
     def _best_epoch(self) -> int:
-        """The first with the highest mean of the five scores."""
+        """The first epoch with the highest mean of the five scores."""
         totals = [sum(row[name] for name in row if name.startswith(_VALIDATION)) for row in self.history]
         return 1 + totals.index(max(totals))
 
@@ -193,7 +187,9 @@ class Trainer:
         return patience is not None and len(self.history) - self._best_epoch() >= patience
 
     def _plan(self, epoch: int) -> list[Step]:
-        samples = self.task.epoch_samples(np.random.default_rng([self.schedule.seed, epoch]))
+        samples = (
+            np.random.default_rng([self.schedule.seed, epoch]).permutation(len(self.task.videos)).tolist()
+        )
         return plan_steps(samples, self.schedule.batch_size, self.team)
 
     def _run_epoch(self, epoch: int) -> tuple[float, float]:
@@ -229,8 +225,8 @@ class Trainer:
 
     def _replicate(self) -> nn.Module:
         parallel = DistributedDataParallel(self.model.train())
-        # It regroups the gradients after one backward pass, which changes how their sums round.
-        # With that behind it, a resumed run rounds like an unbroken one.
+        # DistributedDataParallel regroups the gradients after its first backward pass, which changes how
+        # their sums round. A pass that is thrown away makes a resumed run round like an unbroken one.
         first = self._plan(0)[0]
         (x,) = self.task.features([first])
         self.task.step(parallel, first.samples, x)[0].backward()

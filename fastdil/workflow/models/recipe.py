@@ -68,7 +68,7 @@ class Recipe(ABC):
 
     @abstractmethod
     def build(self, feature_dim: int, num_classes: int) -> nn.Module:
-        """A model whose `forward(x, *, lengths=None, return_features=False)` is like MS-TCN's."""
+        """A model that takes `lengths` and `return_features`, and gives (S,B,K,T) or (B,K,T) logits."""
 
     def criterion(self, videos: Sequence[Video], num_classes: int) -> nn.Module:
         """Given the training videos: a module to call as `criterion(model(x), target, lengths=...)`.
@@ -96,14 +96,15 @@ class Recipe(ABC):
 
     def last_logits(self, output: Any) -> Tensor:
         """The (B,K,T) logits in what the model returns during training."""
-        return output[-1]
+        return fastdil.functional.stacked_stages(output)[-1]
 
     def streams(self) -> bool:
         """Whether a frame's label depends on no later frame."""
         return self.settings.causal
 
     def outputs(self, model: Any, x: Tensor, lengths: Sequence[int] | None = None) -> Outputs:
-        return Outputs(*model(x, lengths=lengths, return_features=True))
+        logits, features = model(x, lengths=lengths, return_features=True)
+        return Outputs(fastdil.functional.stacked_stages(logits), features)
 
     def label(self, outputs: Outputs) -> tuple[Tensor, Tensor]:
         """(B,T) labels and (B,K,T) probabilities."""

@@ -1,5 +1,6 @@
 """The run folder, as its readers need it. `starting.py` writes it."""
 
+# ruff: noqa: F401
 from fastdil.workflow.runs.description import FORMAT, Ancestor, Run, check_prepared_alike, read_run
 from fastdil.workflow.runs.layout import (
     BACKBONE,
@@ -18,26 +19,3 @@ from fastdil.workflow.runs.layout import (
     seed_folder,
     seeds_in,
 )
-
-__all__ = [
-    "BACKBONE",
-    "CHECKPOINT",
-    "DESCRIPTION",
-    "DEVIATION",
-    "FOLDS",
-    "FORMAT",
-    "LOG",
-    "MEAN",
-    "PREDICTIONS",
-    "SCORES",
-    "Ancestor",
-    "Run",
-    "check_one_seed",
-    "check_prepared_alike",
-    "find_run",
-    "is_run",
-    "read_run",
-    "run_of_predictions",
-    "seed_folder",
-    "seeds_in",
-]

@@ -87,7 +87,7 @@ def check_free(folder: Path, *allowed: str) -> None:
 
 
 def continued(folder: Path, stored: AnySchedule, options: Mapping[str, Any]) -> AnySchedule:
-    """A resumed run keeps its settings. Only those may change that have not shaped its weights so far."""
+    """A resumed run keeps its settings. Only two may change, which have not shaped its weights."""
     for name, value in options.items():
         if name not in ("epochs", "backbone_share") and value != getattr(stored, name, value):
             raise InputError(
