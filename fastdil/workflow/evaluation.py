@@ -14,6 +14,7 @@ from fastdil.workflow.data.folder import (
     DataFolder,
     split_folder,
     split_number,
+    splits_in,
 )
 from fastdil.workflow.data.labels import Labels, class_key, read_prediction
 from fastdil.workflow.data.record import read_record
@@ -102,7 +103,7 @@ def compare(
 
 def held_splits(data: DataFolder, folder: Path) -> list[int]:
     """Those of a cross-validation, with a notice if the data has more. Any other folder has none."""
-    held = runs.splits_in(folder)
+    held = splits_in(folder)
     if held and (lacking := sorted(set(data.splits()) - set(held))):
         log.warning(f"{folder}: lacks split {', '.join(map(str, lacking))} of {data.path}")
     return held

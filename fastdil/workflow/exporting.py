@@ -15,7 +15,7 @@ from torch import Tensor, nn
 import fastdil
 from fastdil.streaming import StreamStep
 from fastdil.workflow import runs
-from fastdil.workflow.data.folder import split_name
+from fastdil.workflow.data.folder import split_name, splits_in
 from fastdil.workflow.files import PathLike, replacing
 from fastdil.workflow.models import recipe_for
 from fastdil.workflow.reporting import InputError, log
@@ -36,7 +36,7 @@ def export(run: PathLike, out: PathLike, *, split: int | None = None, streaming:
         raise InputError(f"export needs {' and '.join(missing)}: pip install 'fastdil[export]'")
     if out.suffix.lower() != ".onnx" or out.is_dir():
         raise InputError(f"{out}: --out must name a .onnx file")
-    if split is None and len(splits := runs.splits_in(folder)) > 1:
+    if split is None and len(splits := splits_in(folder)) > 1:
         raise InputError(
             f"{folder}: holds the runs of {len(splits)} splits, and a file holds one model; choose one with "
             "--split, or train one on every recording with `fastdil train --split none`"

@@ -14,7 +14,7 @@ from matplotlib.figure import Figure
 from fastdil.intervals import runs_of
 from fastdil.workflow import metrics, runs
 from fastdil.workflow.data.features import map_array
-from fastdil.workflow.data.folder import DataFolder, split_folder, video_name
+from fastdil.workflow.data.folder import DataFolder, split_folder, splits_in, video_name
 from fastdil.workflow.data.labels import PREDICTION_HEADER, Labels, read_prediction
 from fastdil.workflow.data.record import Clock, read_record
 from fastdil.workflow.evaluation import background_indices, find_predictions, held_splits, matching_prediction
@@ -109,7 +109,7 @@ def _histories(path: Path, split: int | None) -> list[History]:
     """Those of a run, or of all the seeds and splits in a folder."""
     if not runs.is_run(path):
         members = [runs.seed_folder(path, seed) for seed in runs.seeds_in(path)]
-        members += [split_folder(path, number) for number in runs.splits_in(path) if split in (None, number)]
+        members += [split_folder(path, number) for number in splits_in(path) if split in (None, number)]
         if not members:
             raise InputError(f"{path}: holds no run, and only a run has a learning curve")
         return [history for member in members for history in _histories(member, split)]
@@ -124,7 +124,7 @@ def _histories(path: Path, split: int | None) -> list[History]:
 
 def _default_splits(data: DataFolder, paths: Sequence[Path]) -> list[int]:
     """That of a single run among them, or else those of a cross-validation."""
-    found = (find_predictions(path, None) for path in paths if not runs.splits_in(path))
+    found = (find_predictions(path, None) for path in paths if not splits_in(path))
     single = [source.split for source in found if source.of_run]
     return single[:1] or next(filter(None, (held_splits(data, path) for path in paths)), [1])
 

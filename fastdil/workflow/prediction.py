@@ -13,7 +13,7 @@ from typing import Any, get_args
 from fastdil.workflow import runs
 from fastdil.workflow.data.alignment import Sampling, find_already_sampled, official_sample_rate
 from fastdil.workflow.data.features import FeatureFile, map_array, orient, report_turned
-from fastdil.workflow.data.folder import NO_SPLIT, DataFolder, is_file_name
+from fastdil.workflow.data.folder import NO_SPLIT, DataFolder, is_file_name, splits_in
 from fastdil.workflow.data.labels import canonical, check_same_classes, read_mapping
 from fastdil.workflow.data.record import Clock, read_clocks
 from fastdil.workflow.devices import choose_device, computing_on
@@ -109,7 +109,7 @@ def _check_options(formats: Sequence[str], fps: float | None, built_with: Mappin
 
 def _load_runs(model: Path, split: int | None) -> list[Segmenter]:
     """One, or all that a cross-validation holds."""
-    splits = runs.splits_in(model) if split is None else []
+    splits = splits_in(model) if split is None else []
     first, *others = (load_run(runs.find_run(model, number)) for number in splits or [split])
     for other, name in product(others, ("classes", "feature_dim", "sampling", "preparation")):
         if getattr(first.run, name) != getattr(other.run, name):

@@ -108,3 +108,9 @@ def split_name(split: int | None) -> str:
 def split_folder(parent: Path, split: int) -> Path:
     """Where a cross-validation keeps one split, as the official code names it."""
     return parent / f"split_{split}"
+
+
+def splits_in(folder: Path) -> list[int]:
+    """The splits that a cross-validation holds. Any other folder has none."""
+    matches = (re.fullmatch(r"split_(0|[1-9][0-9]*)", one.name) for one in folder.glob("split_*/"))
+    return sorted(int(match[1]) for match in matches if match)
