@@ -14,7 +14,7 @@ from fastdil.checks import Lengths
 from fastdil.replay.capture import Results, capture, checked_capture
 
 MAX_GRAPHS = 64
-SHORTEST_BUCKET = 256  # below this a step takes the same time at any length
+SHORTEST_BUCKET = 256  # a shorter video is no quicker
 _CHECK_TOLERANCE = 5e-3  # cuDNN's gradients are not repeatable
 
 Function = Callable[[Sequence[Tensor], Any], Results]  # takes the sequences and their lengths
@@ -50,7 +50,7 @@ class Graphs:
         self._seen: set[Hashable] = set()
         self._pool: Any = None
         self._stream: Any = None
-        self._thread = local()  # each needs a plain run first: no capture can set up its cuDNN and cuBLAS
+        self._thread = local()  # each thread runs plainly first, to set up its cuDNN and cuBLAS
         self.has_replayed = False  # in the last call
 
     def run(
@@ -99,7 +99,7 @@ class Graphs:
             buffer = self._buffers.get((index, dtype))
             if buffer is None or len(buffer) < prod(shape):
                 if buffer is not None:
-                    # The pool starts again too: its blocks are now too small, and would only add up.
+                    # This frees the pool too, whose blocks are too small for the new shape.
                     self._graphs.clear()
                 buffer = self._buffers[index, dtype] = torch.zeros(
                     prod(shape), dtype=dtype, device=self._device

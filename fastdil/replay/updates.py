@@ -26,7 +26,7 @@ def has_own_zero_grad(optimizer: Optimizer) -> bool:
 
 
 def ordinary_update(optimizer: Optimizer) -> None:
-    """On the CPU, Adam loops over the parameters in Python. Its loop in C++ gives the same bits sooner."""
+    """On the CPU, Adam's default loop is in Python. `foreach` gives the same bits sooner."""
     groups = [group for group in _open_groups(optimizer) if not isinstance(group["lr"], Tensor)]
     with _overridden(groups, [{"foreach": True}] * len(groups)):
         optimizer.step()
@@ -42,7 +42,7 @@ class ReplayedUpdate:
         self.graph: Any = None
         self._known: Any = None  # `_describe`, after the last plain update
         self._gradients: Sequence[Tensor | None] = ()
-        self._written: list[Tensor] = []  # held, so that no address is used again
+        self._written: list[Tensor] = []  # kept alive, so that no other tensor takes their addresses
         self._rates: list[Tensor] = []
         self._has_failed = False
 
@@ -88,7 +88,7 @@ class ReplayedUpdate:
             rate.fill_(group["lr"].reshape(()) if isinstance(group["lr"], Tensor) else group["lr"])
 
     def _step(self, optimizer: Optimizer) -> Results:
-        # A fused Adam is always safe to capture, but it insists on the flag, and warns of it otherwise.
+        # Adam needs `capturable` during a capture, and warns if it is set outside one.
         capturing = torch.cuda.is_current_stream_capturing()
         with _overridden(
             optimizer.param_groups, [{"lr": rate, "capturable": capturing} for rate in self._rates]
@@ -102,7 +102,7 @@ def _written(optimizer: Optimizer, parameters: list[Tensor]) -> list[Tensor]:
 
 
 def _describe(optimizer: Optimizer, parameters: list[Tensor]) -> Any:
-    """All that a graph of the update holds."""
+    """All that a graph of the update holds fixed. Reading it is much quicker than `optimizer.step()`."""
     groups = [
         group | {"lr": None, "params": len(group["params"]), "betas": tuple(group["betas"])}
         for group in optimizer.param_groups
@@ -129,7 +129,7 @@ def _fuse(optimizer: Optimizer, parameters: list[Tensor]) -> bool:
 
 
 def _open_groups(optimizer: Optimizer) -> list[dict[str, Any]]:
-    """The groups of an Adam that leave the choice of implementation to torch, and could take any."""
+    """The groups of an Adam whose user left the choice of implementation to torch."""
     if type(optimizer) not in (Adam, AdamW):
         return []
     return [

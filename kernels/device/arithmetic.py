@@ -46,7 +46,7 @@ def dropout(
     """A function of seed, layer and position alone, so backward draws the same mask again.
 
     The position does not count padding, so a sequence gets the same mask at any T.
-    Philox gives each row a random arithmetic sequence, which a cheap bijection then scrambles.
+    Philox gives each row a random start and stride, and a cheap hash scrambles the values along the row.
     """
     if seed[0] is not None:
         counter, sequence = rows.frame.to(tl.uint32), rows.sequence.to(tl.uint32)

@@ -77,10 +77,10 @@ def _back_to_attention(
         channels = block_range(block, VALUES.columns)
         attended = load_slot(attended_slot(job, LAYER), rows, channels, VALUES)
         grad = _back_through(job, merged, SLOTS.merged_grad, channels, LAYER.merge, LAYER)
-        # Off means zero with or without a slot's offset: the TF32 setting may have changed since forward.
+        # A ReLU that was off stored zero, plus the offset of slots.py under TF32.
         grad = tl.where(attended < 2e-38, 0.0, grad)
         store_slot(working_slot(job, SLOTS.attended_grad), rows, channels, grad, VALUES)
-        # Where the ReLU changed attention's result its gradient is zero, so the ReLU's output serves.
+        # The ReLU's output can stand for attention's result: where they differ, the gradient is zero.
         deltas += deltas_of(attended, grad, job.working.dtype.element_ty, VALUES)
     tl.store(deltas_ptr + rows.index, deltas, rows.valid)
 
@@ -125,10 +125,10 @@ def output_bwd_kernel(
     batch: Batch,
     LAYER: tl.constexpr,
 ) -> None:
-    """Grid: (tiles, one or both roles), which share no slot.
+    """Grid: (tiles, one or both roles). The two roles share no slot.
 
     Role 0 finishes the layer above, and takes the layer below as far as the result of its attention.
-    Role 1 runs layer `again` forward. Its attention and its norm's sums were saved, so no tile waits.
+    Role 1 runs layer `again` forward. Its attention and its norm were saved, so it needs no other tile.
     """
     TILES: tl.constexpr = LAYER.tiles
     tile = own_tile(batch, TILES.rows)
@@ -246,7 +246,7 @@ def _back_to_convolution(
     TILES: tl.constexpr = LAYER.tiles
     SLOTS: tl.constexpr = LAYER.slots
     grad_ptr = slot(job.memory.scratch, job.layer.grads, job.batch, TILES.width.padded)
-    # Loads come first: a small launch is bound by their latency.
+    # The loads come first, because a small launch mostly waits for them.
     direct = load_slot(grad_ptr, job.rows, columns, TILES)
     hidden = load_slot(working_slot(job, SLOTS.hidden), job.rows, columns, TILES)
     grad = _back_through(job, None, SLOTS.query_grad, columns, LAYER.queries, LAYER)
@@ -275,7 +275,7 @@ def heads_bwd_kernel(
 ) -> None:
     """Grid: (tiles, blocks of the width, and those again for the context's gradient if it is wanted).
 
-    Layer `top` is the first to reach that gradient, and the others add to it.
+    Layer `top` writes the context's gradient, and the others add to it.
     """
     TILES: tl.constexpr = LAYER.tiles
     tile = own_tile(batch, TILES.rows)

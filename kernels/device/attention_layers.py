@@ -1,8 +1,8 @@
 """The forward pass of ASFormer's layer. LAYER is an `attention_shapes.AttentionLayer`.
 
 A launch ends only where a frame needs other frames: after the convolution for the norm's sums, and after
-the three projections for attention. Within a launch a program takes its own frames from product to
-product, in registers if one step sums all their channels and through their working slot if not.
+the three projections for attention. Between two products, a program keeps its frames in registers
+if their channels fit one block, and otherwise in a working slot.
 """
 
 from typing import Any, NamedTuple
@@ -49,7 +49,7 @@ def heads_of(job: Job, SLOTS: tl.constexpr) -> Heads:
 def hand_on(
     job: Job, ptr: tl.tensor, columns: tl.tensor, values: tl.tensor, KEEP: tl.constexpr, TILES: tl.constexpr
 ) -> None:
-    """Stores a block for `times` if it must read it back, or if a later launch does and says KEEP."""
+    """Stores a block if `times` must read it back. KEEP stores it anyway, for a later launch."""
     if KEEP or TILES.step < TILES.width.padded:
         store_slot(ptr, job.rows, columns, values, TILES)
     if TILES.step < TILES.width.padded:
@@ -150,7 +150,7 @@ def store_heads(
 def store_output(
     job: Job, attended: tl.tensor, alpha: tl.tensor, seed: tl.tuple, KEEP: tl.constexpr, LAYER: tl.constexpr
 ) -> None:
-    """From relu(attention), which is held or None, through the merge and the mix to the layer's output."""
+    """Takes relu(attention) through the merge and the mix, and stores the layer's output."""
     TILES: tl.constexpr = LAYER.tiles
     memory, layer, batch, rows = job.memory, job.layer, job.batch, job.rows
     mixed_ptr = working_slot(job, LAYER.slots.mixed)

@@ -28,7 +28,7 @@ class Destination(NamedTuple):
 def _pack_linear(
     number: tl.tensor, to: Destination, parameters: tl.tuple, LINEAR: tl.constexpr, LAYER: tl.constexpr
 ) -> tl.tensor:
-    """Packs block `number` if the convolution has it, and returns the number among those that follow."""
+    """Packs block `number` if it is this convolution's. Returns `number` less this convolution's blocks."""
     OUTPUTS: tl.constexpr = LINEAR.outputs.width
     INPUTS: tl.constexpr = LINEAR.inputs.width
     if (number >= 0) & (number < LINEAR.blocks):
@@ -84,7 +84,7 @@ def _linear_grad(
     LINEAR: tl.constexpr,
     LAYER: tl.constexpr,
 ) -> tl.tensor:
-    """Sums tile `number` if the convolution has it, and returns the number among those that follow."""
+    """Sums tile `number` if it is this convolution's. Returns `number` less this convolution's tiles."""
     OUTPUTS: tl.constexpr = LINEAR.grad_outputs
     INPUTS: tl.constexpr = LINEAR.grad_inputs
     DOWN: tl.constexpr = OUTPUTS.width.padded // OUTPUTS.step

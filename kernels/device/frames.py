@@ -112,12 +112,12 @@ class Work(NamedTuple):
     gaps: Any  # the tiles in that gap
 
 
-_GAPS = tl.constexpr(32)  # a warp sums this many at once. Later sequences' padding is only masked
+_GAPS = tl.constexpr(32)  # a warp sums this many at once. Later gaps are masked, not skipped
 
 
 @triton.jit
 def tiles_with_work(batch: Batch, ROWS: tl.constexpr) -> Work:
-    """For a loop over tiles. A test of each tile inside it would keep Triton from loading ahead."""
+    """Lets a loop skip padding without a test of each tile, which would stop Triton's prefetching."""
     count = tl.cdiv(batch.rows, ROWS)
     ends, gaps = count, count  # unused without lengths
     if batch.lengths is not None:

@@ -110,8 +110,8 @@ def _backward_tile(
 ) -> None:
     PADDED: tl.constexpr = TILES.width.padded
     columns = block_range(tl.program_id(1), TILES.columns)
-    # Loads come first: a small launch is bound by their latency. In one form, on the chips that have
-    # short tiles, holding the gates meanwhile would spill a register.
+    # The loads come first, because a small launch mostly waits for them. The gates are an exception in
+    # one form with short tiles, where holding them would spill a register.
     GATES_FIRST: tl.constexpr = TILES.rows == 64 or seed[0] is None or batch.lengths is not None
     residual = load_slot(memory.scratch, rows, columns, TILES)
     if GATES_FIRST and not FORM.saves_hidden:
@@ -154,8 +154,8 @@ def layer_bwd_kernel(
 ) -> None:
     """Grid: (row tiles, column tiles, 1 or 2).
 
-    The second set of programs runs layer `again` forward, for what the weight gradients need and
-    the forward pass did not save. It shares no slot with the first, and costs no launch.
+    The second set of programs runs layer `again` forward, to recompute what the weight gradients need.
+    It shares no slot with the first set.
     """
     memory = Memory(weights_ptr, biases_ptr, activations_ptr, hidden_ptr, scratch_ptr)
     rows = tile_rows(batch, tl.program_id(0), TILES.rows)
@@ -184,7 +184,7 @@ def hidden_bwd_kernel(
         source_ptr = slot(scratch_ptr, layer.grads + FORM.sides, batch, PADDED)
         mix_ptr = matrix(weights_ptr, layer, FORM.taps + side, TILES)
         grad = mix_tile(source_ptr, mix_ptr, batch, rows, columns, 1, TILES)
-        # A stored zero is 0, or just above it under TF32, and that setting may have changed since forward.
+        # A ReLU that was off stored zero, plus the offset of slots.py under TF32.
         hidden = load_rows(slot(hidden_ptr, layer.hidden + side, batch, PADDED), rows, columns, PADDED)
         off = hidden.to(tl.float32) < 2e-38
         result_ptr = slot(scratch_ptr, layer.grads + side, batch, PADDED)

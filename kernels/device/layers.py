@@ -57,7 +57,7 @@ def tap_place(tap: tl.tensor, FORM: tl.constexpr) -> tl.tuple:
 def tap_shift(
     tap: tl.tensor, dilation_1: tl.tensor, dilation_2: tl.tensor, batch: Batch, FORM: tl.constexpr
 ) -> tl.tensor:
-    """Any dilation from T up acts as T does, and T cannot overflow."""
+    """A dilation above T is cut to T, which gives the same result and cannot overflow."""
     conv, place = tap_place(tap, FORM)
     return (place - FORM.anchor) * tl.minimum(tl.where(conv == 0, dilation_1, dilation_2), batch.frames)
 
@@ -124,7 +124,7 @@ def mix_tile(
     SLOTS: tl.constexpr,
     TILES: tl.constexpr,
 ) -> tl.tensor:
-    """The sum over consecutive slots, each times the next matrix."""
+    """Multiplies consecutive slots by consecutive matrices, and adds the products."""
     PADDED: tl.constexpr = TILES.width.padded
     STEPS: tl.constexpr = PADDED // TILES.step
     total = tl.zeros((TILES.rows, columns.shape[0]), tl.float32)
@@ -176,7 +176,7 @@ def layer_tile(
     PADDED: tl.constexpr = TILES.width.padded
     columns = block_range(tl.program_id(1), TILES.columns)
     mix_ptr = matrix(memory.weights, layer, FORM.taps, TILES)
-    # Loads come first: a small launch is bound by their latency.
+    # The loads come first, because a small launch mostly waits for them.
     x = load_slot(
         activation_slot(memory.activations, memory.scratch, layer.source, batch, PADDED), rows, columns, TILES
     )

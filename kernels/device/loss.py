@@ -26,7 +26,7 @@ class Frames(NamedTuple):
 
 @triton.jit
 def _stage_rows(batch: Batch, ROWS: tl.constexpr) -> Rows:
-    """This program's tile, with its sequences numbered through all stages, as the logits have them."""
+    """This program's tile. Sequences are numbered across all stages, as in the logits."""
     rows = tile_rows(batch, tl.program_id(0), ROWS)
     frames.assert_lengths(batch, rows)
     sequence = rows.sequence + tl.program_id(1).to(tl.int64) * (batch.rows // batch.frames)
@@ -126,7 +126,7 @@ def loss_total_kernel(
         index = block_range(block, 512).to(tl.int64)[:, None, None]
         offsets = index * 4 + 2 * tl.arange(0, 2)[None, :, None] + tl.arange(0, 2)[None, None, :]
         totals += tl.load(sums_ptr + offsets, index < tiles, 0.0).to(tl.float64)
-    terms, counts = tl.split(tl.sum(totals, 0))  # each stage has counted the frames again
+    terms, counts = tl.split(tl.sum(totals, 0))  # every stage counted the same frames
     scales = tl.where(tl.arange(0, 2) == 0, 1.0, smoothing) * (stages / tl.where(counts == 0, 1.0, counts))
     tl.store(scales_ptr + tl.arange(0, 2), scales)
     tl.store(loss_ptr, tl.sum(terms * scales))

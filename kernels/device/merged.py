@@ -1,4 +1,4 @@
-"""A lone layer is bound by the host's time for each launch, so steps that are independent share one.
+"""A lone layer mostly waits for the host's launches, so its independent steps share a launch.
 
 Grid: the row tiles, and then the programs of the other step. The width is one block.
 """

@@ -11,7 +11,7 @@ from fastdil.kernels.device.frames import Batch, Rows
 from fastdil.kernels.device.windows import Tile, sequence_length
 from fastdil.spec import NORM_EPSILON
 
-COLUMNS = tl.constexpr(16)  # few, so that more programs share a launch that all others wait for
+COLUMNS = tl.constexpr(16)  # few, so that this short launch spreads over more programs
 _PAIRS = tl.constexpr(128)  # added at a time
 _EPSILON = tl.constexpr(NORM_EPSILON)
 
@@ -45,7 +45,7 @@ def statistics_of(
 def store_moments(
     tile_sums_ptr: tl.tensor, tile: Tile, rows: Rows, columns: tl.tensor, x: tl.tensor, TILES: tl.constexpr
 ) -> None:
-    """The tile's mean, and its squared distances from that. Raw squares would cancel."""
+    """Stores the tile's mean and squared deviations. A sum of raw squares would lose digits."""
     count = tl.minimum(tile.length - tile.start, TILES.rows)
     mean = tl.sum(tl.where(rows.valid[:, None], x, 0.0), 0) / count
     centred = tl.where(rows.valid[:, None], x - mean[None, :], 0.0)
@@ -82,7 +82,7 @@ def norm_fwd_kernel(
         apart, moved = means - merged[None, :], merged - mean
         squares += tl.sum(own_squares + apart * apart * counts, 0) + moved * moved * done
         mean = merged
-    # One frame has a norm of zero whatever it holds, so its gradient is exactly zero too.
+    # A sequence of one frame always normalises to zero, so its gradient is exactly zero.
     factor = tl.where(length > 1, 1.0 / tl.sqrt_rn(squares / length + _EPSILON), 0.0)
     store_pair(statistics_of(statistics_ptr, layer, batch, sequence, TILES), columns, mean, factor, TILES)
 
@@ -91,7 +91,7 @@ def norm_fwd_kernel(
 def norm_bwd_kernel(
     parts: tl.tensor, tile_sums_ptr: tl.tensor, means_ptr: tl.tensor, batch: Batch, TILES: tl.constexpr
 ) -> None:
-    """The means of the norm's gradient, and of that times the norm. Each tile has left `parts` sums of both.
+    """Averages g and g * normed, where g is the norm's gradient. Each tile has left `parts` sums of both.
 
     Grid: (sequences, COLUMNS).
     """

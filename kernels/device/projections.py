@@ -1,4 +1,4 @@
-"""Into and out of a stage's slots. Backward, each kernel serves the other's projection."""
+"""Copies or projects into and out of a stage's slots. In the backward pass the two kernels swap roles."""
 
 import triton
 import triton.language as tl

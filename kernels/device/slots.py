@@ -1,8 +1,8 @@
 """A stage's own buffers. A slot is one (B*T, padded width) matrix of a buffer, with channels contiguous.
 
 Tensor cores truncate float32 to TF32, which would double cuDNN's error, and rounding on each use
-would send every operand through registers. So under TF32 a slot holds each value's bits plus half
-of TF32's last place: truncating that rounds to nearest, and subtracting it restores float32 exactly.
+would send every operand through registers. So under TF32 a slot adds half of TF32's last place to
+each value's bits. Truncation then rounds to nearest, and subtracting the offset restores the value.
 """
 
 import triton

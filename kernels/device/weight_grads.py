@@ -1,9 +1,9 @@
 """Gradients of weights and biases, without atomics.
 
-Of the tiles that hold a valid frame, split s of n sums numbers s, s+n, s+2n and so on into its own copy
-of a region of the flat gradient, and `add_splits_kernel` adds the copies in a fixed order. In a copy,
-a convolution's weight is (tap,out,in), so that stores coalesce. A folded layer's taps take the places
-of its dilated convolutions, and its bias that of the mix's, until `unfold_kernel` has run.
+The tiles of frames are dealt in turn to several splits. Each split sums into its own copy of the gradient,
+and `add_splits_kernel` adds the copies in a fixed order. In a copy, a weight is (tap,out,in), so that stores
+coalesce. Until `unfold_kernel` has run, a folded layer keeps its taps in the places of its dilated
+convolutions, and its bias in the place of the mix's.
 """
 
 from typing import Any, NamedTuple
@@ -151,7 +151,7 @@ def projection_weight_grad_kernel(
     SOFTMAX: tl.constexpr,
     TILES: tl.constexpr,
 ) -> None:
-    """The input projection pairs x with a slot of gradients; the output one, the reverse.
+    """The input projection multiplies x by a slot of gradients. The output projection does the reverse.
 
     Grid: (pieces of the outside's channels, blocks of the width, splits). The bias takes one more
     program along the axis that it does not have.

@@ -27,7 +27,7 @@ class Head:
 
 @cache
 def _tiles(width: int, precision: str, rows: int) -> Tiles:
-    """One block of channels at a time, so that a narrow tile can go from product to product in registers."""
+    """A tile has one block of channels, so that a narrow one stays in registers between products."""
     channels = axis(width)
     step = min(channels.block, 32 if precision == "tf32x3" else 64)
     return Tiles(channels, precision, precision == "tf32", rows, channels.block, step)
@@ -35,7 +35,7 @@ def _tiles(width: int, precision: str, rows: int) -> Tiles:
 
 @cache
 def head(key_width: int, value_width: int, precision: str, hopper: bool) -> Head:
-    """64 rows are one wgmma. Registers run short with three products a step, and on other chips."""
+    """Hopper multiplies 64 rows at once. Tiles shrink for tf32x3 and for other chips, to save registers."""
     shortages = (precision == "tf32x3") + (not hopper)
     rows, step = [(64, 64), (64, 32), (32, 16)][shortages]
     keys, values = _tiles(key_width, precision, rows), _tiles(value_width, precision, rows)
@@ -60,7 +60,7 @@ class Linear:
 
 @dataclass(frozen=True, eq=False)
 class Slots:
-    """A layer's working slots, each as the columns before it. A forward pass needs only the first few."""
+    """The first column of each of a layer's working slots. A forward pass needs only the first few."""
 
     hidden: int
     queries: int
@@ -103,7 +103,7 @@ def _lone_layer(width: int, key_width: int, value_width: int) -> Any:
 
 @cache
 def _form(width: int, key_width: int, value_width: int) -> LayerForm:
-    """To the code that it shares with a residual layer, it is one with more parameters before its mix."""
+    """The shared code sees this layer as a residual one with more parameters before its mix."""
     residual = shapes.layer_form(Stage("residual", (), (0.0,)), width)
     return replace(residual, mix=place(_lone_layer(width, key_width, value_width)[-1]))
 
@@ -185,7 +185,7 @@ class Buffers(NamedTuple):
     weights: Tensor
     biases: Tensor  # (L, all six, padded) float32
     activations: Tensor  # slots, as in shapes.py
-    hidden: Tensor  # for each layer a slot of relu(attention), which spares the backward pass attending again
+    hidden: Tensor  # each layer's relu(attention), so that the backward pass need not attend again
     normalisers: Tensor  # (L,B*T) float32: the logarithm to base 2 of each softmax's denominator
     statistics: Tensor  # (L,B,2,padded) float32: each norm's mean, and the factor that follows it
 

@@ -39,7 +39,7 @@ class RegionLimits(NamedTuple):
     start: Wide
     size: Wide
     splits: int
-    least_tiles: int  # for each split: a copy of a large region costs more than it saves on fewer
+    least_tiles: int  # for each split. With fewer, a split's copy of the region costs more than it saves
 
 
 class Backward(Schedule):
@@ -108,7 +108,7 @@ class Backward(Schedule):
 
     @property
     def group_size(self) -> int:
-        """A larger group saves launches, but its scratch slots are live at the peak of a step's memory."""
+        """A larger group saves launches, but its scratch slots raise a step's peak memory."""
         return 8 if self.shape.form.folded else 4
 
     def _regions_for(self, row_tiles: int) -> tuple[list[Region], int]:

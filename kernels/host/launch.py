@@ -35,7 +35,7 @@ class Options(NamedTuple):
     num_warps: int = 4
     num_stages: int = 1
     debug: bool = False  # keeps `tl.device_assert`
-    maxnreg: int | None = None  # without it, the assembler may spill so as to fit one more program
+    maxnreg: int | None = None  # without it, the assembler may spill registers to fit one more program
 
 
 def placeholders(inputs: Any) -> Any:

@@ -1,6 +1,6 @@
 """Writes a program's launches out as one Python function, for inputs of one kind.
 
-To walk the arguments' structs on every call would take longer than the launches do. For one kernel
+Walking the arguments' structs on every call would take longer than the launches do. For one kernel
 with a tensor and a `Batch`, the function looks like this:
 
     def run(inputs, stream):

@@ -67,7 +67,7 @@ class Schedule:
         self.merged_jobs = 0  # programs that share a lone layer's launch with its row tiles
 
     def layer_options(self) -> Options:
-        """As many loads in flight as leave shared memory for the rest of the kernel."""
+        """Prefetches as many steps as the chip's shared memory allows."""
         tiles = self.tiles
         step_bytes = (tiles.rows + tiles.columns) * tiles.step * self.shape.dtype.itemsize
         stages = min(3, self.chip.shared_memory // step_bytes - 1 - self.shape.form.replicate)
@@ -76,7 +76,7 @@ class Schedule:
     def add_packing_kernel(
         self, kernel: Any, grid: tuple[Any, int, int], debug: bool = False, **given: Any
     ) -> None:
-        """A narrow stage has few programs, each of which must be quick; a wide one has many."""
+        """A narrow stage has few programs, so each gets more warps."""
         options = Options(8 if self.shape.width.blocks == 1 else 4, debug=debug)
         self.program.add(kernel, options, grid, FORM=self.shape.form, **given)
 

@@ -22,7 +22,7 @@ class Axis:
     """The channels of a tensor, covered in blocks."""
 
     size: int
-    block: int  # from the smallest that `tl.dot` takes to the largest that stays in registers
+    block: int  # at least 16 for `tl.dot`, and at most 64 to stay in registers
     blocks: int
     padded: int
 
@@ -54,11 +54,11 @@ def tiles(width: int, dtype: torch.dtype, products: str, hopper: bool) -> Tiles:
     """`products` is a call's precision. Under autocast, float32 tensors take TF32, which is no coarser."""
     channels = axis(width)
     precision = "ieee" if dtype != torch.float32 else "tf32x3" if products == "float32" else "tf32"
-    # Below a width of 512, wider tiles are too few to fill the chip at the length of a video.
+    # Below a width of 512, a video would have too few wide tiles to fill the chip.
     columns = _widest_columns(channels, precision) if channels.padded >= 512 else channels.block
-    # Three products a step triple the registers that operands need, and wide tiles fill shared memory.
+    # The step is shorter for tf32x3, which needs three times the registers, and for wide tiles.
     step = min(channels.block, 32 if precision == "tf32x3" or columns * dtype.itemsize > 256 else 64)
-    # 64 rows are one wgmma. Other chips hold operands in registers too, and would spill at that height.
+    # Hopper multiplies 64 rows at once. Other chips keep operands in registers, and 64 rows would spill.
     rows = 32 if not hopper and columns == 64 else 64
     return Tiles(channels, precision, precision == "tf32", rows, columns, step)
 
@@ -74,7 +74,7 @@ def projection_tiles(layer_tiles: Tiles, outside: Axis | None) -> Tiles:
 
 @cache
 def projection_grad_tiles(layer_tiles: Tiles, outside: Axis) -> Tiles:
-    """A caller's tensor takes an address for each element, so these tiles are short."""
+    """These tiles are short, because a caller's tensor needs an address for each element."""
     return replace(projection_tiles(layer_tiles, outside), rows=32)
 
 
@@ -135,7 +135,7 @@ class LayerForm:
     convs: int
     folded: bool
     chained: bool  # a tile holds all hidden channels, so the mix follows in the same launch
-    saves_hidden: bool  # neither of those, which save one bit for each ReLU instead
+    saves_hidden: bool  # unless folded or chained, which save one bit for each ReLU instead
     sides: int  # slots of hidden channels
     taps: int
     matrices: int
@@ -167,9 +167,8 @@ def layer_form(lone: Stage, width: int) -> LayerForm:
 
 
 class StageShape:
-    """The packed weights hold the matrices of the input projection, the output projection and the
-    layers as (out,in), then for a backward pass all of them again as (in,out). Each `start` in them
-    counts rows of the padded width.
+    """The packed weights hold the (out,in) matrices of the input projection, the output projection and
+    the layers. For a backward pass, their transposes follow. A `start` counts rows of the padded width.
     """
 
     def __init__(self, stage: AnyStage, dtype: torch.dtype, inputs: int, width: int, classes: int) -> None:
