@@ -18,4 +18,5 @@ from fastdil.workflow.runs.layout import (
     run_of_predictions,
     seed_folder,
     seeds_in,
+    splits_in,
 )
