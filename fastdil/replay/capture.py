@@ -4,7 +4,6 @@ import gc
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import cache
-from itertools import repeat
 from threading import RLock
 from typing import Any, NamedTuple
 
@@ -122,8 +121,7 @@ def checked_capture(
                 tensor.zero_()  # or what the plain run left there would pass the check
         restore()
         graph.replay()
-        actual = _flattened(results)
-        if len(actual) != len(expected) or not all(map(_is_close, actual, expected, repeat(tolerance))):
+        if not all(_is_close(*pair, tolerance) for pair in zip(_flattened(results), expected, strict=True)):
             raise Uncapturable("a replay gave other results than an ordinary run")
     finally:
         current.wait_stream(side)

@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator
 from functools import partial
-from inspect import signature
+from inspect import isfunction, signature
 from numbers import Number
-from types import FunctionType
 from typing import Any
+from weakref import ref
 
 import torch
 from torch import Tensor, nn
@@ -16,7 +16,7 @@ from fastdil.modules.fusion import FusedModule
 
 _LIBRARIES = ("fastdil.", "torch.nn.")
 _NEVER_REPLAYED = ("torch.nn.parallel.", "torch.distributed.", "torch._dynamo.", "torch.jit.")
-_VALUES = (type(None), Number, str, Tensor, torch.dtype, torch.device, FrozenChain)
+_VALUES = (type(None), Number, str, Tensor, torch.dtype, torch.device, FrozenChain, ref)  # an RNN has refs
 _POINTWISE = (nn.ModuleList, nn.Dropout, nn.Dropout1d, nn.Dropout2d)
 
 
@@ -55,7 +55,7 @@ def _is_known(part: Any) -> bool:
     if isinstance(part, _VALUES) or torch_private.is_tensor_function(part):
         return True
     # A decorator may give a function another's `__module__`, but not its globals.
-    return isinstance(part, FunctionType) and all(
+    return isfunction(part) and all(
         str(home).startswith(_LIBRARIES) for home in (part.__module__, part.__globals__.get("__name__"))
     )
 

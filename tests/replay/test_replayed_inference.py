@@ -121,6 +121,14 @@ def test_a_users_model_is_replayed_only_on_request_and_so_is_its_copy(device, gr
     assert frozen.replays == replays
 
 
+def test_torchs_recurrent_layers_count_as_its_own(device):
+    model, x = torch.nn.GRU(9, 4).to(device).eval(), video(9, device=device)[0]
+    frozen = fastdil.freeze(model)
+    for shift in range(3):
+        torch.testing.assert_close(frozen(x + shift), model(x + shift))
+    assert frozen.replays == 2
+
+
 def test_the_first_calls_make_one_copy_of_the_input(device):
     model, x = fastdil.SingleStageModel(1, 4, 512, 3).to(device), torch.randn(1, 512, 1000)
     frozen = fastdil.freeze(model)
