@@ -13,14 +13,17 @@ from typing_extensions import Unpack
 
 from fastdil import autograd, backends, checks, precision, reference, trial
 from fastdil.checks import Lengths
+from fastdil.program import series_program, shapes_of
 from fastdil.spec import (
     DUAL_FORMS,
     SMOOTHING_TERMS,
     WINDOW_FORMS,
     AnyStage,
     AttentionStage,
+    Kept,
     Loss,
     LossCall,
+    SeriesConv,
     Stage,
     StageCall,
     StageOutputs,
@@ -30,7 +33,9 @@ from fastdil.spec import (
 
 __all__ = [
     "AttentionStage",
+    "SeriesConv",
     "Stage",
+    "conv_series",
     "dilated_residual_layer",
     "dual_dilated_layer",
     "layer_stack",
@@ -198,6 +203,27 @@ def dual_dilated_layer(
     `parameters` is the weight and bias of `conv_dilated_1`, `conv_dilated_2` and `conv_fusion`.
     """
     return layer_stack(x, [parameters], [dilations], mask, **options)
+
+
+def conv_series(
+    x: Tensor,
+    spec: Sequence[SeriesConv],
+    parameters: Sequence[Tensor | None],
+    *,
+    lengths: Lengths | None = None,
+    kept: Kept | None = None,
+) -> Tensor:
+    """Convolutions in series, with their activations, dropout and residuals. The result is contiguous.
+
+    `parameters` holds each convolution's weight and its bias or None, and then those of its shortcut if it
+    has one. If they never change, pass one dict as `kept` to every call: it keeps their packed form.
+    """
+    checks.check_sequences("x", x, "B,C,T")
+    _, lengths = checks.checked_padding(x, None, lengths)
+    if not checks.is_traced(x):
+        series_program(tuple(spec), int(x.shape[1]), shapes_of(parameters))
+    checks.assert_length_values(lengths, x.shape[2])
+    return reference.conv_series(spec, x, parameters, lengths).contiguous()
 
 
 def window_attention(

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -14,6 +15,7 @@ from fastdil.spec import (
     AnyStage,
     AttentionStage,
     Loss,
+    SeriesConv,
     Stage,
     StageOutputs,
     Window,
@@ -158,6 +160,39 @@ def window_attention(
     result = (scores.softmax(3) * included).to(value.dtype) @ gathered(value, places)
     in_order = torch.arange(frames, device=query.device)
     return clear_padding(result[:, in_order // size, in_order % size].transpose(1, 2), lengths)
+
+
+def conv_series(
+    spec: Sequence[SeriesConv],
+    x: Tensor,  # (B,C,T)
+    parameters: Sequence[Any],  # each weight, and its bias or None
+    lengths: Tensor | None = None,
+) -> Tensor:
+    pairs, inputs = zip(parameters[::2], parameters[1::2], strict=True), []
+    x = clear_padding(x, lengths)
+    for conv in spec:
+        inputs.append(x)
+        weight, bias = next(pairs)
+        taps = int(weight.shape[2])
+        span, left = conv.dilation * (taps - 1), conv.left_padding(taps)
+        x = activated(x, conv.before, conv.negative_slope)
+        if 2 * left != span:
+            x, left = F.pad(x, (left, span - left)), 0
+        x = F.conv1d(x, weight, bias, padding=left, dilation=conv.dilation)
+        x = activated(x, conv.activation, conv.negative_slope)
+        if conv.dropout:
+            x = (F.dropout1d if conv.channel_dropout else F.dropout)(x, conv.dropout)
+        if conv.residual:
+            skip = inputs[-conv.residual]
+            x = x + (F.conv1d(skip, *next(pairs)) if conv.shortcut else skip)
+        x = clear_padding(activated(x, conv.after, conv.negative_slope), lengths)
+    return x
+
+
+def activated(x: Tensor, name: str | None, slope: float) -> Tensor:
+    if name == "leaky_relu":
+        return F.leaky_relu(x, slope)
+    return x if name is None else x.relu() if name == "relu" else F.gelu(x)
 
 
 def loss(

@@ -9,6 +9,7 @@ from torch import Tensor
 
 DUAL_FORMS = ("official", "paper")
 WINDOW_FORMS = ("official", "paper", "block", "whole")
+ACTIVATIONS = ("relu", "leaky_relu", "gelu")
 SMOOTHING_TERMS = ("truncated_mse", "kl")
 KERNEL_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 NORM_EPSILON = 1e-5
@@ -241,6 +242,28 @@ class WindowCall(NamedTuple):
     mask: Tensor | None  # as in StageCall
     lengths: Tensor | None
     precision: str
+
+
+class SeriesConv(NamedTuple):
+    """One convolution of a series, with what surrounds it. Its weight gives its channels and kernel size.
+
+    y = after(shortcut(an earlier input) + dropout(activation(conv(before(x)))))
+    """
+
+    dilation: int = 1
+    padding: int | str = "same"  # zeros on the left, or "same" or "causal"; those on the right keep T
+    before: str | None = None  # like `activation` and `after`, one of ACTIVATIONS
+    activation: str | None = None
+    dropout: float = 0.0
+    channel_dropout: bool = False  # drop whole channels of a sequence
+    residual: int = 0  # how many convolutions the residual spans, this one included
+    shortcut: bool = False  # the residual passes through a 1x1 convolution
+    after: str | None = None
+    negative_slope: float = 0.01
+
+    def left_padding(self, taps: int) -> int:
+        span = self.dilation * (taps - 1)
+        return int({"same": span // 2, "causal": span}.get(str(self.padding), self.padding))
 
 
 class Loss(NamedTuple):
