@@ -23,8 +23,9 @@ def paths():
 
 
 @pytest.fixture
-def threads():
-    """Sets torch's thread count until the test ends."""
+def threads(monkeypatch):
+    """Sets torch's thread count until the test ends, whatever the machine's quota."""
+    monkeypatch.setattr("fastdil.backends.cpu.cores._within_quota", lambda threads: threads)
     previous = torch.get_num_threads()
     yield torch.set_num_threads
     torch.set_num_threads(previous)

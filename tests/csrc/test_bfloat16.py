@@ -137,7 +137,6 @@ def assert_model_is_as_good_as_autocast(model, x, labels, paths):
         with autocast():
             eager = results_of(model, x, labels)
         exact = results_of(copy.deepcopy(model).double(), x.double(), labels)
-    print({name: [relative_error(run[name], exact[name]) for run in (fused, eager)] for name in exact})
     assert_within_twice_eagers_error(fused, eager, exact)
 
 

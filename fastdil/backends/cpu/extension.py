@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import cache
 from importlib import import_module
 from importlib.util import find_spec
@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from fastdil import torch_private
-from fastdil.backends.cpu import structs
+from fastdil.backends.cpu import cores, structs
 from fastdil.checks import check_choice
 
 _EXTENSION = "fastdil.backends._cpu"
@@ -79,8 +79,10 @@ def refusal(device: torch.device) -> str | None:
 
 def run(kernel: str, fields: Any, precision: str = "float32") -> bool:
     """False if a stage has to be run again with `is_direct`."""
-    rank, fields.threads = _runtime(kernel_set(precision), torch.get_num_threads())
-    return getattr(_extension, kernel)(bytes(fields), rank, _allocate)
+    working, threads = cores.threads_for_call()
+    rank, fields.threads = _runtime(kernel_set(precision), working)
+    with cores.smaller_team(working, threads) if working < threads else nullcontext():
+        return getattr(_extension, kernel)(bytes(fields), rank, _allocate)
 
 
 @cache
