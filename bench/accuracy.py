@@ -24,8 +24,11 @@ class Errors(NamedTuple):
 
 
 FLOAT32_BOUNDS = Errors(1e-5, 2e-3)
-# A peer need only compute the same function. Compilers and runtimes round more in sums over many frames.
-PEER_BOUNDS = Errors(1e-3, 2e-2)
+
+
+def peer_bounds(own: Errors) -> Errors:
+    """A peer need only compute the same function. Compilers and runtimes round more in long sums."""
+    return Errors(max(1e-3, 10 * own.outputs), 10 * (own.gradients or 0))
 
 
 def errors(values: Values, truth: Values) -> Errors:

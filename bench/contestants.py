@@ -34,9 +34,14 @@ class Contestant(NamedTuple):
             return CompiledRunner(trial, trial.plain(), graphed=self.graphed)
         module = trial.plain().to(trial.device)  # before a swap, which reports on the device that it finds
         module = module if self.peer else trial.case.fused[self.kind](module)
-        if self.kind in PREPARED:
-            return PREPARED[self.kind](trial, module)
-        return TorchRunner(trial, module, deterministic=self.kind == "deterministic", graphed=self.graphed)
+        kind = self.kind.removesuffix("-float32")
+        runner = (
+            PREPARED[kind](trial, module)
+            if kind in PREPARED
+            else TorchRunner(trial, module, deterministic=kind == "deterministic", graphed=self.graphed)
+        )
+        runner.autocast &= kind == self.kind
+        return runner
 
 
 def contestants(case: Case, settings: Settings) -> list[Contestant]:
@@ -55,6 +60,4 @@ def _can_be_graphed(kind: str, case: Case) -> bool:
 def _applies(peer: str, case: Case, settings: Settings) -> bool:
     if peer not in RUNTIMES:
         return peer != "deterministic" or settings.device == "cuda"
-    if peer == "onnxruntime" and (case.dtype or settings.dtype) != "float32":
-        return False
     return settings.device == "cpu" and case.mode == "inference" and all(map(find_spec, (peer, "onnx")))

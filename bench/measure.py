@@ -42,7 +42,7 @@ class Referee:
             entry.output_error, entry.gradient_error = errors
             entry.failure = accuracy.disagreement(errors, self.bounds)
             if entry.failure and contestant.peer:
-                entry.failure = accuracy.disagreement(errors, accuracy.PEER_BOUNDS)
+                entry.failure = accuracy.disagreement(errors, accuracy.peer_bounds(self.bounds))
             if entry.failure and not self.trial.settings.time_wrong:
                 return None
             entry.peak_bytes, entry.saved_bytes = runner.memory()

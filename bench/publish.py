@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
+from bench.case import MODES
 from bench.chart import draw_chart
 from bench.results import SAVED, Entry, Report, Result
 from bench.table import figures_of, milliseconds, share, text
@@ -17,6 +18,7 @@ HEADLINES = {
         *("ms-tcn/training/6000", "asformer/training/6000", "asrf/training/6000"),
         *("ms-tcn++/inference/1000", "ms-tcn++/inference/6000", "ms-tcn++/inference/changing"),
         *("ms-tcn/inference/6000", "asformer/inference/6000", "asrf/inference/6000"),
+        *(f"{name}-bfloat16/{mode}/6000" for mode in MODES for name in ("ms-tcn++", "asformer", "asrf")),
     ],
     "gpu": [
         *(f"ms-tcn++/training/{frames}" for frames in (1000, 6000, 54000, "changing")),

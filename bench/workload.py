@@ -83,9 +83,10 @@ class Workload:
         swap: bool = False,
         train_step: bool = False,
         freeze: bool = True,
+        beside_float32: bool = False,
         **fields: Any,
     ) -> Case:
-        """The three switches add contestants, in the modes that they apply to."""
+        """The switches add contestants, in the modes that they apply to."""
         training = mode == "training"
 
         def as_written() -> nn.Module:
@@ -103,6 +104,8 @@ class Workload:
         }
         if train_step if training else freeze:
             fused["TrainStep" if training else "freeze"] = fused["fastdil"]
+        if beside_float32:
+            fused[f"{list(fused)[-1]}-float32"] = fused["fastdil"]
         if swap:
             fused["swapped"] = lambda peer: around(swapped(peer.model, self._layers()))
         if swap and training:

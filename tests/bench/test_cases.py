@@ -127,3 +127,11 @@ def test_the_process_that_is_held_to_avx2_still_finds_its_cases(monkeypatch):
     monkeypatch.setattr(cpu, "instruction_sets", lambda: ("avx512", "avx2", "baseline"))
     monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "AVX2")
     assert len(select(replace(SETTINGS, suites=("grid",), patterns=("avx2",)))) == 2
+
+
+@pytest.mark.parametrize(("mode", "own"), [("training", "fastdil"), ("inference", "freeze")])
+def test_bfloat16_is_raced_beside_fastdils_own_float32(mode, own):
+    case = SMALL.case("small", mode, (170,), dtype="bfloat16", beside_float32=True, peers=EAGER)
+    result = measure(case, SETTINGS)
+    assert all(entry.ranked for entry in result.entries)
+    assert result.entry(f"{own}-float32").output_error < 1e-5 < result.entry(own).output_error
