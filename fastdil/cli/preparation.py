@@ -6,7 +6,7 @@ from typing import Annotated, Any
 from typer import Argument, Context, Option
 
 from fastdil.cli.options import Device
-from fastdil.workflow.data.record import DEFAULT_IMAGE_MODEL, DEFAULT_VIDEO_FPS, Decimal, TimeUnit
+from fastdil.workflow.data.record import DEFAULT_IMAGE_MODEL, DEFAULT_VIDEO_FPS, Decimal, Poses, TimeUnit
 from fastdil.workflow.recordings.options import (
     DEFAULT_IMAGE_FPS,
     LabelUnit,
@@ -90,6 +90,21 @@ def prepare(
     ] = None,
     differences: Annotated[
         bool | None, _tables("Add each column's change from frame to frame.", "--differences")
+    ] = None,
+    poses: Annotated[
+        Poses | None,
+        _tables(
+            "Tracked points become distances and speeds, those and positions, or stay as they are.",
+            show_default="relative, where points are recognised",
+        ),
+    ] = None,
+    identities: Annotated[
+        bool | None,
+        _tables(
+            "Give each animal features of its own, for labels that say who does something.",
+            "--identities/--no-identities",
+            show_default="on with --subject",
+        ),
     ] = None,
     label_column: Annotated[
         list[str] | None,

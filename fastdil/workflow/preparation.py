@@ -62,10 +62,8 @@ def prepare(
     kept = {name: files[name] for name in [*earlier.sources, *kept]}
     groups = find_groups(kept, annotations, options.group_by)
     folds = assign_folds(groups, options.folds, earlier.folds)
-    labeller, tables = (
-        Labeller(options, kind == "video"),
-        TableReader(preparation, True, options.keep_columns),
-    )
+    labeller = Labeller(options, is_video=kind == "video")
+    tables = TableReader(preparation, strict=True, keep_columns=options.keep_columns, poses=options.poses)
 
     # A dropped recording's length may still be needed, to time those that BORIS played after it.
     measured = kept | {

@@ -68,6 +68,8 @@ class Preparation:
     row_fps: float | None = None  # of rows that have no time column; None if it is `fps`
     differences: bool = False
     poses: Poses = "raw"  # what tracked points become
+    animals: list[list[str]] = field(default_factory=list)  # each one's points, if any were recognised
+    identities: bool = False  # whether each animal has features of its own
     # Of the rules for tables. From 2 on, they even out a clock's jitter. A folder keeps its own.
     revision: int = field(default=1, compare=False)
     # The user's spelling of each class whose name in mapping.txt differs from it.

@@ -49,6 +49,7 @@ Row = list[str]
 class Header(NamedTuple):
     names: Row | None
     first_row: int  # the index of the first row of data
+    individuals: Row | None = None  # under DeepLabCut's header, whose each column is
 
 
 def is_value(cell: str) -> bool:
@@ -67,13 +68,16 @@ class Table:
     names: Row  # without a header, the columns' numbers from 1
     has_header: bool
     cells: pd.DataFrame  # rows and columns are numbered from 0
-    separator: str | None  # None for a single column
-    decimal: str
-    is_decimal_sure: bool  # so that the other mark can only group thousands
-    lines_above: int
+    separator: str | None = None  # None for a single column
+    decimal: str = "."
+    is_decimal_sure: bool = True  # so that the other mark can only group thousands
+    lines_above: int | None = None  # None if the file is not text
+    individuals: Row | None = None  # in a table of tracked points, whose each column is
 
     def where(self, row: int) -> str:
         """The file and line of a row, for a message."""
+        if self.lines_above is None:
+            return f"{self.path}, row {row + 1}"
         with open_table(self.path) as file:
             rows = _rows(islice(file, self.lines_above, None), self.separator)
             lines = (line for line, cells in rows if len(cells) > 1 or any(cells) or not self.separator)
@@ -129,7 +133,7 @@ def read_table(
             if separator == _SPACES:  # a row of more words is a title
                 rows = [row[1:] if row[0] == "#" and len(row) > 1 else row for row in rows]
                 rows = [[" ".join(row)] if len(row) > width and not is_value(row[0]) else row for row in rows]
-            names, first_row = find_header(rows, width)
+            names, first_row, individuals = find_header(rows, width)
             if first_row == len(rows):
                 raise InputError(f"{path}: has no rows of data")
             if separator == "," and names is None:
@@ -149,7 +153,7 @@ def read_table(
     except csv.Error as error:
         raise InputError(f"{path}: is not a table ({error})") from None
     padded = [*names, *[""] * width][:width] if names else [str(number + 1) for number in range(width)]
-    return Table(path, padded, names is not None, cells, separator, mark, is_sure, above)
+    return Table(path, padded, names is not None, cells, separator, mark, is_sure, above, individuals)
 
 
 def _is_workbook(path: Path) -> bool:

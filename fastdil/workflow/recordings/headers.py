@@ -88,6 +88,8 @@ def find_table_header(rows: Sequence[Row], width: int) -> Header:
         return Header(rows[first], first + 1)
     if names and names[0].endswith("coords"):
         names[0] = ""
+        individuals = next((row for row in rows[:first] if row[0] == "individuals"), [])
+        return Header(names, first, [*individuals, *[""] * len(names)][: len(names)])
     return Header(names or None, first)
 
 

@@ -11,7 +11,7 @@ from fastdil.workflow.recordings.annotation import Annotation
 from fastdil.workflow.recordings.elan import read_elan
 from fastdil.workflow.recordings.label_tables import read_label_table
 from fastdil.workflow.recordings.options import Options
-from fastdil.workflow.recordings.sources import RecordingNames, kind_of, visible_files
+from fastdil.workflow.recordings.sources import POSE_SUFFIXES, RecordingNames, kind_of, visible_files
 from fastdil.workflow.reporting import InputError, listed, log
 
 _UNREADABLE = {
@@ -66,7 +66,7 @@ def _read_files(
 
 
 def _files_in(folder: Path, recordings: Mapping[str, Path], names: RecordingNames) -> list[Path]:
-    every = visible_files(folder)
+    every = [file for file in visible_files(folder) if file.suffix.lower() not in POSE_SUFFIXES]
     files = [file for file in every if kind_of(file) == "table" or file.suffix.lower() == ".eaf"]
     # A recording's own table may hold its labels, unless another file of its name does.
     own = {path.resolve() for path in recordings.values()}

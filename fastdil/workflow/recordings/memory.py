@@ -61,7 +61,7 @@ def _of_format_1(draft: Draft, record: Record) -> dict[str, Any]:
     paths = (draft.out / "groundTruth" / f"{name}.txt" for name in record.sources)
     is_partial = any(UNLABELLED in read_lines(path) for path in paths if path.exists())
     preparation = record.preparation
-    values = {name: getattr(preparation, name) for name in sorted(SHARED)}
+    values = {name: getattr(preparation, name) for name in sorted(SHARED - {"poses"})}
     return {name: value for name, value in values.items() if value or value == ""} | {
         "motion": False if preparation.kind == "video" else None,
         "ignore_columns": preparation.ignored_columns,

@@ -14,6 +14,7 @@ from fastdil.workflow.data.record import (
     REVISION,
     Decimal,
     Kind,
+    Poses,
     Preparation,
     TimeUnit,
 )
@@ -31,6 +32,7 @@ _CROP = r"[0-9]{1,9},[0-9]{1,9}(,[1-9][0-9]{0,8}){2}"
 _CHOICES = {
     "time_unit": TimeUnit,
     "decimal": Decimal,
+    "poses": Poses,
     "label_unit": LabelUnit,
     "unlabelled": Unlabelled,
     "overlaps": Overlaps,
@@ -40,7 +42,16 @@ _CHOICES = {
 # The options that apply to one kind of recording only.
 _ONLY_FOR: dict[Kind, tuple[str, ...]] = {
     "video": ("image_model", "image_fps", "motion", "crop"),
-    "table": ("row_fps", "time_column", "time_from_start", "ignore_columns", "keep_columns", "differences"),
+    "table": (
+        "row_fps",
+        "time_column",
+        "time_from_start",
+        "ignore_columns",
+        "keep_columns",
+        "differences",
+        "poses",
+        "identities",
+    ),
 }
 _LISTS = ("ignore_columns", "keep_columns", "label_column", "where", "subjects", "tiers")
 
@@ -64,6 +75,8 @@ class Options:
     ignore_columns: Sequence[str] = ()
     keep_columns: Sequence[str] = ()
     differences: bool = False
+    poses: Poses | None = None
+    identities: bool | None = None
     label_column: Sequence[str] = ()
     id_column: str | None = None
     where: Sequence[str] = ()
@@ -121,6 +134,9 @@ class Options:
         if kind == "table":
             ignored = list(dict.fromkeys([*self.ignore_columns, *self.label_column, *label_columns]))
             own |= {"time_unit": self.time_unit, "decimal": self.decimal, "ignored_columns": ignored}
+            # The labels of one subject cannot be learnt from features in which the animals are alike.
+            identities = bool(self.subjects) if self.identities is None else self.identities
+            own |= {"poses": self.poses or "raw", "identities": identities}
         return Preparation(kind, self.fps, revision=revision, **own)
 
 

@@ -8,19 +8,22 @@ from pathlib import Path, PureWindowsPath
 from typing import Any
 
 from fastdil.workflow.data.record import Kind
-from fastdil.workflow.reporting import InputError, log, printable
+from fastdil.workflow.reporting import InputError, listed, log, printable
 
 _SUFFIXES: dict[Kind, str] = {
     "video": ".mp4 .mov .m4v .avi .mkv .webm .mpg .mpeg .mts .m2ts .ts .wmv .asf .flv .ogv .3gp .mxf .gif",
-    "table": ".csv .tsv .txt .dat .tab .xlsx",
+    "table": ".csv .tsv .txt .dat .tab .xlsx .h5 .slp",
     "array": ".npy",
 }
 _KINDS = {suffix: kind for kind, suffixes in _SUFFIXES.items() for suffix in suffixes.split()}
-# These often lie beside recordings without being any, as notes or as second copies.
-_SECOND_CHOICE = {".xlsx"}
+POSE_SUFFIXES = (".h5", ".slp")
+# In a folder, these are copies or notes if any recording has a lower rank. Other suffixes have the rank 0.
+_LATER_CHOICES = {".slp": 1, ".h5": 2, ".xlsx": 3}
+# What DeepLabCut and SLEAP add to the name of a video.
+_TRACKER_ENDING = re.compile(r"_?(DLC|DeepCut)_.*|_superanimal_.*|\.(predictions|analysis)\b.*")
 
 DESCRIPTIONS: dict[Kind, str] = {"video": "a video", "table": "a table", "array": "a .npy array"}
-_ANY_KIND = "videos, tables (.csv, .tsv, .txt, .xlsx) or .npy files"
+_ANY_KIND = "videos, tables (.csv, .tsv, .txt, .xlsx), poses (.h5, .slp) or .npy files"
 
 
 def kind_of(path: Path) -> Kind | None:
@@ -34,8 +37,10 @@ def visible_files(folder: Path) -> list[Path]:
 
 def recordings_among(files: Sequence[Path]) -> list[Path]:
     """Of the files in one folder."""
-    known = list(filter(kind_of, files))
-    return [file for file in known if file.suffix.lower() not in _SECOND_CHOICE] or known
+    suffixes = {file: file.suffix.lower() for file in files if kind_of(file)}
+    ranks = {file: _LATER_CHOICES.get(suffix, 0) for file, suffix in suffixes.items()}
+    best = min(ranks.values(), default=0)
+    return [file for file, rank in ranks.items() if rank == best]
 
 
 def name_key(name: str) -> str:
@@ -60,11 +65,21 @@ class RecordingNames:
     def __init__(self, ids: Iterable[str]) -> None:
         self.ids = list(ids)
         self._by_key = {name_key(name): name for name in self.ids}
+        self._by_video: dict[str, list[str]] = {}
+        for name in filter(_TRACKER_ENDING.search, self.ids):
+            video = Path(_TRACKER_ENDING.sub("", name) or name)
+            self._by_video.setdefault(name_key(video.stem if kind_of(video) else video.name), []).append(name)
 
     def find(self, name: str) -> str | None:
         file = Path(PureWindowsPath(name).name)
         spellings = [name, file.name, file.stem if kind_of(file) else name]
-        return next((self._by_key[key] for key in map(name_key, spellings) if key in self._by_key), None)
+        keys = list(map(name_key, spellings))
+        if exact := next((self._by_key[key] for key in keys if key in self._by_key), None):
+            return exact
+        tracks = next((self._by_video[key] for key in keys if key in self._by_video), [])
+        if len(tracks) > 1:
+            raise InputError(f"{listed(tracks)} are all tracks of {name}; pass one of them")
+        return tracks[0] if tracks else None
 
     def find_each(self, names: Any) -> Any:
         """For a pandas Series."""

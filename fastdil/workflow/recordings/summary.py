@@ -4,7 +4,9 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 
 from fastdil.workflow.data.labels import UNLABELLED
-from fastdil.workflow.data.record import Record
+from fastdil.workflow.data.record import Preparation, Record
+from fastdil.workflow.recordings.points import find_points
+from fastdil.workflow.recordings.poses import spread_out
 from fastdil.workflow.recordings.tables import Findings
 from fastdil.workflow.reporting import listed
 
@@ -19,7 +21,7 @@ def summary(record: Record, tables: Sequence[Findings], frames: Mapping[str, int
         yield f"features: from {preparation.image_model}" + ", and motion" * preparation.motion
     if tables:
         differences = ", and their differences" * preparation.differences
-        yield f"features: {listed(preparation.columns, _MOST_NAMES)}{differences}"
+        yield f"features: {_columns(preparation)}{differences}"
         if left_out := list(dict.fromkeys(name for one in tables for name in one.left_out)):
             yield f"left out: {listed(left_out, _MOST_NAMES)}"
         yield f"filled by interpolating: {_filled(tables)}"
@@ -48,6 +50,25 @@ def _clock(record: Record, tables: Sequence[Findings]) -> str:
     rates = sorted({one.rate or fps for one in tables})
     span = f"{rates[0]:g}" + f" to {rates[-1]:g}" * (len(rates) > 1)
     return f"{columns}, {span} rows a second" + f", resampled to {fps:g}" * (rates != [fps])
+
+
+def _columns(preparation: Preparation) -> str:
+    columns, animals = preparation.columns, preparation.animals
+    if preparation.poses == "raw":
+        return listed(columns, _MOST_NAMES)
+    chosen, points = spread_out(animals[0]), find_points(columns)
+    text = "distances, speeds and likelihoods" + ", and positions," * (preparation.poses == "position")
+    text += f" of the points {listed(chosen, _MOST_NAMES)}"
+    if len(chosen) < len(animals[0]):
+        text += f", but not {listed([name for name in animals[0] if name not in chosen])}"
+    if len(animals) > 1:
+        alike = "told apart" if preparation.identities else "alike (--identities tells them apart)"
+        text += f", in {len(animals)} animals that are {alike}"
+    if landmarks := spread_out([name for name in points if not any(name in own for own in animals)]):
+        text += f"; distances to {listed(landmarks)}"
+    used = {c for axes, likelihood in points.values() for c in (*axes, likelihood)}
+    others = [name for c, name in enumerate(columns) if c not in used]
+    return f"{text}; and {listed(others)}" if others else text
 
 
 def _filled(tables: Sequence[Findings]) -> str:

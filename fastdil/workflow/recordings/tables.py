@@ -7,13 +7,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fastdil.workflow.data.record import Preparation
+from fastdil.workflow.data.record import Poses, Preparation
 from fastdil.workflow.recordings.clocks import ClockColumns, counts_rows, find_clock_columns
 from fastdil.workflow.recordings.delimited import Table, read_table, words_of
 from fastdil.workflow.recordings.headers import find_table_header, is_label_name
 from fastdil.workflow.recordings.pace import SAME_RATE
+from fastdil.workflow.recordings.points import find_animals, find_points, is_tracked
+from fastdil.workflow.recordings.pose_files import read_pose_file
+from fastdil.workflow.recordings.poses import pose_features
 from fastdil.workflow.recordings.sampling import Rows, lay_out, resampled, time_rows
-from fastdil.workflow.recordings.sources import matches, name_key
+from fastdil.workflow.recordings.sources import POSE_SUFFIXES, matches, name_key
 from fastdil.workflow.recordings.timing import Timeline, first_cell, unit_in
 from fastdil.workflow.reporting import InputError, listed, log
 
@@ -41,14 +44,13 @@ class TableReader:
     preparation: Preparation
     strict: bool = False  # refuse further columns, and a rate that is another unless --fps asked for one
     keep_columns: Sequence[str] = ()  # features, although they look like labels or like a counter
+    poses: Poses | None = None  # as asked for; None leaves it to the first table
     findings: list[Findings] = field(default_factory=list)
     _rate_is_given: bool = False
 
     def read(self, path: Path) -> tuple[np.ndarray, Timeline]:
         """(D,T) float32."""
-        table = read_table(path, find_table_header, self.preparation.decimal, as_text=False)
-        if table.lines_above and not table.has_header:
-            log.warning("no line above the numbers has a name for each column, so columns go by number")
+        table = self._open(path)
         wanted, ignored = set(map(name_key, self.preparation.columns)), self.preparation.ignored_columns
         known = [c for c, name in enumerate(table.names) if name_key(name) in wanted]
         others = [c for c, name in enumerate(table.names) if c not in known and not matches(name, ignored)]
@@ -59,15 +61,22 @@ class TableReader:
         # Where nothing else tells the time, an empty row must keep its place.
         is_dropped = is_blank if clock.every else np.logical_and.accumulate(is_blank[::-1])[::-1]
         table.cells = table.cells[~is_dropped]
-        values = self._read_features(table, sorted({*known, *others} - clock.every))
+        candidates = sorted({*known, *others} - clock.every)
+        if not self.preparation.columns:
+            self._recognise_points(table, candidates)
+        values = self._read_features(table, candidates)
         if not self.preparation.columns:
             self._rate_is_given = self.preparation.fps is not None
             self.preparation = replace(self.preparation, columns=list(values), timed=clock.time is not None)
         columns = self._in_order(table, values)
         rows, fps = self._find_rates(table, clock)
         is_known = ~np.isnan(columns)
-        timeline = lay_out(table, rows, fps, is_known.any(0))
-        features = resampled(columns, timeline)
+        if self.preparation.animals:  # that nothing was detected is itself a finding
+            timeline = lay_out(table, rows, fps, np.ones(len(rows.times), bool))
+            features = pose_features(path, columns, timeline, rows.rate, self.preparation)
+        else:
+            timeline = lay_out(table, rows, fps, is_known.any(0))
+            features = resampled(columns, timeline)
         used = {*values, *(table.names[c] for c in (clock.time, clock.frame) if c is not None)}
         is_switch = ((columns == 0) | (columns == 1) | ~is_known).all(1)
         self.findings.append(
@@ -106,9 +115,31 @@ class TableReader:
         """What a table must be like."""
         return self.findings[0].path if self.findings and self.strict else "the training data"
 
+    def _open(self, path: Path) -> Table:
+        if path.suffix.lower() in POSE_SUFFIXES:
+            return read_pose_file(path)
+        table = read_table(path, find_table_header, self.preparation.decimal, as_text=False)
+        if table.lines_above and not table.has_header:
+            log.warning("no line above the numbers has a name for each column, so columns go by number")
+        return table
+
+    def _recognise_points(self, table: Table, columns: list[int]) -> None:
+        animals, is_asked = find_animals(table, columns), self.poses not in (None, "raw")
+        if is_asked and sum(map(len, animals)) < 2:
+            raise InputError(
+                f"{table.path}: --poses needs two or more points, with columns such as nose_x and nose_y"
+            )
+        if not is_asked and not (self.preparation.revision > 1 and is_tracked(table)):
+            animals = []
+        poses = self.poses or ("relative" if sum(map(len, animals)) > 1 else "raw")
+        identities = self.preparation.identities and len(animals) > 1 and poses != "raw"
+        self.preparation = replace(self.preparation, animals=animals, poses=poses, identities=identities)
+
     def _read_features(self, table: Table, columns: list[int]) -> dict[str, np.ndarray]:
         wanted, taken = set(map(name_key, self.preparation.columns)), set[str]()
         left_out = {name_key(name) for one in self.findings[:1] for name in one.left_out}
+        points = find_points(table.names).values() if self.preparation.animals else []
+        tracked = {c for axes, likelihood in points for c in (*axes, likelihood)}
         features: dict[str, np.ndarray] = {}
         for column in columns:
             name, is_wanted = table.names[column], name_key(table.names[column]) in wanted
@@ -135,7 +166,7 @@ class TableReader:
                 continue
             if is_text.any():
                 raise table.refusal(column, is_text, "is not a number; mend it, or pass --ignore-column")
-            if not count:
+            if not count and column not in tracked:
                 remedy = "; leave it out of every table with --ignore-column" * self.strict
                 raise InputError(f"{table.path}: column {name!r} holds no value at all{remedy}")
             if not name or name_key(name) in taken:
