@@ -62,7 +62,9 @@ def _read_deeplabcut(path: Path, file: Any) -> Table:
     # A column's name is the scorer, perhaps the individual, the body part and the coordinate.
     individuals = [" ".join(column[1:-2]) for column in columns]
     names = [f"{part} {coordinate}" for *_, part, coordinate in columns]
-    return _as_table(path, index if index.dtype.kind in "iu" else range(len(values)), values, individuals, names)
+    return _as_table(
+        path, index if index.dtype.kind in "iu" else range(len(values)), values, individuals, names
+    )
 
 
 def _read_sleap(path: Path) -> Table:

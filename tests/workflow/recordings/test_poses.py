@@ -175,9 +175,9 @@ def test_binary_files_give_the_features_of_the_table(features, animals):
 
 
 def test_broken_tracks_are_refused(features):
-    values = tracks()
+    values = tracks(3)
     values[:5, 0] = values[5:, 1] = np.nan
-    with pytest.raises(InputError, match="has 2 tracks, but at most 1 animals at once"):
+    with pytest.raises(InputError, match="has 3 tracks, but at most 2 animals at once"):
         features(lambda path: sleap_io.save_slp(sleap(values), str(path)), "a.slp")
 
 
