@@ -16,6 +16,7 @@ from fastdil.intervals import Runs, runs_of
 from fastdil.refiner.model import MAX_SEGMENTS
 from fastdil.refiner.segments import pack
 from fastdil.workflow import runs
+from fastdil.workflow.data.folder import splits_in
 from fastdil.workflow.data.labels import NO_LABEL
 from fastdil.workflow.data.loading import FeatureLoader, pad_batch
 from fastdil.workflow.data.scaling import kept_weights, weights_of
@@ -114,7 +115,7 @@ class _Source:
 
     def _read_run(self, request: Request) -> _Base:
         source = runs.find_run(self.path, request.split, request.seed)
-        if request.split is None and source != self.path and len(runs.splits_in(source.parent)) > 1:
+        if request.split is None and source != self.path and len(splits_in(source.parent)) > 1:
             raise InputError(f"{source.parent}: holds several splits; pass --split all, or name one")
         run = runs.read_run(source)
         if run.refiner:

@@ -10,7 +10,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fastdil.workflow import runs
-from fastdil.workflow.data.folder import ALL_SPLITS, NO_SPLIT, DataFolder, split_folder, split_number
+from fastdil.workflow.data.folder import (
+    ALL_SPLITS,
+    NO_SPLIT,
+    DataFolder,
+    split_folder,
+    split_number,
+    splits_in,
+)
 from fastdil.workflow.files import PathLike, write_json
 from fastdil.workflow.fitting.plans import Outcome, Plan, Request
 from fastdil.workflow.fitting.resources import share_machine
@@ -133,7 +140,7 @@ def _for_each_split(request: Request, given: Any) -> list[Request]:
             return [replace(request, split=splits[0])]
         if NO_SPLIT in splits or len(set(splits)) < len(splits):
             raise InputError("--split may be repeated only with different numbers")
-    splits += [one for one in runs.splits_in(request.out) if runs.is_run(split_folder(request.out, one))]
+    splits += [one for one in splits_in(request.out) if runs.is_run(split_folder(request.out, one))]
     folders = {split: split_folder(request.out, split) for split in sorted(splits)}
     _check_group(request.out, folders.values(), "split")
     return [replace(request, out=folder, split=split) for split, folder in folders.items()]

@@ -18,5 +18,4 @@ from fastdil.workflow.runs.layout import (
     run_of_predictions,
     seed_folder,
     seeds_in,
-    splits_in,
 )

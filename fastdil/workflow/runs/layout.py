@@ -36,17 +36,9 @@ def seed_folder(parent: Path, seed: int) -> Path:
 
 def seeds_in(folder: Path) -> list[int]:
     """The seeds whose runs or cross-validations `folder` holds, if it holds several."""
-    return _numbers_in(folder, "seed")
-
-
-def splits_in(folder: Path) -> list[int]:
-    """The splits whose runs `folder` holds, if it holds a cross-validation."""
-    return _numbers_in(folder, "split")
-
-
-def _numbers_in(folder: Path, kind: str) -> list[int]:
-    names = (one.name for one in folder.glob(f"{kind}_*") if one.is_dir())
-    matches = (re.fullmatch(rf"{kind}_(0|[1-9][0-9]*)", name) for name in names)
+    matches = (
+        re.fullmatch(r"seed_(0|[1-9][0-9]*)", one.name) for one in folder.glob("seed_*") if one.is_dir()
+    )
     return [] if is_run(folder) else sorted(int(match[1]) for match in matches if match)
 
 
