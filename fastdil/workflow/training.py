@@ -30,10 +30,11 @@ from fastdil.workflow.fitting.plans import Outcome, Plan, Request
 from fastdil.workflow.fitting.team import Team
 from fastdil.workflow.fitting.trainer import Step, Stepper, Task, Trainer, Validation, check_not_past, reseed
 from fastdil.workflow.metrics import Scores
-from fastdil.workflow.models import recipe_for, settings_for
+from fastdil.workflow.models import recipe_class, recipe_for, settings_for
 from fastdil.workflow.models.transfer import check_unseen, plan_transfer, read_source, transfer
 from fastdil.workflow.reporting import InputError, log
 from fastdil.workflow.runs import starting
+from fastdil.workflow.runs.settings import Settings, as_typed
 from fastdil.workflow.segmenter import Segmenter
 
 
@@ -93,6 +94,11 @@ def new_run(request: Request, options: dict[str, Any]) -> tuple[runs.Run, Split]
     if options.get("init"):
         source = read_source(options["init"], options, split)
         options = source.defaults(options.get("model")) | options
+    elif preparation and preparation.poses != "raw":
+        defaults = recipe_class(options.get("model", Settings.model)).pose_defaults
+        if used := [as_typed(name, value) for name, value in defaults.items() if name not in options]:
+            log.warning(f"using the defaults for poses: {' '.join(used)}")
+        options = defaults | options
     settings = settings_for(**options)
     held_out = validation_videos(data, split, settings.validation)
     videos = load_split(data, split, settings.sample_rate, validation=held_out)

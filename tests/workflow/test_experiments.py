@@ -2,6 +2,7 @@
 
 import csv
 import statistics
+from typing import get_args
 
 import numpy as np
 import pytest
@@ -9,9 +10,11 @@ import torch
 
 from fastdil import MS_TCN2, MultiStageModel, SingleStageModel, load_run, score
 from fastdil.workflow.data.folder import DataFolder
+from fastdil.workflow.data.record import Poses, Preparation, Record, write_record
 from fastdil.workflow.data.videos import Video
 from fastdil.workflow.evaluation import evaluate
 from fastdil.workflow.models import recipe_for
+from fastdil.workflow.models.mstcn import POSE_DEFAULTS
 from fastdil.workflow.prediction import predict
 from fastdil.workflow.runs.settings import Settings
 from fastdil.workflow.training import train
@@ -121,6 +124,33 @@ def test_seeds_give_a_mean_and_deviation_and_survive_a_kill(
     command("predict", out, data, "--out", tmp_path / "labels").assert_refused(out / "seed_0")
     train(data, out / "seed_1" / ("split_2" if split else ""), resume=True, epochs=3, device="cpu")
     assert not (out / "scores.json").exists()
+
+
+def test_averaged_weights_are_kept_and_validated_and_resume_exactly(data, out, tmp_path):
+    options = {**TINY, "batch_size": 5, "learning_rate": 0.05, "validation": 0.2, "average_weights": True}
+    for epoch in range(1, 7):  # a step each
+        train(data, out, resume=True, **options | {"epochs": epoch})
+        last = checkpoint(out)["training_model"]
+        if epoch <= 4:
+            expected = last
+        expected = {key: value.lerp(last[key], min(1, 4 / epoch)) for key, value in expected.items()}
+    torch.testing.assert_close(checkpoint(out)["model"], expected)
+    assert not any(map(torch.equal, expected.values(), last.values()))
+    assert logged_validation(out)[-1] == pytest.approx(scores_on(out, data, "e"), abs=1e-3)
+    train(data, tmp_path / "unbroken", **options | {"epochs": 6})
+    assert_same_weights(out, tmp_path / "unbroken")
+
+
+def test_poses_have_defaults_of_their_own_which_options_overrule(command, data, out):
+    write_record(
+        data,
+        Record(
+            Preparation("table", poses=next(one for one in get_args(Poses) if one != "raw")), {}, {}, {}, {}
+        ),
+    )
+    (note,) = command("train", data, "--out", out, "--width", 4, "--epochs", 1, "--device", "cpu").notes
+    assert ("--layers" in note, "--width" in note) == (True, False)
+    assert vars(load_run(out).run.settings).items() >= (POSE_DEFAULTS | {"width": 4}).items()
 
 
 def test_class_weights_reach_the_loss(data, out, clean_run):

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
+from torch.optim.swa_utils import get_ema_multi_avg_fn
 
 from fastdil.workflow import runs
 from fastdil.workflow.data.loading import FeatureLoader
@@ -28,6 +29,8 @@ from fastdil.workflow.runs.settings import Schedule
 
 CHECK_EVERY = 64  # steps between reads of the losses, each of which waits for the GPU
 CHECKPOINT_SECONDS = 2.0  # epochs shorter than this share a checkpoint, which would outweigh them
+# Step n moves the average of the weights 4/n of the way to its own, so the last fifth counts for 60%.
+_AVERAGE_PACE = 4
 _VALIDATION = "validation_"  # before the names of its scores in the history
 _IF_DIVERGED = "pass --standardize or lower --learning-rate, and start again in a new --out"
 
@@ -131,6 +134,7 @@ class Trainer:
         )
         self.scheduler = task.scheduler(self.optimizer)
         self.history: list[dict[str, float]] = []
+        self.averaged = copy.deepcopy(model) if getattr(schedule, "average_weights", False) else model
         self.best: nn.Module | None = None  # a usable copy from the best epoch, if that is to be kept
         self.saved_at = -math.inf
         with team.together():
@@ -167,10 +171,10 @@ class Trainer:
 
     def snapshot(self) -> nn.Module:
         """The model that the run keeps, for raw features. Further training may change it."""
-        return self.task.usable(self.model) if self.best is None else self.best
+        return self.task.usable(self.averaged) if self.best is None else self.best
 
     def _validate(self, validation: Validation) -> str:
-        model = self.task.usable(self.model)
+        model = self.task.usable(self.averaged)
         scores = validation.score(model)
         self.history[-1] |= {_VALIDATION + name: value for name, value in scores.items()}
         if validation.patience and self._best_epoch() == len(self.history):
@@ -187,20 +191,20 @@ class Trainer:
         return patience is not None and len(self.history) - self._best_epoch() >= patience
 
     def _plan(self, epoch: int) -> list[Step]:
-        samples = (
-            np.random.default_rng([self.schedule.seed, epoch]).permutation(len(self.task.videos)).tolist()
-        )
-        return plan_steps(samples, self.schedule.batch_size, self.team)
+        samples = np.random.default_rng([self.schedule.seed, epoch]).permutation(len(self.task.videos))
+        return plan_steps(samples.tolist(), self.schedule.batch_size, self.team)
 
     def _run_epoch(self, epoch: int) -> tuple[float, float]:
         reseed(self.schedule.seed, epoch, self.team.rank)
         steps = self._plan(epoch)
-        batches = self.task.features(steps)
+        batches = zip(with_progress(steps, f"epoch {epoch}"), self.task.features(steps), strict=True)
         unread, rows = [], []
-        for number, (step, x) in enumerate(
-            zip(with_progress(steps, f"epoch {epoch}"), batches, strict=True), 1
-        ):
+        weights = list(self.averaged.parameters()), list(self.model.parameters())
+        for number, (step, x) in enumerate(batches, 1):
             unread.append((step, *self.learn(step, x)))
+            if self.averaged is not self.model:
+                pace = min(1, _AVERAGE_PACE / ((epoch - 1) * len(steps) + number))
+                get_ema_multi_avg_fn(1 - pace)(*weights, None)
             if number % CHECK_EVERY == 0 or number == len(steps):
                 rows += self._read_results(unread, epoch)
                 unread.clear()
@@ -249,6 +253,8 @@ class Trainer:
         }
         if kept is not self.model:
             state["training_model"] = self.model.state_dict()
+        if self.averaged is not self.model:
+            state["averaged_model"] = self.averaged.state_dict()
         if self.scheduler:
             state["scheduler"] = self.scheduler.state_dict()
         write_tensors(self.checkpoint, state)
@@ -257,6 +263,8 @@ class Trainer:
     def _restore(self) -> None:
         state = read_tensors(self.checkpoint, "model", "optimizer", "random", "history")
         load_weights(self.model, state.get("training_model", state["model"]), self.checkpoint)
+        if self.averaged is not self.model:
+            load_weights(self.averaged, state.get("averaged_model", {}), self.checkpoint)
         load_weights(self.task.state, state.get("task", {}), self.checkpoint)
         if self.validation and self.validation.patience:
             self.best = copy.deepcopy(self.model)

@@ -12,11 +12,20 @@ if TYPE_CHECKING:
     from torch import Tensor, nn
 
 _KEYWORDS = ("dropout", "kernel_size", "causal", "dual_form", "max_dilation", "dual_layers", "pass_features")
+# A lab has few recordings of poses, which the papers' large models learn by heart.
+POSE_DEFAULTS = {
+    "average_weights": True,
+    "width": 32,
+    "layers": 6,
+    "learning_rate": 1e-3,
+    "weight_decay": 0.01,
+}
 
 
 class MSTCN(Recipe):
     takes = ("stages", "layers", "later_layers", "width", "boundaries", "boundary_stages", *_KEYWORDS)
     defaults: ClassVar = {"layers": 10}
+    pose_defaults = POSE_DEFAULTS
     follows: ClassVar = {"later_layers": "layers"}
 
     @classmethod
@@ -38,6 +47,7 @@ class SSTCN(MSTCN):
 
 class MSTCN2(Recipe):
     takes = MSTCN.takes
+    pose_defaults: ClassVar = POSE_DEFAULTS | {"later_layers": POSE_DEFAULTS["layers"]}
     shares_refinement = False
 
     @classmethod

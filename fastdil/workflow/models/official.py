@@ -12,7 +12,7 @@ from fastdil.workflow import runs
 from fastdil.workflow.models import MODELS, settings_for
 from fastdil.workflow.reporting import InputError, log
 from fastdil.workflow.runs.checkpoints import Weights, read_tensors
-from fastdil.workflow.runs.settings import Settings, hidden_fields, option
+from fastdil.workflow.runs.settings import Settings, as_typed, hidden_fields
 
 # What DataParallel, torch.compile and training frameworks put before every key.
 _WRAPPERS = re.compile(r"^((module|_orig_mod|model|net)\.)+")
@@ -50,7 +50,7 @@ def read_official(path: Path, given: Mapping[str, Any], *, overrule: bool = Fals
         ) from error
     unknown = [name for name in hidden_fields() if name in MODELS[model].takes and name not in given]
     if unknown and not recorded:
-        assumed = ", ".join(_as_typed(name, getattr(settings, name)) for name in unknown)
+        assumed = ", ".join(as_typed(name, getattr(settings, name)) for name in unknown)
         log.warning(
             f"{path} does not record how it was built, so assuming the official code's way: {assumed}"
         )
@@ -61,12 +61,8 @@ def check_agrees(model: Path, recorded: Mapping[str, Any], given: Mapping[str, A
     for name, value in given.items():
         if recorded.get(name, value) != value:
             raise InputError(
-                f"{model}: was built with {_as_typed(name, recorded[name])}, not {_as_typed(name, value)}"
+                f"{model}: was built with {as_typed(name, recorded[name])}, not {as_typed(name, value)}"
             )
-
-
-def _as_typed(name: str, value: Any) -> str:
-    return f"no {option(name)}" if not value else option(name) if value is True else f"{option(name)} {value}"
 
 
 def _unwrap(path: Path, contents: dict[str, Any]) -> tuple[Weights, dict[str, Any]]:

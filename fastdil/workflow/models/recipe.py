@@ -40,6 +40,8 @@ class Recipe(ABC):
     takes: ClassVar[tuple[str, ...]] = ()
     # The official values of settings, where they differ from the defaults of `Settings`.
     defaults: ClassVar[dict[str, Any]] = {}
+    # What replaces those on data that was prepared from tracked poses.
+    pose_defaults: ClassVar[dict[str, Any]] = {}
     # Settings whose default is the value of another.
     follows: ClassVar[dict[str, str]] = {}
     predicts_boundaries: ClassVar[bool] = False

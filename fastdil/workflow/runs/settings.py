@@ -16,6 +16,10 @@ def option(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
+def as_typed(name: str, value: Any) -> str:
+    return f"no {option(name)}" if not value else option(name) if value is True else f"{option(name)} {value}"
+
+
 def training(default: Any, about: str, **more: Any) -> Any:
     """A field. `more` may give `choices`, or an integer's `least` and `most`.
 
@@ -113,6 +117,9 @@ class Settings(Schedule):
         False, "Scale each feature by the training videos' mean and deviation.", shown="on for prepared data"
     )
     class_weights: bool = training(False, "Weigh rare classes up in the loss.")
+    average_weights: bool = training(
+        False, "Keep a running average of the weights, in which later steps count more.", shown="on for poses"
+    )
     validation: str | None = training(
         None, "Score these after each epoch: a share of the training videos, such as 0.2, or a bundle."
     )
