@@ -88,15 +88,14 @@ def compare(
         for name, path in ({one.name: one for one in seeds} or {"": folder}).items():
             numbers = (split is None and held_splits(dataset, path)) or given
             sources = [find_predictions(path, number) for number in numbers]
-            ignored = background_indices(dataset, sources[0].background if background is None else background)
-            for option, values in (("--split", [one.split for one in sources]), ("--background", ignored)):
+            named = [one.background if background is None else background for one in sources]
+            ignored = [background_indices(dataset, names) for names in named]
+            for option, values in (("--split", [one.split for one in sources]), ("--background", ignored[0])):
                 first_with[option].setdefault(tuple(sorted(values)), path)
                 if len(first_with[option]) > 1:
                     one, other = first_with[option].values()
                     raise InputError(f"{one} and {other} differ in {option}, so their scores do not compare")
-            tallies[name] = {
-                one.split: tally_videos(data, path, split=one.split, background=background) for one in sources
-            }
+            tallies[name] = {one.split: _tally(dataset, one, ignored[i]) for i, one in enumerate(sources)}
         evaluations.append(Evaluation(tallies))
     return evaluations
 
@@ -109,21 +108,11 @@ def held_splits(data: DataFolder, folder: Path) -> list[int]:
     return held
 
 
-def tally_videos(
-    data: PathLike,
-    predictions: PathLike,
-    *,
-    split: int | None = None,
-    background: Sequence[str] | None = None,
-) -> dict[str, Tally]:
-    """Each test video's counts. `metrics.scores_of` scores any selection of them."""
-    folder = DataFolder(data)
-    source = find_predictions(Path(predictions), split)
-    ignored = background_indices(folder, source.background if background is None else background)
+def _tally(data: DataFolder, source: "Predictions", ignored: Sequence[int]) -> dict[str, Tally]:
     tallies, surplus = {}, []
-    for video in folder.videos("test", source.split):
-        truth = folder.labels(video)
-        predicted = matching_prediction(folder, source.folder, video, truth)
+    for video in data.videos("test", source.split):
+        truth = data.labels(video)
+        predicted = matching_prediction(data, source.folder, video, truth)
         tallies[video] = tally(predicted, truth, ignored)
         surplus.append((video, len(predicted) - len(truth)))
     report_cuts("predictions", surplus)

@@ -55,15 +55,20 @@ def export(run: PathLike, out: PathLike, *, split: int | None = None, streaming:
         segmenter.run, *centred_backbone(segmenter.run, segmenter.backbone)
     ).eval()
 
+    inputs = {
+        "features": torch.zeros(_EXAMPLE_BATCH, model.dim, _EXAMPLE_FRAMES * model.sampling.feature_step)
+    }
+    if isinstance(model, _Streaming):
+        inputs["state"] = torch.zeros(_EXAMPLE_BATCH, sum(model.sizes))
+
     log.info("tracing the model, which may take a minute or more")
     with fastdil.use_backend("reference"), torch.no_grad(), _quiet():
-        inputs, shapes = model.example()
         program = torch.onnx.export(
             model,
             tuple(inputs.values()),
             input_names=list(inputs),
             output_names=["probabilities", "labels", *["next_state"] * streaming],
-            dynamic_shapes=shapes,
+            dynamic_shapes=[{0: "batch", 2: "frames"}, {0: "batch"}][: len(inputs)],
             opset_version=OPSET,
             dynamo=True,
             verbose=False,
@@ -102,10 +107,6 @@ class _Whole(_Graph):
         super().__init__(run, mean)
         self.recipe, self.backbone = recipe_for(run.settings), backbone
 
-    def example(self) -> tuple[dict[str, Tensor], list[dict[int, str]]]:
-        features = torch.zeros(_EXAMPLE_BATCH, self.dim, _EXAMPLE_FRAMES * self.sampling.feature_step)
-        return {"features": features}, [{0: "batch", 2: "frames"}]
-
     def forward(self, features: Tensor) -> tuple[Tensor, ...]:
         x = self.with_differences(features, features[..., :1]) if self.differences else features
         outputs = self.recipe.outputs(self.backbone, x[..., :: self.sampling.feature_step] - self.mean)
@@ -123,11 +124,6 @@ class _Streaming(_Graph):
         if self.differences:  # the last frame, and whether there has been one
             self.shapes += [torch.Size([self.dim, 1]), torch.Size([1, 1])]
         self.sizes = [shape.numel() for shape in self.shapes]
-
-    def example(self) -> tuple[dict[str, Tensor], list[dict[int, str]]]:
-        features = torch.zeros(_EXAMPLE_BATCH, self.dim, _EXAMPLE_FRAMES * self.sampling.feature_step)
-        state = torch.zeros(_EXAMPLE_BATCH, sum(self.sizes))
-        return {"features": features, "state": state}, [{0: "batch", 2: "frames"}, {0: "batch"}]
 
     def forward(self, features: Tensor, state: Tensor) -> tuple[Tensor, ...]:
         batch, _, frames = features.shape

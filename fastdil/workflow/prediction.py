@@ -1,8 +1,7 @@
 """Writes the standard prediction files."""
 
-import copy
 import os
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cache
 from itertools import groupby, product
@@ -13,10 +12,11 @@ from typing import Any, get_args
 from fastdil.workflow import runs
 from fastdil.workflow.data.alignment import Sampling, find_already_sampled, official_sample_rate
 from fastdil.workflow.data.features import FeatureFile, map_array, orient, report_turned
-from fastdil.workflow.data.folder import NO_SPLIT, DataFolder, is_file_name, splits_in
-from fastdil.workflow.data.labels import canonical, check_same_classes, read_mapping
+from fastdil.workflow.data.folder import NO_SPLIT, DataFolder, is_file_name
+from fastdil.workflow.data.labels import check_same_classes, read_mapping
 from fastdil.workflow.data.record import Clock, read_clocks
 from fastdil.workflow.devices import choose_device, computing_on
+from fastdil.workflow.ensembles import choose_segmenters, load_runs
 from fastdil.workflow.files import PathLike, read_lines
 from fastdil.workflow.models.official import check_agrees
 from fastdil.workflow.recordings.sources import kind_of, visible_files
@@ -24,7 +24,7 @@ from fastdil.workflow.reporting import InputError, log, with_progress
 from fastdil.workflow.results.formats import Format
 from fastdil.workflow.results.writer import ResultWriter, is_result
 from fastdil.workflow.runs.settings import hidden_fields
-from fastdil.workflow.segmenter import Segmentation, Segmenter, is_recording, load_official, load_run
+from fastdil.workflow.segmenter import Segmentation, Segmenter, is_recording, load_official
 
 
 def predict(
@@ -60,8 +60,8 @@ def predict(
     if owner := runs.run_of_predictions(out):
         raise InputError(f"{out}: holds the predictions that the run {owner} scored; choose another --out")
 
-    own = _load_runs(model, split) if model.is_dir() else []
-    sources = [file for source in sources for file in _files_in(source, own[0] if own else None)]
+    own = load_runs(model, split) if model.is_dir() else []
+    sources = [file for source in sources for file in _files_in(source, own[0].run if own else None)]
     folders = [DataFolder(path) for path in dict.fromkeys(filter(None, map(_data_folder_of, sources)))]
     mappings = [Path(mapping)] if mapping else [one.mapping for one in folders if one.mapping.exists()]
     segmenters = own or [load_official(model, mappings[0] if mappings else None, built_with)]
@@ -84,14 +84,16 @@ def predict(
             segmenter.to(target)
         recordings = {video: path for video, path in paths.items() if is_recording(path)}
         for path in recordings.values():
-            segmenters[0].check(path)
-        chosen = _choose_segmenters(model, segmenters, paths)
+            with segmenters[0].reading(path) as reader:
+                reader.check(path)
+        chosen = choose_segmenters(model, segmenters, paths)
         with writer.writing(paths):
             arrays = {video: path for video, path in paths.items() if video not in recordings}
             _label_arrays(run, chosen, arrays, writer, sample_rate, fps)
             sampling = Sampling.at_rate(_sample_rate(run, sample_rate))
             for video, path in with_progress(list(recordings.items()), "predicting"):
-                features, clock = segmenters[0].read(path)
+                with segmenters[0].reading(path) as reader:
+                    features, clock = reader.read(path)
                 clock = clock or _assumed_clock(path, fps, run, writer)
                 result = Segmentation.like(features, *chosen[video].label_array(path, features, sampling))
                 writer.write(video, *result, clock, path if kind_of(path) == "video" else None)
@@ -105,49 +107,6 @@ def _check_options(formats: Sequence[str], fps: float | None, built_with: Mappin
         raise InputError(f"--format must be one of {', '.join(get_args(Format))}, got {min(unknown)!r}")
     if fps is not None and not 0 < fps < inf:
         raise InputError(f"--fps must be above 0, got {fps}")
-
-
-def _load_runs(model: Path, split: int | None) -> list[Segmenter]:
-    """One, or all that a cross-validation holds."""
-    splits = splits_in(model) if split is None else []
-    first, *others = (load_run(runs.find_run(model, number)) for number in splits or [split])
-    for other, name in product(others, ("classes", "feature_dim", "sampling", "preparation")):
-        if getattr(first.run, name) != getattr(other.run, name):
-            raise InputError(f"{model}: its splits differ in their {name}; choose one with --split")
-    return [first, *others]
-
-
-def _choose_segmenters(
-    model: Path, segmenters: Sequence[Segmenter], videos: Collection[str]
-) -> dict[str, Segmenter]:
-    """For each video, the splits that test it, or else those that never saw it, joined into one."""
-    tested = [set(map(canonical, one.run.test_videos)) for one in segmenters]
-    trained = [set(map(canonical, one.run.train_videos)) for one in segmenters]
-    if seen := sorted(set.intersection(set(map(canonical, videos)), *trained)):
-        log.warning(f"{model} was trained on {len(seen)} videos with these names, such as {seen[0]}")
-
-    @cache
-    def joined(first: int, *others: int) -> Segmenter:
-        segmenter = copy.copy(segmenters[first])
-        segmenter.peers = [segmenters[index] for index in others]
-        return segmenter
-
-    def choose(video: str) -> Segmenter:
-        every = range(len(segmenters))
-        testing, unseeing = (
-            [i for i in every if video in tested[i]],
-            [i for i in every if video not in trained[i]],
-        )
-        return joined(*testing or unseeing or every)
-
-    chosen = {video: choose(canonical(video)) for video in videos}
-    if len(segmenters) > 1:
-        averaged = sum(bool(one.peers) for one in chosen.values())
-        log.warning(
-            f"{model} holds {len(segmenters)} splits: {len(chosen) - averaged} recordings are labelled by "
-            f"the split that held them out, and {averaged} by the splits' mean; --split N uses only one"
-        )
-    return chosen
 
 
 def _label_arrays(
@@ -182,15 +141,12 @@ def _assumed_clock(path: Path, fps: float | None, run: runs.Run, writer: ResultW
     return None
 
 
-def _files_in(source: Path, segmenter: Segmenter | None) -> list[Path]:
+def _files_in(source: Path, run: runs.Run | None) -> list[Path]:
     """A plain folder's recordings of the run's kind, or else its arrays. A data folder stands for itself."""
     if not source.is_dir() or (source / "features").is_dir():
         return [source]
-    files, reader = (
-        [file for file in visible_files(source) if not is_result(file)],
-        segmenter and segmenter.reader,
-    )
-    for kind in (reader.preparation.kind if reader else "array", "array", "video", "table"):
+    files = [file for file in visible_files(source) if not is_result(file)]
+    for kind in (run.preparation.kind if run and run.preparation else "array", "array", "video", "table"):
         if found := [file for file in files if kind_of(file) == kind]:
             return found
     raise InputError(f"{source}: holds neither features/, nor recordings, nor .npy files")
@@ -222,9 +178,7 @@ def _data_folder_of(source: Path) -> Path | None:
 def _guess_sample_rate(model: Path, sources: Sequence[Path], mappings: Sequence[Path]) -> int:
     """For an official file. The official code keeps models/<data set>/split_<n>/ and <data set>/features/."""
     clues = [model, *sources, *mappings, *(path.absolute().parent for path in mappings)]
-    clues += [
-        folder for path in (model, *sources) if path.is_file() for folder in path.absolute().parents[:2]
-    ]
+    clues += [up for path in (model, *sources) if path.is_file() for up in path.absolute().parents[:2]]
     rate = official_sample_rate(*clues)
     if rate == 2:
         log.warning("using --sample-rate 2, as the official code does for 50salads")
@@ -245,13 +199,10 @@ def _find_sampling(
 
     As in training, the lengths of a data folder's labels show whether any files are already sampled.
     """
-    rate, already_sampled = (
-        _sample_rate(run, sample_rate),
-        run.already_sampled if sample_rate is None else None,
-    )
+    rate, usual = _sample_rate(run, sample_rate), run.already_sampled if sample_rate is None else None
     counts = [_label_count(file.path) if rate > 1 else None for file in files]
     lengths = [(file.frames, count) for file, count in zip(files, counts, strict=True) if count]
-    already_sampled = find_already_sampled(rate, lengths, already_sampled)
+    already_sampled = find_already_sampled(rate, lengths, usual)
     if already_sampled and lengths:
         log.warning(f"the {already_sampled} already hold only one frame in {rate}")
     elif already_sampled:
@@ -264,8 +215,7 @@ def _find_sampling(
 
 def _label_count(features: Path) -> int | None:
     """None unless the file's data folder has labels for it."""
-    folder = _data_folder_of(features)
-    if folder is None:
+    if not (folder := _data_folder_of(features)):
         return None
     path = DataFolder(folder).labels_path(_stem(features))
     return (len(read_lines(path)) or None) if path.is_file() else None

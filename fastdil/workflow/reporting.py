@@ -1,8 +1,10 @@
 """How the workflow speaks to its user: errors, notices and progress."""
 
 import logging
+import re
 import time
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from datetime import timedelta
 from typing import TypeVar
 
@@ -13,6 +15,7 @@ Item = TypeVar("Item")
 
 # Zero-width space, non-joiner and joiner; the direction marks; the no-break and ideographic spaces.
 _PART_OF_WRITING = "\u200b\u200c\u200d\u200e\u200f\u00a0\u202f\u3000"
+_ADVISED_OPTION = re.compile(r";[^;]* --[a-z][^;]*")
 _LOG_SECONDS = 15  # between two lines of progress
 
 log = logging.getLogger("fastdil")
@@ -42,6 +45,24 @@ def listed(names: Sequence[str], most: int = 8) -> str:
     return ", ".join(map(quoted, names[:most])) + (
         f" and {len(names) - most} more" if len(names) > most else ""
     )
+
+
+@contextmanager
+def without_advised_options(remedy: str) -> Iterator[None]:
+    """Drops each clause that names an option from notices and errors. An error gets `remedy` instead."""
+
+    def shorten(notice: logging.LogRecord) -> bool:
+        notice.msg = _ADVISED_OPTION.sub("", str(notice.msg))
+        return True
+
+    log.addFilter(shorten)
+    try:
+        yield
+    except InputError as error:
+        cause, count = _ADVISED_OPTION.subn("", str(error))
+        raise InputError(f"{cause}; {remedy}" if count else cause) from error
+    finally:
+        log.removeFilter(shorten)
 
 
 def with_progress(items: Sequence[Item], title: str, *, logged: bool = False) -> Iterator[Item]:

@@ -1,8 +1,6 @@
 """A trained model, from a run folder or an official checkpoint, that labels frames."""
 
-import logging
 import os
-import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -35,12 +33,11 @@ from fastdil.workflow.models import recipe_for
 from fastdil.workflow.models.official import read_official
 from fastdil.workflow.models.recipe import Outputs
 from fastdil.workflow.models.refiner import build_refiner, refined_labels
-from fastdil.workflow.recordings.reader import Recording, RecordingReader
+from fastdil.workflow.recordings.reader import RecordingReader
 from fastdil.workflow.recordings.sources import kind_of
-from fastdil.workflow.reporting import InputError, log, with_progress
+from fastdil.workflow.reporting import InputError, log, with_progress, without_advised_options
 from fastdil.workflow.runs.checkpoints import Weights, has_finished, load_weights, read_tensors
 
-_ADVISED_OPTION = re.compile(r";[^;]* --[a-z][^;]*")
 _NON_FINITE_OUTPUT = "the model's output is non-finite; check the scale of the features"
 
 
@@ -67,9 +64,7 @@ class Segmenter:
     freezes: bool = True  # False while the backbone is still learning
     graphs: bool = True  # whether a GPU replays the backbone as CUDA graphs
     precision: str = "float32"  # of the backbone's products
-    peers: Sequence[
-        "Segmenter"
-    ] = ()  # other splits' segmenters, whose probabilities it averages with its own
+    peers: Sequence["Segmenter"] = ()  # whose probabilities it averages with its own
 
     def __post_init__(self) -> None:
         self.to(_parameter(self.backbone).device)
@@ -93,8 +88,11 @@ class Segmenter:
         It also takes the path of that file, or of a recording like those that the run's data was made from.
         """
         if isinstance(features, str | os.PathLike):
-            path = Path(features)
-            features = self.read(path).features if is_recording(path) else read_array(path)
+            if is_recording(path := Path(features)):
+                with self.reading(path) as reader:
+                    features = reader.read(path).features
+            else:
+                features = read_array(path)
         array, run = as_matrix("features", _as_array(features)), self.run
         (transposed,) = find_transposed(["features"], [array.shape], run.feature_dim, run.transposed)
         array = array.T if transposed else array
@@ -106,70 +104,52 @@ class Segmenter:
         """Labels live (D,t) chunks as `predict` labels their whole. The run must be causal."""
         return RunStream(self)
 
-    def read(self, recording: Path) -> Recording:
-        reader = self._reader_for(recording)
-        with _without_prepare_options():
-            return reader.read(recording)
-
-    def check(self, recording: Path) -> None:
-        """Refuses a recording that does not fit, without an image model's cost."""
-        reader = self._reader_for(recording)
-        with _without_prepare_options():
-            reader.check(recording)
-
-    def _reader_for(self, recording: Path) -> RecordingReader:
+    @contextmanager
+    def reading(self, recording: Path) -> Iterator[RecordingReader]:
+        """The reader's messages advise options of `prepare`, but a run reads recordings in one fixed way."""
         if not self.reader:
             raise InputError(
                 f"{recording}: is a recording, but this model takes only .npy files, as nothing says how its "
                 f"features were made; {NEEDS_PREPARE}"
             )
-        return self.reader
+        with without_advised_options("save it like the run's training recordings"):
+            yield self.reader
 
     def label_array(self, name: object, features: np.ndarray, sampling: Sampling) -> tuple[Tensor, Tensor]:
         x = as_tensor(features[:, :: sampling.feature_step]).to(self._like)
-        try:
-            return self._label(name, x[None], sampling, sampling.predicted_frames(features.shape[1]))
-        except InputError:
-            check_finite(name, features)  # the likeliest cause, but a quarter of the time if checked first
-            raise
+        return self._label(name, x[None], sampling, sampling.predicted_frames(features.shape[1]))
 
     def segment(
-        self,
-        files: Sequence[FeatureFile],
-        sampling: Sampling,
-        label_counts: Sequence[int | None],
+        self, files: Sequence[FeatureFile], sampling: Sampling, label_counts: Sequence[int | None]
     ) -> Iterator[Segmentation]:
         """Each file's result, at the labels' frame rate, and cut at their end if their count is given."""
         inputs = FeatureLoader(self._like.device, sampling.feature_step).batches([file] for file in files)
         for file, x, count in zip(with_progress(files, "predicting"), inputs, label_counts, strict=True):
-            try:
-                result = self._label(file.path, x, sampling, sampling.predicted_frames(file.frames, count))
-            except InputError:
-                file.check_finite(sampling.feature_step)  # the likeliest cause
-                raise
-            yield Segmentation.like(None, *result)
+            frames = sampling.predicted_frames(file.frames, count)
+            yield Segmentation.like(None, *self._label(file.path, x, sampling, frames))
 
     def _label(self, name: object, x: Tensor, sampling: Sampling, frames: int) -> tuple[Tensor, Tensor]:
-        labels, probabilities = self._label_alone(name, x)
-        if self.peers:
-            shares = [probabilities, *(peer._label_alone(name, x)[1] for peer in self.peers)]
-            probabilities = torch.stack(shares).mean(0)
+        try:
+            (labels, probabilities), *others = (one._label_alone(x) for one in (self, *self.peers))
+        except ValueError as error:
+            # This is the likeliest cause, but checking it first would take a quarter of the time.
+            check_finite(name, _as_array(x[0]), sampling.feature_step)
+            raise InputError(f"{name}: {error}") from None
+        if others:
+            probabilities = torch.stack([probabilities, *(shares for _, shares in others)]).mean(0)
             labels = probabilities.max(1).indices
         source = (torch.arange(frames, device=x.device) // sampling.label_step).clamp_(max=x.shape[2] - 1)
         return labels[0, source], probabilities[0][:, source]
 
     @torch.no_grad()
-    def _label_alone(self, name: object, x: Tensor) -> tuple[Tensor, Tensor]:
+    def _label_alone(self, x: Tensor) -> tuple[Tensor, Tensor]:
         recipe = recipe_for(self.run.settings)
         with in_precision(x.device, self.precision):
             outputs = recipe.outputs(self._frozen, x)
         outputs = Outputs._make(None if one is None else one.to(x.dtype) for one in outputs)
         if not outputs.stages[-1].isfinite().all():
-            raise InputError(f"{name}: {_NON_FINITE_OUTPUT}")
-        try:
-            return refined_labels(self.refiner, recipe, outputs) if self.refiner else recipe.label(outputs)
-        except ValueError as error:
-            raise InputError(f"{name}: {error}") from None
+            raise ValueError(_NON_FINITE_OUTPUT)
+        return refined_labels(self.refiner, recipe, outputs) if self.refiner else recipe.label(outputs)
 
 
 class RunStream:
@@ -208,24 +188,6 @@ class RunStream:
         earlier_outputs = -(-before // step)  # the last of which is the first column of `known`
         probabilities = known[:, frames // sampling.label_step - earlier_outputs + 1]
         return Segmentation.like(chunk, probabilities.max(0).indices, probabilities)
-
-
-@contextmanager
-def _without_prepare_options() -> Iterator[None]:
-    """A reader's messages advise options of `prepare`, but a run reads recordings in one fixed way."""
-
-    def shorten(notice: logging.LogRecord) -> bool:
-        notice.msg = _ADVISED_OPTION.sub("", str(notice.msg))
-        return True
-
-    log.addFilter(shorten)
-    try:
-        yield
-    except InputError as error:
-        cause, count = _ADVISED_OPTION.subn("", str(error))
-        raise InputError(cause + "; save it like the run's training recordings" * bool(count)) from error
-    finally:
-        log.removeFilter(shorten)
 
 
 def is_recording(path: Path) -> bool:

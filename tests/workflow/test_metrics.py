@@ -120,10 +120,10 @@ def test_each_class_gets_its_own_scores():
     tallies = [tally([0, 0, 0, 1, 1, 0, 0, 0], [0, 0, 1, 1, 1, 1, 2, 2], [0])]
     assert confusion(tallies, 4).tolist() == [[2, 0, 0, 0], [2, 2, 0, 0], [2, 0, 0, 0], [0, 0, 0, 0]]
     assert {name: list(row.values()) for name, row in class_scores(tallies, "abcd").items()} == {
-        "a": pytest.approx([100 / 3, 100, 200 / 3, 200 / 3, 200 / 3]),
-        "b": [100, 50, 100, 100, 100],
-        "c": [None, 0, 0, 0, 0],
-        "d": [None] * 5,
+        "a": pytest.approx([100 / 3, 100, 50, 200 / 3, 200 / 3, 200 / 3]),
+        "b": pytest.approx([100, 50, 200 / 3, 100, 100, 100]),
+        "c": [None, 0, 0, 0, 0, 0],
+        "d": [None] * 6,
     }
 
 
