@@ -1,4 +1,4 @@
-"""`python -m bench.publish cpu`: rewrites a device's tables and chart in docs/ from its saved results."""
+"""`python -m bench.publish cpu`: rewrites the tables and the chart in docs/ from one file of saved results."""
 
 import argparse
 import re
@@ -6,9 +6,10 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from bench.case import MODES
+from bench.cases import matches
 from bench.chart import draw_chart
 from bench.results import SAVED, Entry, Report, Result
-from bench.table import figures_of, milliseconds, share, text
+from bench.table import milliseconds, share, text, three_digits
 
 PAGE = Path(__file__).parents[1] / "docs" / "performance.md"
 LEAST_ROWS = 5
@@ -100,28 +101,38 @@ def headlines(report: Report, device: str) -> list[Result]:
     return [by_label[label] for label in HEADLINES[device] if label in by_label]
 
 
-def rewritten(page: str, report: Report, device: str) -> str:
-    """Fills each `<!-- DEVICE PART -->` up to the next `<!-- end -->`."""
-    races = [result for result in report.results if result.entries and speedups(result, device)[0]]
-    races.sort(key=lambda result: min(filter(None, speedups(result, device))))
-    probes = [result for result in report.results if result.figures]
-    figures = [[name_of(one), "; ".join(figures_of(one))] for one in probes]
-    parts = {
-        "headlines": table(headlines(report, device), device),
-        "least": table(races[:LEAST_ROWS], device),
-        "figures": markdown([["Case", "Figures"], ["---", "---"], *figures], probes),
-    }
-    pattern = rf"(<!-- {device} (\w+) -->\n).*?(<!-- end -->)"
-    return re.sub(pattern, lambda found: f"{found[1]}{parts[found[2]]}\n{found[3]}", page, flags=re.DOTALL)
+def figures(results: list[Result]) -> str:
+    """A column for each case, and a row for each figure."""
+    names = dict.fromkeys(name for result in results for name in result.figures)
+    rows = [[name, *(three_digits(one.figures[name]) for one in results)] for name in names]
+    return markdown([["", *map(name_of, results)], ["---"] + ["--:"] * len(results), *rows], results)
+
+
+def rewritten(page: str, report: Report, name: str) -> str:
+    """Fills each `<!-- NAME PART PATTERNS... -->` up to the next `<!-- end -->`. NAME starts with the device."""
+    device = name.split("-")[0]
+
+    def filled(found: re.Match[str]) -> str:
+        part, *patterns = found[2].split()
+        chosen = [result for result in report.results if matches(result.label, tuple(patterns))]
+        if part == "least":
+            chosen = [result for result in chosen if result.entries and speedups(result, device)[0]]
+            chosen = sorted(chosen, key=lambda one: min(filter(None, speedups(one, device))))[:LEAST_ROWS]
+        elif part == "headlines":
+            chosen = headlines(report, device)
+        return f"{found[1]}{figures(chosen) if part == 'figures' else table(chosen, device)}\n{found[3]}"
+
+    return re.sub(rf"(<!-- {name} ([^>]+) -->\n).*?(<!-- end -->)", filled, page, flags=re.DOTALL)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m bench.publish", description=__doc__)
-    parser.add_argument("device", choices=HEADLINES)
-    device = parser.parse_args().device
-    report = Report.load(SAVED / f"{device}.json")
-    PAGE.write_text(rewritten(PAGE.read_text("utf-8"), report, device), "utf-8")
-    draw_chart(Report(report.machine, headlines(report, device)), PAGE.with_name(f"{device}.png"))
+    parser.add_argument("name", choices=sorted(path.stem for path in SAVED.glob("*.json")))
+    name = parser.parse_args().name
+    report = Report.load(SAVED / f"{name}.json")
+    PAGE.write_text(rewritten(PAGE.read_text("utf-8"), report, name), "utf-8")
+    if name in HEADLINES:
+        draw_chart(Report(report.machine, headlines(report, name)), PAGE.with_name(f"{name}.png"))
 
 
 if __name__ == "__main__":

@@ -4,7 +4,7 @@ import pytest
 from matplotlib.image import imread
 
 from bench.chart import draw_chart
-from bench.publish import HEADLINES, PAGE, headlines, rewritten
+from bench.publish import PAGE, rewritten
 from bench.results import SAVED, Entry, Report, Result
 from bench.table import print_report
 
@@ -65,12 +65,13 @@ def test_the_table_explains_its_columns_and_has_no_empty_one(report, capsys):
     assert "gradient" not in text
 
 
-@pytest.mark.parametrize("device", HEADLINES)
-def test_the_performance_page_shows_the_saved_results(device):
-    page, report = PAGE.read_text("utf-8"), Report.load(SAVED / f"{device}.json")
-    assert rewritten(page, report, device) == page, f"run python -m bench.publish {device}"
-    headlines(report, device)[0].entries[0].median_ms *= 2
-    assert rewritten(page, report, device) != page
+@pytest.mark.parametrize("name", sorted(path.stem for path in SAVED.glob("*.json")))
+def test_the_performance_page_shows_the_saved_results(name):
+    page, report = PAGE.read_text("utf-8"), Report.load(SAVED / f"{name}.json")
+    assert rewritten(page, report, name) == page, f"run python -m bench.publish {name}"
+    for entry in (entry for result in report.results for entry in result.entries if entry.median_ms):
+        entry.median_ms *= 2
+    assert rewritten(page, report, name) != page
 
 
 def test_the_chart_draws_text_as_it_is(report, tmp_path):
