@@ -1,4 +1,4 @@
-"""`python -m bench.publish cpu`: rewrites the tables and the chart in docs/ from one file of saved results."""
+"""`python -m bench.publish cpu`: rewrites the tables and chart in docs/ from one saved file."""
 
 import argparse
 import re
@@ -109,8 +109,8 @@ def figures(results: list[Result]) -> str:
 
 
 def rewritten(page: str, report: Report, name: str) -> str:
-    """Fills each `<!-- NAME PART PATTERNS... -->` up to the next `<!-- end -->`. NAME starts with the device."""
-    device = name.split("-")[0]
+    """Fills each `<!-- NAME PART PATTERNS... -->` up to the next `<!-- end -->`."""
+    device = name.split("-")[0]  # as in "cpu-zen3"
 
     def filled(found: re.Match[str]) -> str:
         part, *patterns = found[2].split()
