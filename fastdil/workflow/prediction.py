@@ -19,7 +19,8 @@ from fastdil.workflow.devices import choose_device, computing_on
 from fastdil.workflow.ensembles import choose_segmenters, load_runs
 from fastdil.workflow.files import PathLike, read_lines
 from fastdil.workflow.models.official import check_agrees
-from fastdil.workflow.recordings.sources import kind_of, visible_files
+from fastdil.workflow.recordings.reader import RecordingReader
+from fastdil.workflow.recordings.sources import kind_of, recordings_among, visible_files
 from fastdil.workflow.reporting import InputError, log, with_progress
 from fastdil.workflow.results.formats import Format
 from fastdil.workflow.results.writer import ResultWriter, is_result
@@ -61,7 +62,7 @@ def predict(
         raise InputError(f"{out}: holds the predictions that the run {owner} scored; choose another --out")
 
     own = load_runs(model, split) if model.is_dir() else []
-    sources = [file for source in sources for file in _files_in(source, own[0].run if own else None)]
+    sources = [file for source in sources for file in _files_in(source, own[0].reader if own else None)]
     folders = [DataFolder(path) for path in dict.fromkeys(filter(None, map(_data_folder_of, sources)))]
     mappings = [Path(mapping)] if mapping else [one.mapping for one in folders if one.mapping.exists()]
     segmenters = own or [load_official(model, mappings[0] if mappings else None, built_with)]
@@ -141,13 +142,18 @@ def _assumed_clock(path: Path, fps: float | None, run: runs.Run, writer: ResultW
     return None
 
 
-def _files_in(source: Path, run: runs.Run | None) -> list[Path]:
+def _files_in(source: Path, reader: RecordingReader | None) -> list[Path]:
     """A plain folder's recordings of the run's kind, or else its arrays. A data folder stands for itself."""
     if not source.is_dir() or (source / "features").is_dir():
         return [source]
     files = [file for file in visible_files(source) if not is_result(file)]
-    for kind in (run.preparation.kind if run and run.preparation else "array", "array", "video", "table"):
-        if found := [file for file in files if kind_of(file) == kind]:
+    kind = reader.preparation.kind if reader else "array"
+    tables = [file for file in files if kind_of(file) == kind == "table"]
+    if reader and (labels := list(filter(reader.holds_labels, tables))):
+        log.warning(f"{source}: left out {len(labels)} tables of labels, such as {labels[0].name}")
+        files = sorted(set(files) - set(labels))
+    for wanted in (kind, "array", "video", "table"):
+        if found := recordings_among([file for file in files if kind_of(file) == wanted]):
             return found
     raise InputError(f"{source}: holds neither features/, nor recordings, nor .npy files")
 

@@ -79,7 +79,7 @@ class Segmenter:
             model.to(device).eval()
         self._frozen = runnable(self.run, self.backbone, freezes=self.freezes, graphs=self.graphs)
         self._like = _parameter(self.backbone).new_empty(0)  # has the snapshot's device and dtype
-        self.reader = self.run.preparation and RecordingReader(self.run.preparation, str(device))
+        self.reader = RecordingReader(self.run.preparation, str(device)) if self.run.preparation else None
         return self
 
     def predict(self, features: Any) -> Segmentation:

@@ -7,7 +7,7 @@ import pytest
 
 from fastdil import load_run
 from fastdil.workflow.training import train
-from tests.workflow.recordings.support import Lab, sensor_table, write
+from tests.workflow.recordings.support import INTERVALS, Lab, sensor_table, write
 from tests.workflow.support import STORED, TINY, TINY_FLAGS, contents, copy_folder, predicted_names
 
 
@@ -81,3 +81,11 @@ def test_predict_advises_no_option_that_only_prepare_has(command, lab, out, tmp_
     outcome = command("predict", lab.path / "run", table, "--out", out)
     outcome.assert_refused(table, "is not a number", "like the run's training recordings")
     assert " --" not in outcome.err
+
+
+@pytest.mark.parametrize("labels", [INTERVALS, "time,behaviour\n0,walk\n0.1,sit\n"])
+def test_labels_among_the_recordings_are_left_out(command, lab, out, tmp_path, labels):
+    write(tmp_path / "new/labels.csv", labels)
+    write(tmp_path / "new/c.csv", sensor_table().replace("\n", ",walk\n").replace("walk", "label", 1))
+    outcome = command("predict", lab.path / "run", tmp_path / "new", "--out", out)
+    assert (contents(out).keys(), "labels.csv" in outcome.notes[0]) == ({"c", "time_budgets.csv"}, True)

@@ -1,5 +1,6 @@
 """Gives recordings their features by a preparation. Each library loads when a file first needs it."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
 from importlib.util import find_spec
@@ -9,7 +10,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from fastdil.workflow.data.record import DEFAULT_VIDEO_FPS, Clock, Preparation
-from fastdil.workflow.recordings.sources import DESCRIPTIONS, kind_of
+from fastdil.workflow.recordings.sources import DESCRIPTIONS, kind_of, matches
 from fastdil.workflow.reporting import InputError
 
 if TYPE_CHECKING:
@@ -34,6 +35,24 @@ class RecordingReader:
             self.video_timeline(path)
         else:
             self.read(path)
+
+    def holds_labels(self, path: Path) -> bool:
+        """Whether a table's header is that of labels, and names none of the features."""
+        from fastdil.workflow.recordings import delimited, headers
+
+        def labels_header(rows: Sequence[delimited.Row], width: int) -> delimited.Header:
+            header = headers.find_labels_header(rows, width, ())
+            names = header.names or []
+            has_intervals = headers.first_of(names, headers.STARTS) is not None
+            is_labels = has_intervals or (width <= 3 and any(map(headers.is_label_name, names)))
+            if not is_labels or any(matches(name, self.preparation.columns) for name in names):
+                raise InputError(f"{path}: holds no labels")  # which spares reading its rows
+            return header
+
+        try:
+            return bool(delimited.read_table(path, labels_header, self.preparation.decimal, as_text=True))
+        except InputError:
+            return False
 
     def read(self, path: Path) -> Recording:
         kind = kind_of(path)
