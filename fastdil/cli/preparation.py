@@ -12,6 +12,7 @@ from fastdil.workflow.recordings.options import (
     LabelUnit,
     Overlaps,
     Points,
+    Spellings,
     Unlabelled,
     WithoutLabels,
 )
@@ -133,6 +134,9 @@ def prepare(
         Overlaps | None, _labels("The interval that starts later wins, or the two form a class.")
     ] = None,
     points: Annotated[Points | None, _labels("Leave point events out, or give each one frame.")] = None,
+    spellings: Annotated[
+        Spellings | None, _labels("Labels such as Walk and walk are one class, or stay apart.")
+    ] = None,
     cut_outside: Annotated[
         bool | None, _labels("Cut intervals that go past their recording's start or end.", "--cut-outside")
     ] = None,

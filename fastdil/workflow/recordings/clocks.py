@@ -28,6 +28,7 @@ _SURE_WORDS = {"time", "timestamp", "datetime", "frame", "seconds"}  # other nam
 
 _LONGEST_PLAIN_STEP = 2.0  # seconds; rows that are farther apart may as well count milliseconds
 _LATEST_PLAIN_TIME = 1e11  # Unix time in seconds stays below this
+_SERIAL_DAYS = (30_000, 60_000)  # a spreadsheet's numbers for the years from 1982 to 2064
 
 
 class ClockColumns(NamedTuple):
@@ -122,6 +123,11 @@ def check_unit(table: Table, column: int, times: np.ndarray, trained_fps: float 
     if unit_in(table.names[column]) or ":" in first_cell(table, column):
         return
     step = np.median(np.diff(times))
+    if _SERIAL_DAYS[0] < times[0] < _SERIAL_DAYS[1] and step < 0.9e-3:
+        raise InputError(
+            f"{table.path}: column {table.names[column]!r} starts at {times[0]:.15g}, which could be a "
+            "spreadsheet's count of days; save it as dates, or prepare the data with --time-unit s"
+        )
     is_as_trained = trained_fps is not None and trained_fps * step <= 1 + SAME_RATE
     is_whole = not (times % 1).any() and not is_as_trained
     if is_whole or step > _LONGEST_PLAIN_STEP or times[0] > _LATEST_PLAIN_TIME:

@@ -196,8 +196,10 @@ def _find_separator(lines: Sequence[str]) -> str | None:
         return max(Counter(len(row) for row in tables[mark] if len(row) > 1).values())
 
     found = list(filter(splits, tables))
-    later = "".join(lines[len(lines) // 2 :])
-    if "," in found and len(found) > 1 and not re.search(r"(?<!\d),|,(?!\d)", later):
+    telling = lines[len(lines) // 2 :]
+    if found == [",", _SPACES]:  # which may lie within a date, so a header decides
+        telling = [line for line in lines if line.count(",") == lines[-1].count(",")] + [*telling]
+    if "," in found and len(found) > 1 and not re.search(r"(?<!\d),|,(?!\d)", "".join(telling)):
         found.remove(",")  # they are decimal commas
     if _SPACES in found and len(found) > 1:
         found.remove(_SPACES)

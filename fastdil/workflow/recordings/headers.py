@@ -53,7 +53,8 @@ def find_labels_header(rows: Sequence[Row], width: int, label_columns: Sequence[
             if is_header(row) and not any(map(is_value, row)):
                 return Header([row[0].removeprefix("#").strip(), *row[1:]], index + 1)
     first = next((index for index, row in enumerate(rows) if len(row) == width > 1 and has_value(row)), 0)
-    named = [index for index, row in enumerate(rows[:first]) if len(row) == width and all(row[1:])]
+    used = {c for row in rows[first:] for c in range(1, min(len(row), width)) if row[c]}
+    named = [at for at, row in enumerate(rows[:first]) if len(row) == width and all(row[c] for c in used)]
     return Header(rows[named[-1]], named[-1] + 1) if named else Header(None, first)
 
 

@@ -1,17 +1,25 @@
 """Finds each recording's labels, in one file for all or in a folder with a file for each."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 import pandas as pd
 
+from fastdil.workflow.data.labels import class_key
 from fastdil.workflow.recordings import boris
 from fastdil.workflow.recordings.annotation import Annotation
 from fastdil.workflow.recordings.elan import read_elan
 from fastdil.workflow.recordings.label_tables import read_label_table
-from fastdil.workflow.recordings.options import Options
-from fastdil.workflow.recordings.sources import POSE_SUFFIXES, RecordingNames, kind_of, visible_files
+from fastdil.workflow.recordings.options import Options, Spellings
+from fastdil.workflow.recordings.sources import (
+    POSE_SUFFIXES,
+    RecordingNames,
+    kind_of,
+    name_key,
+    visible_files,
+)
 from fastdil.workflow.reporting import InputError, listed, log
 
 _UNREADABLE = {
@@ -39,9 +47,11 @@ def read_annotations(path: Path, recordings: Mapping[str, Path], options: Option
     if strangers:
         log.warning(f"{path}: left out the labels of {listed(strangers)}, which are not among the recordings")
     _make_frame_ends_exclusive([one.rows for one in found.values() if one.in_frames])
+    found = _chosen(found, options)
+    _settle_spellings(path, found.values(), options.spellings)
     return {
         name: replace(one, is_own=one.path.resolve() == recordings[name].resolve())
-        for name, one in _chosen(found, options).items()
+        for name, one in found.items()
     }
 
 
@@ -85,6 +95,27 @@ def _make_frame_ends_exclusive(tables: Sequence[pd.DataFrame]) -> None:
         )
         for rows in tables:
             rows["end"] += 1
+
+
+def _settle_spellings(path: Path, annotations: Collection[Annotation], rule: Spellings | None) -> None:
+    """Labels that differ only in case, width or a full stop may be one class. It gets the usual spelling."""
+    counts: Counter[str] = Counter()
+    for one in annotations:
+        counts.update(one.rows.label.value_counts().to_dict() if one.marks is None else list(one.marks))
+    usual: dict[str, str] = {}
+    spelt = {
+        label: usual.setdefault(name_key(label).rstrip(".") or label, label)
+        for label, _ in counts.most_common()
+    }
+    others = {label: first for label, first in spelt.items() if class_key(label) != class_key(first)}
+    if others and rule is None:
+        raise InputError(
+            f"{path}: {listed(min(others.items()))} could be one class or two; "
+            "--spellings merge joins such labels, and --spellings keep leaves them apart"
+        )
+    for one in annotations if rule == "merge" else ():
+        one.rows = one.rows.assign(label=one.rows.label.replace(others))
+        one.marks = None if one.marks is None else one.marks.rename(columns=others)
 
 
 def _chosen(annotations: Mapping[str, Annotation], options: Options) -> dict[str, Annotation]:

@@ -65,6 +65,7 @@ def _of_format_1(draft: Draft, record: Record) -> dict[str, Any]:
     return {name: value for name, value in values.items() if value or value == ""} | {
         "motion": False if preparation.kind == "video" else None,
         "ignore_columns": preparation.ignored_columns,
+        "spellings": "keep",
         "folds": len(set(record.folds.values())),
         "unlabelled": "ignore" if is_partial else "background",
     }

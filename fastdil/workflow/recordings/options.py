@@ -23,6 +23,7 @@ from fastdil.workflow.reporting import InputError
 LabelUnit = Literal["s", "ms", "frames"]
 Unlabelled = Literal["background", "ignore"]
 Overlaps = Literal["later", "join"]
+Spellings = Literal["merge", "keep"]
 Points = Literal["drop", "keep"]
 WithoutLabels = Literal["drop", "keep"]
 
@@ -37,6 +38,7 @@ _CHOICES = {
     "unlabelled": Unlabelled,
     "overlaps": Overlaps,
     "points": Points,
+    "spellings": Spellings,
     "without_labels": WithoutLabels,
 }
 # The options that apply to one kind of recording only.
@@ -86,6 +88,7 @@ class Options:
     unlabelled: Unlabelled = "background"
     overlaps: Overlaps | None = None
     points: Points | None = None
+    spellings: Spellings | None = None
     cut_outside: bool = False
     without_labels: WithoutLabels | None = None
 

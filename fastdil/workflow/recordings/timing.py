@@ -25,7 +25,7 @@ _UNIT_WORDS = {
 UNITS = {word: unit for unit, words in _UNIT_WORDS.items() for word in words.split()}
 
 _CLOCK_TIME = r"^(?:(\d+):)?(\d+):([0-5]\d(?:[.,]\d*)?)$"
-_DATE = re.compile(r"\d{1,4}([-./])\d\d?\1\d{2,4}\b")
+_DATE = re.compile(r"\d{1,4}([-./])\d\d?\1\d{2,4}(?!\d)")
 _ISO_DATE = re.compile(r"\d{4}[-./]")
 _ZONE = re.compile(r":\d\d[\d.,]* ?(Z|UTC|GMT|[-+][\d:]+)$")
 

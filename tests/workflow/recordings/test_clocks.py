@@ -129,10 +129,11 @@ def dated_labels(zone=""):
     ("header", "times", "zone"),
     [
         ("time", MIDNIGHT, ""),
+        ("time", [time.replace(" ", "T") + "+00:00" for time in MIDNIGHT], "Z"),
         ("time", [f"{time} UTC" for time in MIDNIGHT], "Z"),
         ("date,time", [time.replace(" ", ",") for time in MIDNIGHT], ""),
     ],
-    ids=["dates", "UTC", "a column of days"],
+    ids=["dates", "T and a zone", "UTC", "a column of days"],
 )
 def test_labels_may_be_dates_like_the_clock(lab, header, times, zone, time_from_start):
     record(lab, header, times)
@@ -144,6 +145,12 @@ def test_labels_may_be_dates_like_the_clock(lab, header, times, zone, time_from_
     ("times", "labels", "message"),
     [
         (MIDNIGHT, dated_labels("+02:00"), "only one has a time zone"),
+        (45355.5 + np.arange(10) / 86400, INTERVALS, "a spreadsheet's count of days"),
+        (
+            [f"4 Mar 2024 10:00:0{i}" for i in range(10)],
+            INTERVALS,
+            "line 2: '4 Mar 2024 10:00:00' in column 'time'",
+        ),
         (np.arange(10) / 10, dated_labels(), "has dates, but the clock of a has none"),
         ([time[11:] for time in MIDNIGHT], INTERVALS, "line 6: .* if midnight lies between them"),
         ([f"01/02/2024 10:00:00.{i}" for i in range(10)], INTERVALS, "line 2: .* its day or its month first"),

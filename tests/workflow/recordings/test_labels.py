@@ -377,3 +377,13 @@ def test_ones_in_two_columns_are_an_overlap(lab):
         lab.prepare("file,walk,eat\n" + "".join(rows))
     lab.prepare(overlaps="join")
     assert lab.runs() == [("walk", 4), ("eat+walk", 2), ("eat", 4)]
+
+
+@pytest.mark.parametrize("other", ["WALK", "walk.", "\uff57alk"])
+def test_two_spellings_are_merged_or_kept_apart(lab, other):
+    with pytest.raises(InputError, match=r"could be one class or two; --spellings merge"):
+        lab.prepare(INTERVALS.replace("b,0,1,walk", f"b,0,0.5,{other}\nb,0.5,1,walk"))
+    lab.prepare(spellings="merge")
+    assert lab.runs("b") == [("walk", 10)]
+    lab.prepare(spellings="keep")
+    assert lab.runs("b") == [(other, 5), ("walk", 5)]
