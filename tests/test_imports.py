@@ -1,4 +1,4 @@
-"""Imports point one way, among the package's files and among its folders."""
+"""Imports point one way, among the package's files and among its folders. Tests do not import tests."""
 
 import ast
 import re
@@ -76,3 +76,9 @@ def test_a_circle_is_found(back):
     modules = {"fastdil.a.one": "import fastdil.b", "fastdil.a.two": "", "fastdil.b": back}
     with pytest.raises(CycleError):
         sort_each_folder(imports(modules))
+
+
+def test_no_test_imports_another():
+    files = ROOT.glob("tests/**/*.py")
+    is_test = re.compile(r"tests\.(\w+\.)*(test|slow)_").match
+    assert not [file.name for file in files if any(map(is_test, names_in(file.read_text())))]
