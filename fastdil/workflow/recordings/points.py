@@ -10,6 +10,7 @@ from fastdil.workflow.recordings.delimited import Table
 
 _COLUMN = re.compile(r"(.+?)[ ._-]+(x|y|z|likelihood|score|confidence|conf|p)", re.IGNORECASE)
 _LEAST_LIKELIHOOD = 0.1  # DeepLabCut places a hidden point anywhere, with a likelihood below this
+_TRUST_KEPT = 0.7  # from row to row, in the place where a point was last seen
 
 
 class Point(NamedTuple):
@@ -76,15 +77,16 @@ def follow_animals(columns: np.ndarray, animals: Sequence[Sequence[Point]]) -> N
     """Undoes the tracker's swaps: in each row, an animal is the one nearest to where it was last seen."""
     from scipy.optimize import linear_sum_assignment
 
-    places = columns[[[point.axes for point in animal] for animal in animals]].transpose(3, 0, 1, 2).copy()
-    last, orders = np.full_like(places[0], np.nan), np.empty(places.shape[:2], int)
-    for now, order in zip(places, orders, strict=True):  # `now` is (animals,points,axes)
-        distances = np.sqrt(np.square(last[:, None] - now).sum(3))
-        is_known = distances == distances
-        costs = distances.sum(2, where=is_known) / np.maximum(is_known.sum(2), 1)
-        order[:] = linear_sum_assignment(costs)[1]
-        np.copyto(last, ordered := now[order], where=ordered == ordered)
+    places = columns[[[point.axes for point in animal] for animal in animals]].transpose(3, 0, 1, 2)
+    is_seen, places = ~np.isnan(places[..., 0]), np.nan_to_num(places)  # (N,animals,points) and with axes
+    last, trust, orders = np.zeros(places.shape[1:]), np.zeros(is_seen.shape[1:]), []
+    for now, seen in zip(places, is_seen, strict=True):
+        distances, weights = np.sqrt(np.square(last[:, None] - now).sum(3)), trust[:, None] * seen
+        order = linear_sum_assignment((distances * weights).sum(2) / (weights.sum(2) + 1e-300))[1]
+        np.copyto(last, now[order], where=seen[order, :, None])
+        trust = np.maximum(_TRUST_KEPT * trust, seen[order])
+        orders.append(order)
     own = np.array(
         [[c for axes, sure in animal for c in (*axes, sure) if c is not None] for animal in animals]
     )
-    columns[own] = np.take_along_axis(columns[own], orders.T[:, None], 0)
+    columns[own] = np.take_along_axis(columns[own], np.transpose(orders)[:, None], 0)

@@ -81,7 +81,7 @@ def _of_each_animal(
         groups.append(_length(bodies[:, first] - _neighbours(bodies)[:, second]))
     groups += [_length(bodies - landmark).min(1, keepdims=True) for landmark in landmarks]
     # With the body's size as the unit, the camera's distance and resolution do not matter.
-    size = next((float(np.median(group)) for group in groups if group.size), 0) or 1
+    size = next((float(np.median(group[group > 0])) for group in groups if group.any()), 1)
     yield from (np.log(group / size + _LEAST_DISTANCE) for group in groups)
     yield np.log(_length(np.diff(bodies, prepend=bodies[..., :1])) / size + _LEAST_STEP)
     if with_position:
