@@ -63,7 +63,8 @@ def prepare(
     groups = find_groups(kept, annotations, options.group_by)
     folds = assign_folds(groups, options.folds, earlier.folds)
     labeller = Labeller(options, is_video=kind == "video")
-    tables = TableReader(preparation, strict=True, keep_columns=options.keep_columns, poses=options.poses)
+    keep = [*options.keep_columns, *earlier.preparation.columns]
+    tables = TableReader(preparation, strict=True, keep_columns=keep, poses=options.poses)
 
     # A dropped recording's length may still be needed, to time those that BORIS played after it.
     measured = kept | {
@@ -153,7 +154,7 @@ def _check_no_answers(tables: TableReader, annotations: Mapping[str, Annotation]
         for name in tables.preparation.columns
         if all(name_key(name) in one.switches for one in tables.findings)
         and (has_marks or name_key(name) in classes)
-        and not matches(name, tables.keep_columns)
+        and not matches(name, labeller.options.keep_columns)
     ]:
         raise InputError(
             f"the columns {listed(suspects)} hold only 0 and 1, and would give the labels away if they mark "

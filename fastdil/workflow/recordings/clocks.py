@@ -81,7 +81,7 @@ def find_clock_columns(table: Table, columns: Sequence[int], preparation: Prepar
 def counts_rows(values: np.ndarray) -> bool:
     """Whole numbers that rise by one, but for a few skips. No sensor does that for long."""
     steps = np.diff(values)
-    return len(steps) >= 9 and values[0] % 1 == 0 and (steps >= 1).all() and np.mean(steps == 1) > 0.9
+    return bool(len(steps) >= 9 and values[0] % 1 == 0 and (steps >= 1).all() and np.mean(steps == 1) > 0.9)
 
 
 def read_clock(table: Table, column: int, unit: str | None) -> Times:

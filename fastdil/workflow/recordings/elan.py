@@ -31,7 +31,8 @@ def read_elan(path: Path) -> Annotation:
 
 def _entries(document: Any) -> Iterator[tuple[int | None, int | None, str, str]]:
     """An annotation that refers to another has its times, unless it is one of several that divide it."""
-    spans, parents = {}, {}
+    spans: dict[str, list[int | None]] = {}
+    parents: dict[str, str] = {}
     for aligned, referring, *_ in document.tiers.values():
         spans |= {key: [document.timeslots[slot] for slot in entry[:2]] for key, entry in aligned.items()}
         children = Counter(entry[0] for entry in referring.values())
