@@ -99,7 +99,7 @@ def _as_option(field: Any, shown: str, panel: str) -> Parameter:
     )
 
 
-def with_plain_errors(command: Callable[..., None]) -> Callable[..., None]:
+def with_plain_errors(command: Any) -> Any:
     """Parses a command's numbers and choices, which typer would refuse in its validating library's words."""
     for parameter in signature(command).parameters.values():
         kind, info = get_args(parameter.annotation) or (None, None)

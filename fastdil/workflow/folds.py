@@ -104,7 +104,7 @@ def held_out_snapshots(
             if epochs
         }
     )
-    snapshots = {}
+    snapshots: dict[str, list[FoldBackbone]] = {}
     for fold, held_out in zip(folds, parts, strict=True):
         if team.leads and fold.scratch.exists():
             shutil.rmtree(fold.scratch)

@@ -106,7 +106,7 @@ class _Source:
             )
         else:
             run = replace(run, groups=groups_of(request.data, run.train_videos))
-            defaults = {"seed": run.settings.seed, "precision": run.settings.precision}
+            defaults: dict[str, Any] = {"seed": run.settings.seed, "precision": run.settings.precision}
             settings = RefinerSettings(**defaults | request.options)
         backbone = load_backbone(run, base.weights, base.path)
         videos = base.videos._replace(validation=[])

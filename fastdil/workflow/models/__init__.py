@@ -1,6 +1,5 @@
 """The backbones that the commands know. To add one, write its `Recipe` and name it in `MODELS`."""
 
-from dataclasses import fields
 from typing import Any
 
 from fastdil.choices import check_choice
@@ -28,17 +27,18 @@ def recipe_class(model: str) -> type[Recipe]:
 
 def recipe_for(settings: Settings) -> Recipe:
     recipe = recipe_class(settings.model)(settings)
-    return WithBoundaries(settings, recipe) if settings.boundaries else recipe
+    recipe = WithBoundaries(settings, recipe) if settings.boundaries else recipe
+    recipe.check()
+    return recipe
 
 
 def settings_for(model: str = Settings.model, **options: Any) -> Settings:
     """The model's official settings, changed by `options`. One that the model does not have is refused."""
     recipe = recipe_class(model)
-    usual = {one.name: one.default for one in fields(Settings)} | recipe.defaults | {"model": model}
+    usual: dict[str, Any] = vars(Settings()) | recipe.defaults | {"model": model}
     usual |= {name: (usual | options)[leader] for name, leader in recipe.follows.items()}
     settings = Settings(**usual | options)
     for name in architecture_fields():
         if name not in recipe.takes and getattr(settings, name) != usual[name]:
             raise InputError(f"{option(name)} does not apply to --model {model}")
-    recipe_for(settings).check()
-    return settings
+    return recipe_for(settings).settings

@@ -11,6 +11,7 @@ from fastdil.workflow.models.recipe import Recipe, count_modules
 if TYPE_CHECKING:
     from torch import Tensor, nn
 
+_SIZES = ("stages", "layers", "later_layers", "width")
 _KEYWORDS = ("dropout", "kernel_size", "causal", "dual_form", "max_dilation", "dual_layers", "pass_features")
 # A lab has few recordings of poses, which the papers' large models learn by heart.
 POSE_DEFAULTS = {
@@ -23,7 +24,7 @@ POSE_DEFAULTS = {
 
 
 class MSTCN(Recipe):
-    takes = ("stages", "layers", "later_layers", "width", "boundaries", "boundary_stages", *_KEYWORDS)
+    takes: ClassVar[tuple[str, ...]] = (*_SIZES, "boundaries", "boundary_stages", *_KEYWORDS)
     defaults: ClassVar = {"layers": 10}
     pose_defaults = POSE_DEFAULTS
     follows: ClassVar = {"later_layers": "layers"}
