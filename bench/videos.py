@@ -1,5 +1,9 @@
-"""Generated videos whose classes differ only by motion, or only by appearance: python -m bench.videos DIR."""
+"""Cross-validates on generated videos whose classes differ only by motion, or only by appearance.
 
+python -m bench.videos OUT [OPTIONS OF PREPARE]
+"""
+
+import subprocess
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -7,9 +11,6 @@ from pathlib import Path
 import av
 import numpy as np
 from scipy.ndimage import gaussian_filter
-
-from fastdil.workflow.preparation import prepare
-from fastdil.workflow.training import cross_validate
 
 FPS = 30
 CLASSES = {"motion": ["still", "shaking", "travelling"], "appearance": ["disc", "square", "ring"]}
@@ -64,12 +65,23 @@ def _pictures(
 
 
 def main(folder: Path) -> None:
-    for kind, count, seconds in (("motion", 10, 18), ("appearance", 10, 9)):
-        labels = write_videos(folder / kind, kind, count, seconds)
-        for name, options in (("default", {}), ("pictures-alone", {"image_fps": 15, "motion": False})):
-            data = folder / kind / name
-            prepare(folder / kind / "videos", labels, data, **options)
-            print(kind, name, cross_validate(data, folder / kind / f"{name}-runs")["mean"])
+    for kind, seconds in (("motion", 18), ("appearance", 9)):
+        labels, data = write_videos(folder / kind, kind, 10, seconds), folder / kind / "data"
+        for arguments in (
+            [
+                "prepare",
+                folder / kind / "videos",
+                "--labels",
+                labels,
+                "--out",
+                data,
+                "--folds",
+                3,
+                *sys.argv[2:],
+            ],
+            ["train", data, "--out", folder / kind / "runs", "--split", "all"],
+        ):
+            subprocess.run([sys.executable, "-m", "fastdil", *map(str, arguments)], check=True)
 
 
 if __name__ == "__main__":

@@ -32,6 +32,7 @@ from fastdil.workflow.fitting.trainer import Step, Stepper, Task, Trainer, Valid
 from fastdil.workflow.metrics import Scores
 from fastdil.workflow.models import recipe_class, recipe_for, settings_for
 from fastdil.workflow.models.transfer import check_unseen, plan_transfer, read_source, transfer
+from fastdil.workflow.recordings import motion
 from fastdil.workflow.reporting import InputError, log
 from fastdil.workflow.runs import starting
 from fastdil.workflow.runs.settings import Settings, as_typed
@@ -129,9 +130,9 @@ class BackboneTask(Task):
         self.criterion = self.recipe.criterion(videos, len(run.classes)).to(loader.device)
         self.precision, self.standardizer = run.settings.precision, None
         if run.settings.standardize:
-            self.standardizer = Standardizer([video.features for video in videos], loader.step).to(
-                loader.device
-            )
+            wanted = motion.deviations(run.feature_dim) if run.preparation and run.preparation.motion else 1
+            files = [video.features for video in videos]
+            self.standardizer = Standardizer(files, loader.step, wanted).to(loader.device)
             self.state["standardizer"] = self.standardizer
 
     def step(self, model: nn.Module, samples: Sequence[int], x: Tensor) -> tuple[Tensor, Tensor, int]:

@@ -24,16 +24,16 @@ _CENTRE = "centre"
 
 
 class Standardizer(nn.Module):
-    """Gives each feature of (B,D,T) mean 0 and deviation 1. One that never varied in training becomes 0."""
+    """Gives each feature of (B,D,T) mean 0 and its deviation in `wanted`. One that never varied becomes 0."""
 
     mean: Tensor
     scale: Tensor
 
-    def __init__(self, files: Sequence[FeatureFile], step: int) -> None:
+    def __init__(self, files: Sequence[FeatureFile], step: int, wanted: np.ndarray | float = 1) -> None:
         super().__init__()
         mean, deviation = _moments(files, step)
         varies = deviation > np.maximum(2**-24 * np.abs(mean), 1e-30)  # by more than float32 rounds
-        scale = np.divide(1, deviation, out=np.zeros_like(mean), where=varies)
+        scale = np.divide(wanted, deviation, out=np.zeros_like(mean), where=varies)
         for name, values in (("mean", mean), ("scale", scale)):
             self.register_buffer(name, torch.from_numpy(values).float()[:, None])
 

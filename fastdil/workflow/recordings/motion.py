@@ -11,8 +11,16 @@ _LAGS = (1, 2, 4, 8)  # in frames; a change grows with the lag if something trav
 _SCALES = 3  # each half as wide as the last, for ever faster movement
 _THRESHOLDS = (4, 16)  # grey levels, above a camera's noise
 _LUMA = np.array([0.299, 0.587, 0.114], np.float32)
+# At full strength, a model learns a few videos by heart from the image model's many features, and
+# overlooks motion. At half of this, it begins to miss classes that differ by appearance.
+_APPEARANCE_DEVIATION = 0.25
 
 DIM = _SCALES * len(_LAGS) * (9 + len(_THRESHOLDS))
+
+
+def deviations(feature_dim: int) -> np.ndarray:
+    """What standardising gives each of a video's features. Those of motion come last."""
+    return np.repeat([_APPEARANCE_DEVIATION, 1.0], [feature_dim - DIM, DIM])
 
 
 class Motion:

@@ -27,7 +27,7 @@ Spellings = Literal["merge", "keep"]
 Points = Literal["drop", "keep"]
 WithoutLabels = Literal["drop", "keep"]
 
-DEFAULT_IMAGE_FPS = 3.0
+DEFAULT_IMAGE_FPS = 4.0
 
 _CROP = r"[0-9]{1,9},[0-9]{1,9}(,[1-9][0-9]{0,8}){2}"
 _CHOICES = {

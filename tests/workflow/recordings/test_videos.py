@@ -8,14 +8,17 @@ import numpy as np
 import pytest
 import torch
 
+from bench.videos import write_videos
 from fastdil.workflow import reporting
 from fastdil.workflow.data.record import Clock, read_preparation
+from fastdil.workflow.preparation import prepare
 from fastdil.workflow.recordings import motion, reader
 from fastdil.workflow.recordings.extraction import Extractor
 from fastdil.workflow.recordings.image_model import ImageModel, import_transformers
 from fastdil.workflow.recordings.reader import RecordingReader
 from fastdil.workflow.recordings.videos import read_pictures, read_timeline
 from fastdil.workflow.reporting import InputError
+from fastdil.workflow.training import cross_validate
 from tests.workflow.recordings.support import RUNS_OF_A, greys, write, write_video
 
 
@@ -272,7 +275,7 @@ def test_the_model_sees_few_pictures_and_a_cut_stays_at_its_frame(videos, model,
     each = reader.extractor.model.embed(torch.from_numpy(np.stack(sampled(path, 15))))
     monkeypatch.setattr(ImageModel, "embed", lambda self, x: counts.append(len(x)) or embed(self, x))
     np.testing.assert_allclose(reader.read(path).features[:16].T, each, atol=1e-4)
-    assert sum(counts) == 4
+    assert sum(counts) == 5
 
 
 def test_a_folder_of_release_0_2_keeps_the_features_of_every_picture_alone(videos, model):
@@ -307,3 +310,12 @@ def test_progress_is_logged_where_there_is_no_terminal(videos, model, caplog, mo
         videos.prepare(image_model=model)
     assert "frames of a.mp4: 5 of 15, about" in caplog.text
     assert "videos: all 2" in caplog.text
+
+
+def test_classes_that_differ_only_by_motion_are_told_apart(tmp_path):
+    """The model is as wide as the default one, whose features must not drown those of motion."""
+    labels = write_videos(tmp_path, "motion", 6, 12, width=160)
+    model = save_model(tmp_path / "model", size=64, width=384)
+    prepare(tmp_path / "videos", labels, tmp_path / "data", image_model=model, folds=3)
+    small = {"layers": 3, "later_layers": 2, "stages": 2, "epochs": 30, "device": "cpu"}
+    assert cross_validate(tmp_path / "data", tmp_path / "runs", jobs=1, **small)["mean"]["Acc"] > 90
