@@ -113,7 +113,7 @@ struct StageCall {
 struct WindowCall {
   bool is_backward;
   WindowForm form;
-  int64_t size, key_width, value_width;
+  int64_t size, reach, key_width, value_width;
   Batch batch;
   Tensor query, key, value, result;
   float* normalisers;
@@ -135,6 +135,71 @@ struct LossCall {
   float* scales;          // the factors on the cross-entropy's sum and on the smoothing term's
   float* loss;            // the result in a forward pass, its gradient in a backward pass
   Tensor gradient;
+  Threads threads;
+};
+
+// What a step of a program computes, from its sources a, b, c and d. See fastdil/program.py.
+// clang-format off
+enum class StepKind : int {
+  read, write,          // one of the call's inputs, or a to one of its outputs
+  convolve,             // conv(a) + bias + b
+  convolve_back,        // the transposed convolution of a, plus b. With the input c, the weight's gradient too
+  add,                  // a + b
+  narrow, widen,        // a, to bfloat16 and back
+  signs,                // one bit a channel: whether a ReLU lets a through
+  rectify,              // a where it is positive, and elsewhere a * factor
+  rectify_gradient,     // the same, with the signs b
+  gelu, gelu_gradient,  // of a; a times the derivative at b
+  draw, draw_channels,  // one bit a channel: whether dropout keeps it, in this frame or in the whole sequence
+  drop,                 // a / (1 - factor) where the bits b are set, and elsewhere a * 0
+  statistics,           // for each sequence, the mean of a and the inverse of its deviation
+  means,                // for each sequence, the means of a and of a*b
+  normalise,            // a, by the statistics b
+  normalise_gradient,   // of its input, from that of its output a, the output b, the statistics c and means d
+  // Attention over the taps of a centred filter. Tap j of frame t is frame t + (j - taps/2) * dilation.
+  dots,                 // for each tap, a times b at that tap
+  softmax,              // of a * factor, over the taps
+  softmax_gradient,     // of its input, from that of its output a and the output b
+  blend,                // the sum over the taps of a's weight times b at that tap
+  spread,               // the transpose of that
+};
+// clang-format on
+
+// Where a value lives: in a task's cache, in the workspace, or in what is saved for the backward pass.
+// It has a row for each frame of a block, for each frame of the batch, or two for each sequence.
+enum class Home : int { block, rows, sequences, saved_rows, saved_sequences, nowhere };
+constexpr int kHomes = 5;
+
+struct Place {
+  Home home;
+  int64_t width, stride;
+  int64_t offset;  // the sum of the strides of the values before it in its home
+};
+
+// A fastdil.program.Step, with the places that fastdil/backends/cpu/schedule.py has chosen.
+struct Step {
+  StepKind kind;
+  bool starts_pass;
+  Place result, sources[4];
+  int64_t number;  // its place in the program
+  int64_t tensor, bias, first_input, all_inputs, taps, dilation, padding;
+  double factor;
+};
+
+// Either pass of a program.
+struct ProgramCall {
+  bool is_backward;
+  int64_t count;
+  const Step* steps;
+  int64_t strides[kHomes];  // the sum for each home
+  uint64_t seed;
+  void* const* parameters;
+  void* const* gradients;  // of each parameter; null where it is not wanted
+  Dtype parameter_dtype;
+  Batch batch;
+  const Tensor *inputs, *outputs;
+  float* saved;  // a cache line whose first float is Saved::was_direct, and then the saved homes; or null
+  Kept* kept;
   Threads threads;
 };
 
@@ -166,6 +231,7 @@ struct Kernels {
   int64_t (*stage)(const StageCall& call, void* workspace);
   int64_t (*window)(const WindowCall& call, void* workspace);
   int64_t (*loss)(const LossCall& call, void* workspace);
+  int64_t (*program)(const ProgramCall& call, void* workspace);
 };
 
 }  // namespace fastdil

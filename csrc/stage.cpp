@@ -204,6 +204,6 @@ int64_t run_stage(const StageCall& call, void* workspace) {
                                 : run_with<LayersByFrames>(call, workspace);
 }
 
-const Kernels kKernels{run_stage, run_window, run_loss};
+const Kernels kKernels{run_stage, run_window, run_loss, run_program};
 
 }  // namespace fastdil::FASTDIL_ISA

@@ -9,9 +9,9 @@ class WindowOp {
  public:
   WindowOp(const WindowCall& call, Arena& arena)
       : call_(call),
-        window_{call.form, call.size},
+        window_{call.form, call.size, call.reach},
         widths_{call.key_width, call.value_width},
-        reach_(window_.reach(call.batch)),
+        reach_(window_.farthest(call.batch)),
         split_(call.threads, call.batch.rows, kLineFloats,
                (reach_ + 2 * kWorkPerCopy) * (widths_.key + widths_.value)),
         inputs_{arena.matrix(call.batch.rows, widths_.key), arena.matrix(call.batch.rows, widths_.key),

@@ -8,7 +8,17 @@ from torch import Tensor
 
 from fastdil import operators, torch_private
 from fastdil.operators import are_plain
-from fastdil.spec import AnyStage, Loss, LossCall, StageCall, StageOutputs, WindowCall, table_of
+from fastdil.spec import (
+    AnyStage,
+    Kept,
+    Loss,
+    LossCall,
+    ProgramCall,
+    StageCall,
+    StageOutputs,
+    WindowCall,
+    table_of,
+)
 
 
 def _refuse_unsupported(plain: bool, incoming: Sequence[Tensor | None]) -> None:
@@ -97,6 +107,31 @@ class _FusedWindow(torch.autograd.Function):
         return None, None, None, *grads, None, None, None
 
 
+class _FusedProgram(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, settings: Any, lengths: Tensor | None, seed: Tensor | None, *tensors: Tensor
+    ) -> Any:
+        plain, program, count, wanted, (dtype, _), precision = ctx.settings = settings
+        call = ProgramCall(program, tensors[:count], tensors[count:], lengths, seed, dtype, precision)
+        *outputs, saved = operators.program_forward(plain, call, wanted)
+        ctx.save_for_backward(lengths, saved, *tensors[count:])
+        return tuple(outputs)
+
+    @staticmethod
+    def backward(ctx: Any, *incoming: Tensor) -> tuple[Tensor | None, ...]:
+        plain, program, count, wanted, (_, dtype), precision = ctx.settings
+        plain = plain and are_plain(incoming)
+        _refuse_unsupported(plain, incoming)
+        lengths, saved, *parameters = _dense(ctx.saved_tensors)
+        call = ProgramCall(program, incoming, parameters, lengths, None, dtype, precision)
+        *found, flat = operators.program_backward(plain, call, wanted, saved)
+        inputs = [found.pop(0) if keep else None for keep in wanted[:count]]
+        pieces = (torch_private.split_untracked if plain else torch_private.split_like)(flat, parameters)
+        grads = [piece if keep else None for piece, keep in zip(pieces, wanted[count:], strict=True)]
+        return None, None, None, *inputs, *grads
+
+
 class _FusedLoss(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, backend: str, plain: bool, spec: Loss, *tensors: Any) -> Tensor:
@@ -146,6 +181,18 @@ def stage(backend: str, call: StageCall) -> StageOutputs:
 
 def window_attention(backend: str, call: WindowCall) -> Tensor:
     return _first_order_only(_FusedWindow.apply(backend, are_plain(call[1:-1]), *call))
+
+
+def program(call: ProgramCall, kept: Kept | None) -> list[Tensor]:
+    steps, inputs, parameters, lengths, seed, dtype, precision = call
+    plain, tensors = are_plain((*inputs, lengths), parameters), (*inputs, *parameters)
+    wanted = [tensor.requires_grad for tensor in tensors] if torch.is_grad_enabled() else []
+    if not any(wanted):
+        return operators.program_forward(plain, call, [], *[kept] * plain)[:-1]
+    dtypes = dtype, torch.promote_types(inputs[0].dtype, inputs[-1].dtype)  # of the results of each pass
+    apply = torch_private.direct_apply(_FusedProgram) if plain else _FusedProgram.apply
+    outputs = apply((plain, steps, len(inputs), wanted, dtypes, precision), lengths, seed, *tensors)
+    return [_first_order_only(output) for output in outputs]
 
 
 def loss(backend: str, call: LossCall) -> Tensor:

@@ -121,11 +121,16 @@ def _check_each_parameter(stage: AnyStage, x: Tensor, parameters: Sequence[Tenso
         raise ValueError(f"parameters must hold {len(shapes)} tensors, got {len(parameters)}")
     if x.shape[1] != inputs:
         raise ValueError(f"x must have shape (B,{inputs},T), got {tuple(x.shape)}")
-    device, dtype = x.device, x.dtype
-    dtypes = KERNEL_DTYPES if autocast and dtype in KERNEL_DTYPES else (dtype,)
     for index, (parameter, shape) in enumerate(zip(parameters, shapes, strict=True)):
         if parameter.shape != shape:
             raise ValueError(f"parameters[{index}] must have shape {shape}, got {tuple(parameter.shape)}")
+    check_placement(x, parameters, autocast)
+
+
+def check_placement(x: Tensor, parameters: Sequence[Tensor], autocast: bool) -> None:
+    device, dtype = x.device, x.dtype
+    dtypes = KERNEL_DTYPES if autocast and dtype in KERNEL_DTYPES else (dtype,)
+    for parameter in parameters:
         if parameter.device != device:
             raise ValueError(f"x must be on the parameters' device {parameter.device}, got {device}")
         if parameter.dtype not in dtypes:

@@ -5,6 +5,7 @@ Sequences have shape (B,C,T), weights and biases those of `torch.nn.Conv1d`, and
 """
 
 from collections.abc import Sequence
+from functools import partial
 from typing import TypedDict, cast
 
 import torch
@@ -13,6 +14,7 @@ from typing_extensions import Unpack
 
 from fastdil import autograd, backends, checks, precision, reference, trial
 from fastdil.checks import Lengths
+from fastdil.phases import by_phases
 from fastdil.program import series_program, shapes_of
 from fastdil.spec import (
     DUAL_FORMS,
@@ -23,6 +25,8 @@ from fastdil.spec import (
     Kept,
     Loss,
     LossCall,
+    Program,
+    ProgramCall,
     SeriesConv,
     Stage,
     StageCall,
@@ -221,9 +225,45 @@ def conv_series(
     checks.check_sequences("x", x, "B,C,T")
     _, lengths = checks.checked_padding(x, None, lengths)
     if not checks.is_traced(x):
-        series_program(tuple(spec), int(x.shape[1]), shapes_of(parameters))
+        program = series_program(tuple(spec), x.shape[1], shapes_of(parameters))
+        if backends.select(x, owner=parameters[0]) == "cpu":
+            dtype, is_random = (
+                _series_dtype(x, spec),
+                any(conv.dropout or conv.input_dropout for conv in spec),
+            )
+            return run_program(program, [x], parameters, lengths, dtype, is_random, kept)[0]
+        if backends.chosen() == "triton":
+            raise RuntimeError("the 'triton' back end cannot serve this call: it has no kernel for a series")
     checks.assert_length_values(lengths, x.shape[2])
     return reference.conv_series(spec, x, parameters, lengths).contiguous()
+
+
+def _series_dtype(x: Tensor, spec: Sequence[SeriesConv]) -> torch.dtype:
+    """As in plain PyTorch under autocast, only a chain of bare residuals keeps the input's precision."""
+    low = autocast_dtype(x)
+    if low is None or sum(conv.residual for conv in spec if not conv.shortcut) < len(spec):
+        return low or x.dtype
+    return torch.promote_types(x.dtype, low)
+
+
+def run_program(
+    steps: str,
+    inputs: Sequence[Tensor],
+    parameters: Sequence[Tensor | None],
+    lengths: Tensor | None,
+    dtype: torch.dtype,
+    is_random: bool,
+    kept: Kept | None,
+) -> list[Tensor]:
+    """On the CPU kernels. The program has checked the shapes, and `lengths` comes from `checked_padding`."""
+    x, low = inputs[0], autocast_dtype(inputs[0])
+    present = [parameter.contiguous() for parameter in parameters if parameter is not None]
+    checks.check_placement(x, present, low is not None)
+    if low is not None and any(parameter.dtype != present[0].dtype for parameter in present):
+        present = [parameter.float() for parameter in present]
+    seed = Seeds(1).take(x.device) if is_random else None
+    call = ProgramCall(Program(steps), inputs, present, lengths, seed, dtype, precision.of_products(x, low))
+    return autograd.program(call, kept)
 
 
 def window_attention(
@@ -235,11 +275,15 @@ def window_attention(
     *,
     lengths: Lengths | None = None,
     window_form: str = "official",
+    reach: int = 0,
+    dilation: int = 1,
 ) -> Tensor:
-    """ASFormer's attention: one head, scaled by the root of the queries' channels, in linear memory.
+    """Local attention: one head, scaled by the root of the queries' channels, in linear memory.
 
     `query` and `key` are (B,C,T); `value` and the result are (B,any,T). A masked frame is an excluded key.
     `window_form` is `"official"`, `"paper"`, `"block"` or `"whole"`: see `fastdil.spec.Window`.
+    A block also sees `reach` frames on each side. With a `dilation`, every frame attends only among those
+    a multiple of that away, and `window` and `reach` count only them.
     """
     checks.check_sequences("query", query, "B,C,T")
     low = autocast_dtype(query)
@@ -247,10 +291,17 @@ def window_attention(
     checks.check_beside("value", value, query, None, low is not None)
     checks.check_count("window", window)
     checks.check_choice("window_form", window_form, WINDOW_FORMS)
+    checks.check_count("reach", reach, least=0)
+    checks.check_count("dilation", dilation)
+    if reach and window_form != "block":
+        raise ValueError(f'reach needs window_form="block", got {window_form!r}')
     mask, lengths = checks.checked_padding(query, mask, lengths)
+    if dilation > 1:
+        attend = partial(window_attention, window=window, window_form=window_form, reach=reach)
+        return by_phases(attend, (query, key, value), mask, lengths, dilation)
     if low is not None:
         query, key, value = query.to(low), key.to(low), value.to(low)
-    spec, backend = Window(window, window_form), backends.select(query, mask)
+    spec, backend = Window(window, window_form, reach), backends.select(query, mask)
     if backend != "reference":
         products = precision.of_products(query, low, "matmul")
         call = WindowCall(spec, query, key, value, dense_float32(mask), lengths, products)

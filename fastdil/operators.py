@@ -9,8 +9,11 @@ from torch import Tensor
 from fastdil import backends, checks, torch_private
 from fastdil.spec import (
     AttentionStage,
+    Kept,
     Loss,
     LossCall,
+    Program,
+    ProgramCall,
     Stage,
     StageCall,
     StageGradients,
@@ -29,7 +32,10 @@ _SCHEMAS = {
     Stage: f"{_LAYERS}, int kernel_size, bool causal, bool replicate, {_ENDS}",
     AttentionStage: f"{_LAYERS}, int key_width, int value_width, float alpha, {_ENDS}",
     WindowCall: "Tensor query, Tensor key, Tensor value, Tensor? mask, Tensor? lengths, str precision",
-    Window: "int size, str form",
+    Window: "int size, str form, int reach",
+    ProgramCall: "Tensor[] inputs, Tensor[] parameters, Tensor? lengths, Tensor? seed, ScalarType dtype, "
+    "str precision",
+    Program: "str steps",
     LossCall: "Tensor logits, Tensor? target, Tensor? weight, Tensor? mask, Tensor? lengths",
     Loss: "float smoothing, float tau, bool kl, bool detach_previous, int ignore_index",
 }
@@ -148,6 +154,27 @@ def window_backward(
     if run:
         backends.load(backend).window_backward(call, result, normalisers, incoming, grads)
     return grads
+
+
+@_operator(ProgramCall, Program, "bool[] wanted", "Tensor[]")
+def program_forward(run: bool, call: ProgramCall, wanted: list[bool], kept: Kept | None = None) -> Any:
+    """The outputs, and then what is saved for the `wanted` gradients of the inputs and the parameters."""
+    kernels: Any = backends.load("cpu")
+    results = kernels.allocate_program(call, wanted, backward=False)
+    if run:
+        checks.check_length_values(call.lengths, call.inputs[0].shape[2])
+        kernels.program_forward(call, wanted, results, kept)
+    return results
+
+
+@_operator(ProgramCall, Program, "bool[] wanted, Tensor saved", "Tensor[]")
+def program_backward(run: bool, call: ProgramCall, wanted: list[bool], saved: Tensor) -> Any:
+    """Those that are wanted of the inputs' gradients, and then the flat gradient of the parameters."""
+    kernels: Any = backends.load("cpu")
+    results = kernels.allocate_program(call, wanted, backward=True)
+    if run:
+        kernels.program_backward(call, wanted, results, saved)
+    return results
 
 
 @_operator(LossCall, Loss, "str backend", "(Tensor, Tensor)")

@@ -6,10 +6,11 @@ csrc/api.h says what each kind of step computes.
 
 import json
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from fastdil import torch_private
@@ -70,7 +71,7 @@ class Builder:
             return x
         if name == "gelu":
             return self.step("gelu", x)
-        self.step("signs", x)  # all that the gradient needs, one step before its ReLU
+        self.step("signs", x)  # all that the gradient needs, which finds it just before the ReLU
         return self.step("rectify", x, factor=float(slope) if name == "leaky_relu" else 0.0)
 
     def drop(self, x: int, rate: float, channels: bool = False) -> int:
@@ -93,18 +94,37 @@ def steps_of(program: str) -> list[Step]:
 
 
 def shapes_of(parameters: Sequence[Tensor | None]) -> Shapes:
-    """As integers, which the compiler's symbolic sizes are not."""
-    return tuple([None if one is None else tuple(map(operator.index, one.shape)) for one in parameters])
+    return tuple([None if one is None else tuple(one.shape) for one in parameters])
 
 
-@torch_private.constant_when_compiled
+def cached_program(build: Callable[..., str]) -> Callable[..., str]:
+    """Builds a program once for each set of arguments. To torch.compile it is then a constant."""
+    cached = lru_cache(256)(build)
+
+    @torch_private.constant_when_compiled
+    def constant(*arguments: Any) -> str:
+        return cached(*arguments)
+
+    def program(*arguments: Any) -> str:
+        is_traced = torch.compiler.is_compiling() or torch_private.count_dispatch_modes()
+        return constant(*(_fixed(arguments) if is_traced else arguments))
+
+    return program
+
+
+def _fixed(value: Any) -> Any:
+    """The compiler may hold any number as a symbol. This fixes it at its present value."""
+    from torch.fx.experimental.symbolic_shapes import guard_scalar  # slow to import
+
+    if isinstance(value, tuple):
+        items = [_fixed(item) for item in value]
+        return SeriesConv(*items) if isinstance(value, SeriesConv) else tuple(items)
+    return guard_scalar(value) if isinstance(value, (int, float, torch.SymInt)) else value
+
+
+@cached_program
 def series_program(spec: tuple[SeriesConv, ...], channels: int, shapes: Shapes) -> str:
     """Raises if the spec is wrong, or does not fit the shapes."""
-    return _series_program(spec, channels, shapes)
-
-
-@lru_cache(256)
-def _series_program(spec: tuple[SeriesConv, ...], channels: int, shapes: Shapes) -> str:
     if not spec or not all(isinstance(conv, SeriesConv) for conv in spec):
         raise TypeError(f"spec must list one or more SeriesConv, got {spec}")
     program = Builder(shapes)
@@ -115,6 +135,7 @@ def _series_program(spec: tuple[SeriesConv, ...], channels: int, shapes: Shapes)
         weight = program.take_weight(program.width(x))
         _check_conv(conv, weight["taps"], len(inputs))
         x = program.activate(x, conv.before, conv.negative_slope)
+        x = program.drop(x, conv.input_dropout, conv.channel_dropout)
         x = program.convolve(x, weight, dilation=conv.dilation, padding=conv.left_padding(weight["taps"]))
         x = program.activate(x, conv.activation, conv.negative_slope)
         x = program.drop(x, conv.dropout, conv.channel_dropout)

@@ -133,7 +133,7 @@ def window_attention(
 ) -> Tensor:
     frames, form = query.shape[2], window.form
     size = frames if form == "whole" else window.size
-    half = size // 2 if form in ("official", "paper") else 0
+    half = size // 2 if form in ("official", "paper") else window.reach
     starts = torch.arange((frames + size - 1) // size, device=query.device)[:, None] * size
     is_recorded = torch.compiler.is_compiling() or torch.jit.is_tracing()  # a graph must serve any length
     own = torch.arange(size if is_recorded else min(size, frames), device=query.device)
@@ -153,7 +153,7 @@ def window_attention(
     elif form == "whole":
         weights = included + EXCLUDED_WEIGHT * gathered(ones, places).transpose(2, 3)
     else:
-        included = included * (places < 2 * size - 1)
+        included = included * (places < 2 * size - 1) if form == "official" else included
         weights = included + EXCLUDED_WEIGHT
     unseen = weights == 0
     scores = torch.where(unseen, -1e30, scores + torch.where(unseen, 1, weights).log())
@@ -175,13 +175,11 @@ def conv_series(
         weight, bias = next(pairs)
         taps = int(weight.shape[2])
         span, left = conv.dilation * (taps - 1), conv.left_padding(taps)
-        x = activated(x, conv.before, conv.negative_slope)
+        x = dropped(activated(x, conv.before, conv.negative_slope), conv.input_dropout, conv.channel_dropout)
         if 2 * left != span:
             x, left = F.pad(x, (left, span - left)), 0
         x = F.conv1d(x, weight, bias, padding=left, dilation=conv.dilation)
-        x = activated(x, conv.activation, conv.negative_slope)
-        if conv.dropout:
-            x = (F.dropout1d if conv.channel_dropout else F.dropout)(x, conv.dropout)
+        x = dropped(activated(x, conv.activation, conv.negative_slope), conv.dropout, conv.channel_dropout)
         if conv.residual:
             skip = inputs[-conv.residual]
             x = x + (F.conv1d(skip, *next(pairs)) if conv.shortcut else skip)
@@ -193,6 +191,10 @@ def activated(x: Tensor, name: str | None, slope: float) -> Tensor:
     if name == "leaky_relu":
         return F.leaky_relu(x, slope)
     return x if name is None else x.relu() if name == "relu" else F.gelu(x)
+
+
+def dropped(x: Tensor, rate: float, channels: bool) -> Tensor:
+    return (F.dropout1d if channels else F.dropout)(x, rate) if rate else x
 
 
 def loss(

@@ -76,7 +76,7 @@ class Window(NamedTuple):
 
     - `"official"`: its block, and half more on each side. Place 2*size - 1 among those is excluded.
     - `"paper"`: `size` frames, from half before itself.
-    - `"block"`: its block.
+    - `"block"`: its block, and `reach` more frames on each side.
     - `"whole"`: its sequence.
 
     With m a key's mask, or 0 if it is excluded, exp(score) is weighted by m + EXCLUDED_WEIGHT and the
@@ -86,6 +86,7 @@ class Window(NamedTuple):
 
     size: int
     form: str
+    reach: int = 0
 
 
 class AttentionStage(NamedTuple):
@@ -247,7 +248,7 @@ class WindowCall(NamedTuple):
 class SeriesConv(NamedTuple):
     """One convolution of a series, with what surrounds it. Its weight gives its channels and kernel size.
 
-    y = after(shortcut(an earlier input) + dropout(activation(conv(before(x)))))
+    y = after(shortcut(an earlier input) + dropout(activation(conv(input_dropout(before(x))))))
     """
 
     dilation: int = 1
@@ -255,15 +256,32 @@ class SeriesConv(NamedTuple):
     before: str | None = None  # like `activation` and `after`, one of ACTIVATIONS
     activation: str | None = None
     dropout: float = 0.0
-    channel_dropout: bool = False  # drop whole channels of a sequence
+    channel_dropout: bool = False  # both dropouts drop whole channels of a sequence
     residual: int = 0  # how many convolutions the residual spans, this one included
     shortcut: bool = False  # the residual passes through a 1x1 convolution
     after: str | None = None
     negative_slope: float = 0.01
+    input_dropout: float = 0.0
 
     def left_padding(self, taps: int) -> int:
         span = self.dilation * (taps - 1)
         return int({"same": span // 2, "causal": span}.get(str(self.padding), self.padding))
+
+
+class Program(NamedTuple):
+    steps: str  # from a fastdil.program.Builder
+
+
+class ProgramCall(NamedTuple):
+    """A checked call of a program, on the CPU. Its fields are as in StageCall."""
+
+    program: Program
+    inputs: Sequence[Tensor]  # each (B,any,T). In a backward pass, the gradients of the outputs
+    parameters: Sequence[Tensor]
+    lengths: Tensor | None
+    seed: Tensor | None
+    dtype: torch.dtype
+    precision: str
 
 
 class Loss(NamedTuple):

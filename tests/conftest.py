@@ -54,8 +54,9 @@ def run_on(target):
         stack.enter_context(
             mock.patch("fastdil.trial.DEVICE_TYPE", None)
         )  # these tests show more than it does
-        for name in ("stage_forward", "window_forward", "loss_forward"):
-            stack.enter_context(counted(name))
+        for name in ("stage_forward", "window_forward", "loss_forward", "program_forward"):
+            if hasattr(kernels, name):
+                stack.enter_context(counted(name))
         if target.instruction_set:
             stack.enter_context(cpu.use_instruction_set(target.instruction_set))
         if target.interpreted:

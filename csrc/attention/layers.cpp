@@ -35,7 +35,7 @@ AttentionLayers::AttentionLayers(const StageCall& call, Arena& arena, const Aren
       context_gradient_(take_activation(call, arena, call.attention.context_gradient.data)) {
   int64_t longest_reach = 0;
   for (int64_t layer = 0; layer < call.depth; ++layer)
-    longest_reach = max(longest_reach, window_of(call, layer).reach(call.batch));
+    longest_reach = max(longest_reach, window_of(call, layer).farthest(call.batch));
   if (call.is_backward) key_gradients_ = KeyGradients(call.batch, split_, widths_, longest_reach, arena);
   Arena weights(nullptr), scratch(nullptr);
   Pointwises(call, call.is_backward, weights);
@@ -184,7 +184,7 @@ void AttentionLayers::backward_through_attention(const Current& current, Matrix 
     const Matrix attended = current.attended.from(row), update = scratch.update, incoming = scratch.incoming;
     if (piece.is_first) {
       scratch.sums.clear();
-      scratch.key_sums = key_gradients_.cleared(scratch.task, current.window.reach(call_.batch));
+      scratch.key_sums = key_gradients_.cleared(scratch.task, current.window.farthest(call_.batch));
     }
     prefetch(scratch, piece, gradient, width);
     prefetch(scratch, piece, current.attended, widths_.value);
@@ -225,7 +225,7 @@ void AttentionLayers::backward_through_projections(const Current& current) const
     prefetch(scratch, piece, context_gradient_, width);
     normalise(normed, hidden_.from(row), current.statistics, piece, width);
     key_gradients_.collect(scratch.keys, scratch.values, piece.span.rows(),
-                           current.window.reach(call_.batch));
+                           current.window.farthest(call_.batch));
     if (current.window.sees_only_itself()) {
       fill_zero(normed_gradient, count, width);
     } else {

@@ -3,7 +3,7 @@
 namespace fastdil::FASTDIL_ISA {
 namespace {
 
-constexpr float kExcludedWeight = 1e-6f, kLog2E = 1.44269504f, kNoScore = -3e38f;
+constexpr float kLog2E = 1.44269504f, kNoScore = -3e38f;
 
 // The scores of this many keys fill most of the L1 cache.
 constexpr int64_t kChunkKeys = 96;
@@ -17,12 +17,12 @@ struct Places {
 };
 
 Places places_of(Window window, int64_t frame, int64_t length) {
-  const int64_t size = window.size, half = window.form == WindowForm::block ? 0 : size / 2;
+  const int64_t size = window.size, half = window.form == WindowForm::block ? window.reach : size / 2;
   if (window.form == WindowForm::whole) return {0, length, length, length};
   if (window.form == WindowForm::paper)
     return {frame - half, frame - half + size, frame - half + size, frame + 1};
   const int64_t block = frame - frame % size, begin = block - half, end = block + size + half;
-  return {begin, min(end, begin + 2 * size - 1), end, block + size};
+  return {begin, window.form == WindowForm::block ? end : min(end, begin + 2 * size - 1), end, block + size};
 }
 
 // A tile multiplies every query by every key of any of them, so where windows differ it must be short.

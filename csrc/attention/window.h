@@ -11,16 +11,18 @@
 
 namespace fastdil::FASTDIL_ISA {
 
+constexpr float kExcludedWeight = 1e-6f;
+
 // As fastdil.spec.Window.
 struct Window {
   WindowForm form;
-  int64_t size;
+  int64_t size, reach = 0;
 
   // Such a query takes its own value, and neither it nor the key gets a gradient.
-  bool sees_only_itself() const { return size == 1 && form != WindowForm::whole; }
+  bool sees_only_itself() const { return size == 1 && reach == 0 && form != WindowForm::whole; }
   // No query sees a key that is further away.
-  int64_t reach(const Batch& batch) const {
-    return form == WindowForm::whole ? batch.longest : min(size + size / 2, batch.longest);
+  int64_t farthest(const Batch& batch) const {
+    return form == WindowForm::whole ? batch.longest : min(size + size / 2 + reach, batch.longest);
   }
 };
 

@@ -12,7 +12,8 @@ namespace fastdil::FASTDIL_ISA {
 class Magnitudes {
  public:
   // Several threads may add rows at once.
-  void add(Matrix matrix, int64_t rows, int64_t columns) {
+  template <class Rows>
+  void add(const Rows& matrix, int64_t rows, int64_t columns) {
     const int64_t last = (columns - 1) / kLanes * kLanes;
     const Ints last_lanes = (lane_indices() < static_cast<int32_t>(columns - last)) & kAllButSign;
     int32_t least = kAllButSign, greatest = 0;

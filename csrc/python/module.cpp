@@ -117,6 +117,7 @@ PyMethodDef methods[] = {
     {"window", run<WindowCall, &Kernels::window>, METH_VARARGS,
      "Runs windowed attention, forward or backward."},
     {"loss", run<LossCall, &Kernels::loss>, METH_VARARGS, "Runs the loss, forward or backward."},
+    {"program", run<ProgramCall, &Kernels::program>, METH_VARARGS, "Runs a program, forward or backward."},
     {"prefer_huge_pages", advise, METH_VARARGS,
      "Advises the system about a buffer that is about to be filled."},
     {"take_paths", take_paths, METH_NOARGS, "The bits of the paths that have run since it was last called."},

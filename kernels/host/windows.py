@@ -34,10 +34,11 @@ def window_args(window: Window) -> WindowArgs:
     form, size = window.form, _LONGEST if window.form == "whole" else min(int(window.size), _LONGEST)
     if form == "paper":
         return WindowArgs(1, size // 2, size, size, 0.0, 0.0, -math.inf)
-    half = size // 2 if form == "official" else 0
-    counted = {"official": window.size + window.size // 2 * 2, "block": window.size, "whole": 0}[form]
+    reach = window.size // 2 if form == "official" else window.reach
+    before, counted = min(int(reach), _LONGEST // 2), 0 if form == "whole" else window.size + 2 * reach
+    included = 2 * size - 1 if form == "official" else size + 2 * before
     weights = EXCLUDED_WEIGHT, math.log2(EXCLUDED_WEIGHT)
-    return WindowArgs(size, half, size + 2 * half, 2 * size - 1, float(counted), *weights)
+    return WindowArgs(size, before, size + 2 * before, included, float(counted), *weights)
 
 
 def is_aligned(window: WindowArgs, cut: Head) -> bool:

@@ -8,6 +8,12 @@ import torch
 DTYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
 FORMS = {"residual": 0, "official": 1, "paper": 2, "attention": 3}
 WINDOW_FORMS = {"official": 0, "paper": 1, "block": 2, "whole": 3}
+STEP_KINDS = (
+"read", "write", "convolve", "convolve_back", "add", "narrow", "widen", "signs", "rectify",
+"rectify_gradient", "gelu", "gelu_gradient", "draw", "draw_channels", "drop", "statistics", "means",
+"normalise", "normalise_gradient", "dots", "softmax", "softmax_gradient", "blend", "spread",
+)  # fmt: skip
+HOMES = ("block", "rows", "sequences", "saved_rows", "saved_sequences", "nowhere")
 PATHS = (
 "direct", "f2_3", "f4_3", "f6_3", "f4_5",
 "by_channels", "wide", "folded", "shared_anchor", "sparse", "sparse_backward", "unpacked", "in_place", "kept",
@@ -65,7 +71,7 @@ StageCall = _struct(
 WindowCall = _struct(
     (c_bool, "is_backward"),
     (c_int, "form"),
-    (c_int64, "size key_width value_width"),
+    (c_int64, "size reach key_width value_width"),
     (Batch, "batch"),
     (Tensor, "query key value result"),
     (c_void_p, "normalisers"),
@@ -81,6 +87,28 @@ LossCall = _struct(
     (Tensor, "logits"),
     (c_void_p, "target weight scales loss"),
     (Tensor, "gradient"),
+    (Threads, "threads"),
+)
+Place = _struct((c_int, "home"), (c_int64, "width stride offset"))
+Step = _struct(
+    (c_int, "kind"),
+    (c_bool, "starts_pass"),
+    (Place, "result"),
+    (Place * 4, "sources"),
+    (c_int64, "number tensor bias first_input all_inputs taps dilation padding"),
+    (c_double, "factor"),
+)
+ProgramCall = _struct(
+    (c_bool, "is_backward"),
+    (c_int64, "count"),
+    (c_char_p, "steps"),
+    (c_int64 * 5, "strides"),
+    (c_uint64, "seed"),
+    (c_char_p, "parameters gradients"),
+    (c_int, "parameter_dtype"),
+    (Batch, "batch"),
+    (c_char_p, "inputs outputs"),
+    (c_void_p, "saved kept"),
     (Threads, "threads"),
 )
 _ABSENT = Tensor()

@@ -27,6 +27,7 @@ def _fields(call: WindowCall, result: Tensor, normalisers: Tensor) -> Any:
     return structs.WindowCall(
         form=structs.WINDOW_FORMS[call.window.form],
         size=min(call.window.size, structs.LONGEST_WINDOW),
+        reach=min(call.window.reach, structs.LONGEST_WINDOW),
         key_width=call.key.shape[1],
         value_width=call.value.shape[1],
         batch=batch_of(call.query, call.lengths, call.mask),
