@@ -1,14 +1,12 @@
 """A snapshot of a model for inference."""
 
 from copy import deepcopy
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 
-from fastdil import torch_private
-from fastdil.modules.fusion import FusedModule
-from fastdil.modules.models import MultiStageModule
+from fastdil import swapping, torch_private
 from fastdil.replay.inference import replayed_call
 from fastdil.replay.replayer import Replayer
 
@@ -40,11 +38,12 @@ class Frozen:
         self._model, self._replayer = model, Replayer("freeze", graphs, follows_changes=False)
         model.eval()
         model.requires_grad_(False)
+        swapping.keep_weights(model)
         if any(map(_runs_users_code, model.modules())):
             return
         for module in reversed(list(model.modules())):  # a model after its stages
-            if isinstance(module, FusedModule | MultiStageModule):
-                module.keep_weights()
+            if hasattr(type(module), "keep_weights"):
+                cast(Any, module).keep_weights()
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if args and self._replayer.applies_to(args[0]):

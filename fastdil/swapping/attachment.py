@@ -3,20 +3,20 @@
 The methods are set on the instance, so that neither the class nor `type(module)` changes.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import update_wrapper
 from types import FunctionType, MethodType
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from fastdil.swapping.marker import is_swapped
 from fastdil.swapping.variants import Dispatcher, Variant
-from fastdil.torch_private import REPLICATE_METHOD
+from fastdil.torch_private import REPLICATE_METHOD, hook_tables
 
 
-def attach(module: nn.Module, variant: Variant | None = None) -> None:
-    dispatcher = Dispatcher(module)
+def attach(module: nn.Module, variant: Variant | None = None, frozen: Sequence[Tensor] = ()) -> None:
+    dispatcher = Dispatcher(module, frozen)
     if variant is not None:
         dispatcher.keep(variant)
 
@@ -30,6 +30,12 @@ def attach(module: nn.Module, variant: Variant | None = None) -> None:
     update_wrapper(own, written)
     own.swapped = own  # type: ignore[attr-defined]
     _bind(module, own)
+
+
+def keep_weights(model: nn.Module) -> None:
+    """For a model that nobody else holds. If it is swapped, it computes and packs its weights only once."""
+    if is_swapped(model) and type(model).__call__ is nn.Module.__call__ and not any(hook_tables(model)):
+        attach(model, frozen=[tensor for tensor in (*model.parameters(), *model.buffers()) if tensor.is_cpu])
 
 
 def _bind(module: nn.Module, forward: Callable[..., Any]) -> None:

@@ -1,21 +1,21 @@
-"""Recognises one dilated layer in a program, working back from its residual sum."""
+"""Recognises convolutions in a program, and a whole known layer backwards from its residual sum."""
 
 from numbers import Integral
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
 
+from fastdil.spec import SeriesConv
 from fastdil.swapping.program import Node, measured, nodes_in
 
-_COPIES = ("contiguous", "clone")
+COPIES = ("contiguous", "clone")
 _CASTS = ("to", "cuda", "float", "type_as")
 _WHOLE = slice(None)
 _TIME_AXES = (2, -1)
 
 
 class Mismatch(Exception):
-    """Why the calls before a residual sum are not a layer."""
+    """Why some calls are not what the kernels compute."""
 
 
 class ConvCall(NamedTuple):
@@ -29,6 +29,10 @@ class ConvCall(NamedTuple):
     @property
     def shape(self) -> tuple[int, ...]:
         return tuple(self.weight.example.shape)
+
+    @property
+    def span(self) -> int:
+        return (self.shape[2] - 1) * self.dilation
 
 
 class LayerKind(NamedTuple):
@@ -52,6 +56,30 @@ class MatchedLayer(NamedTuple):
     lengths: dict[Node, Node]  # each size that it crops to, with the tensor whose length that is
 
 
+class Step(NamedTuple):
+    """One convolution of a series, with the calls around it that its `spec` describes."""
+
+    input: Node
+    output: Node
+    calls: list[Node]
+    conv: ConvCall
+    spec: SeriesConv  # its dropout rate may be a node
+    growth: int  # how many more frames its output has than its input
+    lengths: dict[Node, Node]
+    margins: tuple[int, int] | None = None  # the frames cropped off each end, if its output is such a view
+    shortcut: ConvCall | None = None
+    keeps_layout: bool = False  # it ends a block whose output has the strides of its input
+
+    @property
+    def dilated(self) -> list[ConvCall]:
+        return [self.conv] if self.conv.span else []
+
+    @property
+    def kind(self) -> Node | None:
+        """A series keeps one length, so a step that changes it is like no other."""
+        return self.output if self.growth else None
+
+
 class _Crop(NamedTuple):
     start: int = 0
     stop: int | None = 0  # frames cut from the end; None cuts to the input's length
@@ -73,9 +101,19 @@ def residual_operands(node: Node) -> list[tuple[Node, Node]]:
     return [(first, second), (second, first)] if spares_first else [(second, first)]
 
 
-def _copied_input(copy: Node, update: Node, names: tuple[str, ...] = _COPIES) -> Node | None:
+def residual_source(total: Node, x: Node, update: Node) -> tuple[Node, bool]:
+    """What `x` is or copies, and whether the sum has its strides. A sum takes those of its first operand."""
+    is_first = total.arguments("input", "other") == [x, update]
+    original = _copied_input(x, update)
+    if original is None:
+        return x, is_first
+    layout = x.kwargs.get("memory_format", torch.preserve_format)
+    return original, is_first and x.name == "clone" and layout == torch.preserve_format
+
+
+def _copied_input(copy: Node, update: Node, names: tuple[str, ...] = COPIES) -> Node | None:
     """The tensor that was copied, if the copy was made for the sum and not for the update."""
-    if copy.name in names and len(copy.args) == 1 and copy not in ancestors(update, copy.args[0]):
+    if copy.name in names and len(copy.args) == 1 and copy not in _ancestors(update, copy.args[0]):
         return copy.args[0]
     return None
 
@@ -85,7 +123,8 @@ def as_conv(node: Node) -> ConvCall:
     if node.name != "conv1d" or found is None:
         raise Mismatch(f"it has {node.name} where a convolution belongs")
     x, weight, bias, stride, padding, dilation, groups = found
-    if not all(_is_held_tensor(tensor) for tensor in (weight, bias or weight)) or weight.example.dim() != 3:
+    is_held = all(isinstance(tensor, Node) and tensor.is_weight for tensor in (weight, bias or weight))
+    if not (is_held and isinstance(x, Node) and weight.example.dim() == 3):
         raise Mismatch("a convolution's weight or bias is computed in forward")
     if _integer(groups) != 1:
         raise Mismatch("a convolution is grouped")
@@ -106,27 +145,20 @@ def as_pointwise(node: Node) -> ConvCall:
     return conv
 
 
-def match_layer(total: Node, x: Node, update: Node) -> MatchedLayer:
-    return _Matcher(total, x).layer(update)
-
-
-class _Matcher:
+class Matcher:
     def __init__(self, total: Node, x: Node) -> None:
         self.total, self.x, self.calls = total, x, [total]
         self.lengths: dict[Node, Node] = {}
 
     def layer(self, update: Node) -> MatchedLayer:
-        # A sum takes the layout of its first operand, and an update is contiguous.
-        keeps_layout = self.total.arguments("input", "other") == [self.x, update]
-        if (original := _copied_input(self.x, update)) is not None:
-            layout = self.x.kwargs.get("memory_format", torch.preserve_format)
-            keeps_layout &= self.x.name == "clone" and layout == torch.preserve_format
+        original, keeps_layout = residual_source(self.total, self.x, update)
+        if original is not self.x:
             self.calls.append(self.x)
             self.x = original
         node, crop = self._skip(update, _Crop())
         rate: Any = 0.0
         if node.name in ("dropout", "dropout_"):
-            rate = _dropout_rate(node)
+            rate = dropout_rate(node)
             node, crop = self._before(node, crop)
         relu_last = _is_relu(node)
         if relu_last:
@@ -166,15 +198,15 @@ class _Matcher:
     def _skip(self, node: Node, crop: _Crop) -> tuple[Node, _Crop]:
         """Steps over copies and one crop in time, which commute with all that follows a convolution."""
         while node is not self.x:
-            if crop == _Crop() and (found := self._crop(node)) is not None:
+            if crop == _Crop() and (found := self.crop(node)) is not None:
                 crop = found
-            elif node.name not in _COPIES:
+            elif node.name not in COPIES:
                 break
             self.calls.append(node)
             node = node.args[0]
         return node, crop
 
-    def _crop(self, node: Node) -> _Crop | None:
+    def crop(self, node: Node) -> _Crop | None:
         if node.name == "narrow" and (found := node.arguments("input", "dim", "start", "length")):
             fits = found[1] in _TIME_AXES and found[2] == 0 and self._is_length(found[3])
             return _Crop(0, None) if fits else None
@@ -204,17 +236,16 @@ class _Matcher:
             raise Mismatch(f"it has {node.name} between its convolutions")
         conv = as_conv(node)
         self.calls.append(node)
-        left, right, replicate = self._padding(conv.input)
+        left, right, replicate = self.padding(conv.input)
         if replicate and conv.padding != (0, 0):
             raise Mismatch("it pads in two different ways")
-        span = (conv.shape[2] - 1) * conv.dilation
-        left, right = left + conv.padding[0] - crop.start, right + conv.padding[1]
+        span, left, right = conv.span, left + conv.padding[0] - crop.start, right + conv.padding[1]
         right = min(right, span - left) if crop.stop is None else right - crop.stop
         if (left, right) == (span, 0) or (left == right and 2 * left == span and conv.shape[2] % 2):
             return _PaddedConv(conv, left != right, replicate)
         raise Mismatch("its padding is neither centred nor causal")
 
-    def _padding(self, node: Node) -> tuple[int, int, bool]:
+    def padding(self, node: Node) -> tuple[int, int, bool]:
         """The frames that were put before and after the input, and whether they repeat its ends."""
         if node is self.x:
             return 0, 0, False
@@ -253,7 +284,7 @@ class _Matcher:
         raise Mismatch("it pads with neither zeros nor the end frames")
 
 
-def ancestors(node: Node, start: Node) -> set[Node]:
+def _ancestors(node: Node, start: Node) -> set[Node]:
     """The calls after `start` that the node needs, itself included."""
     found, pending = set(), [node]
     while pending:
@@ -262,10 +293,6 @@ def ancestors(node: Node, start: Node) -> set[Node]:
             found.add(node)
             pending += node.inputs
     return found
-
-
-def _is_held_tensor(value: Any) -> bool:
-    return isinstance(value, Node) and isinstance(value.example, Tensor)
 
 
 def _is_relu(node: Node) -> bool:
@@ -280,7 +307,7 @@ def _integer(value: Any) -> int:
     return int(value)
 
 
-def _dropout_rate(node: Node) -> Node | float:
+def dropout_rate(node: Node) -> Node | float:
     found = node.arguments("input", p=0.5, training=True, inplace=False)
     if (
         found is None

@@ -20,6 +20,7 @@ from fastdil.swapping.standins import Sealed, StandIn, Untraceable, is_constant
 from fastdil.torch_private import CHILD_TABLE_NAME, MEMBER_TABLE_NAMES
 
 TENSOR_TYPES = (Tensor, nn.Parameter)  # a subclass may give any operation another meaning
+COMPUTED_WEIGHTS = ("weight", "bias")  # hooks set these on many modules in one call
 _LONGEST_CONTAINER = 1024
 _MISSING = object()
 
@@ -105,9 +106,10 @@ class Reader:
     def attribute(self, holder: StandIn, name: str) -> Any:
         self.check_still_known()
         if name in self.stored:
-            if self.stored[name][0] is not holder:
+            if self.stored[name][0] is holder:
+                return self.stored[name][1]
+            if name not in COMPUTED_WEIGHTS or name in getattr(holder._swap_value, "__dict__", ()):
                 raise Untraceable(f"both sets and reads .{name}")
-            return self.stored[name][1]
         self.names_read.add(name)
         value, source = holder._swap_value, holder._swap_source
         path = _path(source, name)

@@ -5,13 +5,18 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from torch import Tensor
+
 # Without `out` or `inplace`, these change no tensor.
 _PURE = frozenset(
     {"conv1d", "softmax", "pad", "cat", "stack", "zeros", "new_zeros", "clone", "copy", "deepcopy"}
     | {"add", "sub", "mul", "floordiv", "invert", "eq", "ne", "lt", "le", "gt", "ge"}
     | {"narrow", "unsqueeze", "view", "reshape", "expand", "repeat", "transpose", "permute", "contiguous"}
     | {"to", "cuda", "float", "type_as", "detach", "size", "getattr", "getitem"}
+    | {"gelu", "linear", "_weight_norm"}
 )
+# These are pure too, unless their argument `inplace`, which has this position, is set.
+_IN_PLACE_FLAGS = {"relu": 1, "leaky_relu": 2, "dropout": 3, "dropout1d": 3, "dropout2d": 3}
 
 
 @dataclass(eq=False, repr=False)
@@ -24,17 +29,21 @@ class Node:
     args: tuple[Any, ...] = ()
     kwargs: dict[str, Any] = field(default_factory=dict)
     owner: Any = None  # the module whose `forward` made the call
-    example: Any = None  # an input's value while it was traced
+    example: Any = None  # an input's value while it was traced, or a tensor of a computed weight's shape
 
     @property
     def inputs(self) -> list["Node"]:
         return list(nodes_in((self.args, self.kwargs)))
 
     @property
+    def is_weight(self) -> bool:
+        """Whether its shape was known while tracing, as a convolution's weight needs."""
+        return isinstance(self.example, Tensor)
+
+    @property
     def is_pure(self) -> bool:
-        if self.name in ("relu", "dropout"):
-            flags = self.args[1:] if self.name == "relu" else self.args[3:]
-            return not any(flags) and not self.kwargs.get("inplace")
+        if self.name in _IN_PLACE_FLAGS:
+            return not any(self.args[_IN_PLACE_FLAGS[self.name] :]) and not self.kwargs.get("inplace")
         return self.name in _PURE and "out" not in self.kwargs
 
     def arguments(self, *required: str, **defaults: Any) -> list[Any] | None:

@@ -5,16 +5,17 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from fastdil.swapping import bytecode
 from fastdil.swapping.guards import Guards
 from fastdil.swapping.program import Node, shape_owner
-from fastdil.swapping.sizes import Sizes
+from fastdil.swapping.sizes import KEEP_SHAPE, Sizes
 from fastdil.swapping.standins import Symbol, Untraceable, is_constant
 
 _FIELDS = ("shape", "device", "dtype", "T", "mT", "data", "values", "indices")
-_KEEP_RANK = ("cat", "conv1d", "relu", "dropout", "softmax", "pad", "contiguous", "clone", "transpose")
+_KEEP_RANK = ("cat", "conv1d", "pad", "transpose", "_weight_norm", *KEEP_SHAPE)
 _COPIES = ("copy", "deepcopy")
 _RETURN_NOTHING = ("backward", "retain_grad", "record_stream")
 _MOST_CALLS = 100_000
@@ -50,8 +51,11 @@ class Recorder:
         call = Node(index, name, function, operand(args), operand(kwargs or {}), self.owners[-1])
         self.calls.append(call)
         self._infer_rank(call)
+        if name == "conv1d" and isinstance(call.owner, nn.Conv1d):
+            _assume_shapes(call.owner, call.args[1:3])
         copies_none = name in _COPIES and call.args[0] in self.may_be_none
-        if name.startswith("_") or name in _RETURN_NOTHING or copies_none or self._may_index_a_tuple(call):
+        is_private = name.startswith("_") and name != "_weight_norm"
+        if is_private or name in _RETURN_NOTHING or copies_none or self._may_index_a_tuple(call):
             self.may_be_none.add(call)
         return Symbol(self, call)
 
@@ -108,7 +112,7 @@ class Recorder:
             self._ranks.clear()  # such as unsqueeze_
         elif not known or known[0] is None:
             return
-        elif call.name in _KEEP_RANK + _COPIES or (call.name == "getitem" and _only_slices(call.args[1])):
+        elif call.name in _KEEP_RANK or (call.name == "getitem" and _only_slices(call.args[1])):
             self._ranks[call] = known[0]
         elif call.name == "unsqueeze":
             self._ranks[call] = known[0] + 1
@@ -130,6 +134,14 @@ def operand(value: Any, foreign: Any = ()) -> Any:
     if kind is dict:
         return {key: operand(item, foreign) for key, item in value.items()}
     return kind(operand(item, foreign) for item in value)
+
+
+def _assume_shapes(conv: nn.Conv1d, parameters: tuple[Any, ...]) -> None:
+    """A computed weight and bias should have the shapes that their module states. Each call checks that."""
+    shape = (conv.out_channels, conv.in_channels, *conv.kernel_size)
+    for node, its_shape in zip(parameters, (shape, shape[:1]), strict=False):
+        if isinstance(node, Node) and node.name != "input":
+            node.example = next(conv.parameters(), torch.empty(0)).new_empty(()).expand(its_shape)
 
 
 def _only_slices(key: Any) -> bool:

@@ -57,6 +57,7 @@ def _global(reader: Reader, namespace: dict[str, Any], parent: Callable[..., Any
     if name in _PURE_BUILTINS:
         return getattr(builtins, name)
     own = {"super": parent, "isinstance": _isinstance, "getattr": _getattr, "hasattr": _hasattr}
+    own["setattr"] = setattr  # only a stand-in has attributes that can be set, and it notices
     if name not in own:
         raise Untraceable(f"uses {name}")
     return own[name]

@@ -10,7 +10,8 @@ from fastdil.swapping.guards import Guards
 from fastdil.swapping.program import Node, measured
 
 _COMPARISONS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
-_KEEP_SHAPE = ("relu", "relu_", "dropout", "softmax", "contiguous", "clone", "copy", "deepcopy")
+_ELEMENTWISE = ("relu", "relu_", "leaky_relu", "gelu", "dropout", "dropout1d")
+KEEP_SHAPE = (*_ELEMENTWISE, "softmax", "contiguous", "clone", "copy", "deepcopy")
 _BROADCAST = ("add", "mul", "iadd", "imul")
 
 
@@ -61,7 +62,7 @@ class Sizes:
             is_placeholder = node.example.is_meta and not any(node.example.shape)
             value = None if is_placeholder else node.example.shape[axis]
             return _Size(f"{self.inputs[node]}.shape[{axis}]", value)
-        if node.name in _KEEP_SHAPE or (node.name == "conv1d" and axis == -3):
+        if node.name in (*KEEP_SHAPE, "_weight_norm") or (node.name == "conv1d" and axis == -3):
             return self._size(node.args[0], axis)
         if node.name == "conv1d" and axis == -2 and len(node.args) > 1:
             return self._size(node.args[1], -3)

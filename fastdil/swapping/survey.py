@@ -11,12 +11,13 @@ from torch import nn
 
 from fastdil import backends
 from fastdil.spec import KERNEL_DTYPES
-from fastdil.swapping import asformer
+from fastdil.swapping.advice import advice
 from fastdil.swapping.attachment import attach
+from fastdil.swapping.fusion import Fusion
+from fastdil.swapping.graph import Stack
+from fastdil.swapping.layers import ConvCall, Step
 from fastdil.swapping.marker import runs_class_forward
-from fastdil.swapping.program import Node
-from fastdil.swapping.report import Report, counted
-from fastdil.swapping.stacks import Fusion, Stack
+from fastdil.swapping.report import IN_SERIES, Report, counted
 from fastdil.swapping.variants import Analysis, analyse, example_tensor
 from fastdil.torch_private import CHILD_TABLE_NAME
 
@@ -25,7 +26,7 @@ _MOST_GUESSES = 8
 
 
 def swap(model: nn.Module) -> Report:
-    """Runs the model's dilated residual and dual dilated layers on the fused kernels, in place.
+    """Runs the model's 1-D convolutions, and the layers around them, on the fused kernels, in place.
 
     Layers are found by what they compute. Whatever is not provably the same runs as written, and that
     is checked again on every call. Print the report to see what was fused and what was not.
@@ -33,8 +34,8 @@ def swap(model: nn.Module) -> Report:
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
     survey = _Survey()
-    survey.visit(model, "")
-    return survey.report()
+    near_misses = survey.convert_lone(survey.visit(model, ""))
+    return survey.report(near_misses, dict(survey.advice(model, set())))
 
 
 class _Survey:
@@ -50,7 +51,7 @@ class _Survey:
         if id(module) in self.names:
             return self.convs[id(module)]
         self.names[id(module)], self.convs[id(module)] = name or type(module).__name__, []
-        if type(module).__module__.startswith("fastdil."):
+        if _is_fastdils(module):
             self.outcomes.append((module, "is fastdil's own, and fused already"))
             return []
         if isinstance(module, torch.jit.ScriptModule):
@@ -69,7 +70,52 @@ class _Survey:
             self.outcomes.append((module, _convert(module)))
         return convs
 
-    def report(self) -> Report:
+    def convert_lone(self, convs: list[nn.Module]) -> dict[str, str]:
+        """Swaps each wide convolution that no parent has fused. Returns why for those that are left."""
+        covered, reasons = self._covered(), {}
+        for conv in {id(conv): conv for conv in convs if id(conv) not in covered}.values():
+            if isinstance(conv, nn.Conv1d) and conv.kernel_size != (1,):
+                outcome, name = _convert(conv), self.names[id(conv)]
+                if isinstance(outcome, str):
+                    reasons[name] = f"forward {outcome}"
+                elif outcome.stacks:
+                    self.outcomes.insert(0, (conv, outcome))
+                else:
+                    reasons[name] = next(iter(outcome.misses.values()), "forward makes no convolution")
+        return reasons
+
+    def advice(self, module: nn.Module, seen: set[int]) -> Iterator[tuple[int, str]]:
+        """For the outermost modules that have some."""
+        if id(module) not in seen and id(module) in self.names and not _is_fastdils(module):
+            seen.add(id(module))
+            if text := advice(module):
+                yield id(module), text
+            for _, child in () if text else _children(module):
+                yield from self.advice(child, seen)
+
+    def report(self, near_misses: dict[str, str], advised: dict[int, str]) -> Report:
+        stacks, covered = self._stacks(), self._covered()
+        # Tracing would gain little in or around attention, which `swap` does not fuse.
+        covered -= {id(conv) for key in advised for conv in self.convs[key]}
+        untraced = [
+            (self.names[id(module)], f"forward {outcome}" if self.convs[id(module)] else f"it {outcome}")
+            for module, outcome in self.outcomes
+            if isinstance(outcome, str)
+            and (not self.convs[id(module)] or any(id(conv) in covered for conv in self.convs[id(module)]))
+            and not any(id(part) in advised for part in module.modules())
+        ]
+        fused = [stack for stack in stacks if _refusal(stack) is None]
+        return Report(
+            fused_layers=len({key for stack in fused for key in self._layer_keys(stack)}),
+            stacks=tuple((self._place(stack), _describe(stack)) for stack in fused),
+            near_misses=tuple(near_misses.items()),
+            untraced=tuple(untraced),
+            without_kernels=tuple((self._place(one), reason) for one in stacks if (reason := _refusal(one))),
+            advice=tuple((self.names[key], text) for key, text in advised.items()),
+        )
+
+    def _stacks(self) -> list[Stack[Any]]:
+        """In the model's order, without those that a parent's stacks cover."""
         found: set[tuple[int, int]] = set()
         stacks = []
         for _, outcome in reversed(self.outcomes):
@@ -77,68 +123,47 @@ class _Survey:
                 if not self._layer_keys(stack) <= found:
                     found |= self._layer_keys(stack)
                     stacks.append(stack)
-        covered = {
-            self._holder(conv.node) for one in stacks for layer in one.layers for conv in layer.dilated
-        }
         order = {key: place for place, key in enumerate(self.names)}
-        stacks.sort(key=lambda stack: order.get(self._holder(stack.layers[0].dilated[0].node), 0))
-        untraced = [
-            (self.names[id(module)], f"forward {outcome}" if self.convs[id(module)] else f"it {outcome}")
-            for module, outcome in self.outcomes
-            if isinstance(outcome, str)
-            and (not self.convs[id(module)] or any(id(conv) in covered for conv in self.convs[id(module)]))
-        ]
-        fused = [stack for stack in stacks if _refusal(stack) is None]
-        return Report(
-            fused_layers=len({key for stack in fused for key in self._layer_keys(stack)}),
-            stacks=tuple((self._place(stack), _describe(stack)) for stack in fused),
-            near_misses=tuple(self._near_misses(covered)),
-            untraced=tuple(untraced),
-            without_kernels=tuple((self._place(one), reason) for one in stacks if (reason := _refusal(one))),
-        )
+        return sorted(stacks, key=lambda stack: order.get(self._holder(_first_convs(stack)[0]), 0))
 
-    def _holder(self, call: Node) -> int:
+    def _covered(self) -> set[int]:
+        return {
+            self._holder(conv) for one in self._stacks() for layer in one.layers for conv in layer.dilated
+        }
+
+    def _holder(self, conv: ConvCall) -> int:
         """The module with a convolution's weight, which need not be the one that was called."""
-        weight = call.args[1] if len(call.args) > 1 else call.kwargs["weight"]
-        holders = self.holders.get(id(weight.example), [id(call.owner)])
-        return id(call.owner) if id(call.owner) in holders else holders[0]
+        holders = self.holders.get(id(conv.weight.example), [id(conv.node.owner)])
+        return id(conv.node.owner) if id(conv.node.owner) in holders else holders[0]
 
-    def _layer_keys(self, stack: Stack) -> set[tuple[int, int]]:
-        convs = [layer.dilated[0] for layer in stack.layers]
-        return {(self._holder(conv.node), id(conv.weight.example)) for conv in convs}
+    def _layer_keys(self, stack: Stack[Any]) -> set[tuple[int, int]]:
+        """A module may hold several weights. A computed weight is a new tensor in each trace."""
+        weights = [(conv, id(conv.weight.example)) for conv in _first_convs(stack)]
+        return {(self._holder(conv), weight if weight in self.holders else 0) for conv, weight in weights}
 
-    def _near_misses(self, covered: set[int]) -> Iterator[tuple[str, str]]:
-        """Each wide convolution that is in no stack, with the reason found closest to it."""
-        reasons: dict[int, str] = {}
-        for module, _ in self.outcomes:
-            if kind := asformer.class_to_import(module):  # a parent's replaces its children's
-                reasons |= {id(conv): asformer.reason_for(kind) for conv in self.convs[id(module)]}
-        for module, outcome in self.outcomes:
-            if isinstance(outcome, Fusion):
-                for call, reason in outcome.misses.items():
-                    if call.name == "conv1d":
-                        reasons.setdefault(self._holder(call), reason)
-            else:
-                for conv in self.convs[id(module)]:
-                    reasons.setdefault(id(conv), f"{self.names[id(module)]}.forward {outcome}")
-        for key, name in self.names.items():
-            itself = next((conv for conv in self.convs[key][:1] if id(conv) == key), None)
-            is_wide = isinstance(itself, nn.Conv1d) and itself.kernel_size != (1,)
-            if is_wide and key not in covered:
-                yield name, reasons.get(key, "it feeds no residual sum")
-
-    def _place(self, stack: Stack) -> str:
+    def _place(self, stack: Stack[Any]) -> str:
         """From the first layer's dilated convolution to the last one's."""
-        ends = (stack.layers[0], stack.layers[-1])
-        names = [self.names.get(self._holder(layer.dilated[0].node), "?") for layer in ends]
+        convs = _first_convs(stack)
+        names = [self.names.get(self._holder(conv), "?") for conv in (convs[0], convs[-1])]
         return " to ".join(dict.fromkeys(names))
 
 
-def _refusal(stack: Stack) -> str | None:
+def _is_fastdils(module: nn.Module) -> bool:
+    return type(module).__module__.startswith("fastdil.")
+
+
+def _first_convs(stack: Stack[Any]) -> list[ConvCall]:
+    """One wide convolution for each layer."""
+    return [conv for layer in stack.layers for conv in layer.dilated[:1]]
+
+
+def _refusal(stack: Stack[Any]) -> str | None:
     """Why no kernel runs where the stack's weights are. On the meta device, they are nowhere yet."""
-    device = stack.layers[0].mix.weight.example.device
+    device = _first_convs(stack)[0].weight.example.device
     if device.type == "meta":
         return None
+    if device.type == "cuda" and isinstance(stack.layers[0], Step):
+        return f"convolutions {IN_SERIES} have no CUDA kernel"
     name = "triton" if device.type == "cuda" else "cpu"
     reason = backends.load(name).refusal(device)
     return reason and f"the {name!r} back end cannot serve {device}: {reason}"
@@ -189,17 +214,26 @@ def _guessed_calls(module: nn.Module) -> Iterator[tuple[tuple[Any, ...], dict[st
         )
 
 
-def _describe(stack: Stack) -> str:
-    kind, dtype = stack.layers[0].kind, stack.layers[0].mix.weight.example.dtype
-    parts = {
-        counted(len(stack.layers), _FORMS[kind.form]): True,
-        f"kernel size {kind.kernel_size}": kind.kernel_size != 3,
-        "causal": kind.causal,
-        "replicate padding": kind.replicate,
-        "mask": stack.masks,
-        "softmax": stack.softmax,
-        "input projection": stack.project_in,
-        "output projection": stack.project_out,
-        f"but in plain PyTorch while it is {dtype}": dtype not in KERNEL_DTYPES,
-    }
+def _describe(stack: Stack[Any]) -> str:
+    convs, kind = _first_convs(stack), stack.layers[0].kind
+    parts: dict[str, Any]
+    if isinstance(stack.layers[0], Step):
+        specs = [step.spec for step in stack.layers]
+        parts = {f"{counted(len(convs), 'convolution')} {IN_SERIES}": True}
+        parts |= {name: name for spec in specs for name in (spec.before, spec.activation, spec.after)}
+        parts["dropout"] = any(spec.dropout or spec.input_dropout for spec in specs)
+        parts["residual"] = any(spec.residual for spec in specs)
+    else:
+        parts = {
+            counted(len(convs), _FORMS[kind.form]): True,
+            f"kernel size {kind.kernel_size}": kind.kernel_size != 3,
+            "causal": kind.causal,
+            "replicate padding": kind.replicate,
+            "mask": stack.masks,
+            "softmax": stack.softmax,
+            "input projection": stack.project_in,
+            "output projection": stack.project_out,
+        }
+    dtype = convs[0].weight.example.dtype
+    parts[f"but in plain PyTorch while it is {dtype}"] = dtype not in KERNEL_DTYPES
     return ", ".join(part for part, present in parts.items() if present)

@@ -12,7 +12,7 @@ from torch import nn
 
 from fastdil.swapping import bytecode
 from fastdil.swapping.guards import Guards
-from fastdil.swapping.lookups import TENSOR_TYPES, BoundMethod, Reader
+from fastdil.swapping.lookups import COMPUTED_WEIGHTS, TENSOR_TYPES, BoundMethod, Reader
 from fastdil.swapping.recording import Recorder, operand
 from fastdil.swapping.sandbox import sandboxed
 from fastdil.swapping.standins import Sealed, StandIn, Symbol, Untraceable, is_constant
@@ -20,9 +20,13 @@ from fastdil.torch_private import CHILD_TABLE_NAME, HOOK_TABLE_NAMES, hook_table
 
 _PURE_LIBRARIES = ("math", "itertools")
 _TESTS_FOR_NONE = "has an `is None` test, and a call that may return None"
-_STATELESS_PARTS = (nn.ReLU, nn.Identity, nn.Softmax, nn.ConstantPad1d, nn.ZeroPad1d, nn.ReplicationPad1d)
+_PADDINGS = (nn.ConstantPad1d, nn.ZeroPad1d, nn.ReplicationPad1d)
+_STATELESS_PARTS = (nn.ReLU, nn.LeakyReLU, nn.GELU, nn.Identity, nn.Softmax, *_PADDINGS)
+_DROPOUTS: dict[type, Any] = {nn.Dropout: F.dropout, nn.Dropout1d: F.dropout1d, nn.Dropout2d: F.dropout2d}
 # torch's modules that a stack can be made of. Its others are called, not traced.
-_PARTS = (nn.Conv1d, nn.Dropout, nn.Sequential, *_STATELESS_PARTS)
+_PARTS = (nn.Conv1d, nn.Sequential, *_DROPOUTS, *_STATELESS_PARTS)
+_PRE_HOOKS = HOOK_TABLE_NAMES[1]  # those that run before `forward`
+_WEIGHT_HOOKS = {"torch.nn.utils.weight_norm", "torch.nn.utils.prune"}  # where their classes are defined
 
 
 class Tracer:
@@ -63,11 +67,12 @@ class Tracer:
     def store(self, holder: StandIn, name: str, value: Any) -> None:
         """A `forward` may keep a tensor on a module, if nothing that it has read depends on that."""
         kind = type(holder._swap_value)
+        is_computed_weight = name in COMPUTED_WEIGHTS and name in vars(holder._swap_value)
         if (
             type(value) is not Symbol
             or kind.__setattr__ is not nn.Module.__setattr__
             or hasattr(kind, name)
-            or name in self.reader.names_read
+            or (name in self.reader.names_read and not is_computed_weight)
             or name in ("p", "training")
         ):
             raise Untraceable(f"sets .{name}")
@@ -115,12 +120,10 @@ class Tracer:
         kind = type(module)
         if kind.__call__ is not nn.Module.__call__:
             raise Untraceable(f"calls a {kind.__name__}, which has its own __call__")
-        hooks = " or ".join(f"{self.guards.own_dict(source)}[{table!r}]" for table in HOOK_TABLE_NAMES)
-        hooked = self.guards.observe(hooks, any(hook_tables(module)))
+        hooked = self._follow_hooks(callee, args)
         from_torch = kind.__module__.startswith("torch.nn.modules.") and not vars(module)[CHILD_TABLE_NAME]
-        if hooked or nn.utils.parametrize.is_parametrized(module):
-            what = "hooks" if hooked else "a parametrisation such as weight norm"
-            self.reader.unknown_since = f"calls a {kind.__name__} that has {what}"
+        if hooked:
+            self.reader.unknown_since = f"calls a {kind.__name__} that has hooks"
             if not (from_torch or isinstance(module, nn.Conv1d)):  # it might return anything
                 self.reader.check_still_known()
         elif kind in _PARTS or not from_torch or not _is_torchs(callee.forward):
@@ -130,12 +133,26 @@ class Tracer:
             self.recorder.may_be_none.add(result._swap_node)
         return result
 
+    def _follow_hooks(self, callee: StandIn, args: tuple[Any, ...]) -> bool:
+        """Traces torch's hooks that compute a convolution's weight. Returns whether there are others."""
+        own, tables = self.guards.own_dict(callee._swap_source), hook_tables(callee._swap_value)
+        present = dict(zip(HOOK_TABLE_NAMES, tables, strict=True))
+        homes = {type(hook).__module__ for hook in present[_PRE_HOOKS].values()}
+        if follows := isinstance(callee._swap_value, nn.Conv1d) and homes and homes <= _WEIGHT_HOOKS:
+            del present[_PRE_HOOKS]
+        if self.guards.observe(" or ".join(f"{own}[{name!r}]" for name in present), any(present.values())):
+            return True
+        for hook in self.reader.attribute(callee, _PRE_HOOKS).values() if follows else ():
+            self.reader.special(hook, "__call__", callee, args)
+        return False
+
     def _enter(self, callee: StandIn, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         module, source, forward = callee._swap_value, callee._swap_source, callee.forward
-        if type(module) is nn.Dropout and _is_torchs(forward) and len(args) == 1:
+        if type(module) in _DROPOUTS and _is_torchs(forward) and len(args) == 1:
             # The rate is an input, so neither train() nor a schedule for it needs a new trace.
             rate = self.recorder.input(self.guards.variable(f"{source}.p if {source}.training else 0.0"))
-            return self.recorder.record("dropout", F.dropout, (args[0], rate, True, callee.inplace))
+            function = _DROPOUTS[type(module)]
+            return self.recorder.record(function.__name__, function, (args[0], rate, True, callee.inplace))
         self.recorder.owners.append(module)
         result = forward(*args, **kwargs)
         self.recorder.owners.pop()

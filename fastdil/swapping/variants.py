@@ -1,6 +1,6 @@
 """A variant is a `forward` that was traced and fused for one kind of call. A module keeps its recent ones."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
@@ -8,9 +8,11 @@ from weakref import WeakValueDictionary
 import torch
 from torch import Tensor, nn
 
+from fastdil.swapping import costs
+from fastdil.swapping.constants import changes_no_weight, fold_constants
+from fastdil.swapping.fusion import Fusion
 from fastdil.swapping.guards import Check
 from fastdil.swapping.program import as_function
-from fastdil.swapping.stacks import Fusion
 from fastdil.swapping.standins import Untraceable
 from fastdil.swapping.tracing import Tracer, needs_reading
 from fastdil.torch_private import constant_when_compiled, has_global_hooks, is_exporting
@@ -24,6 +26,8 @@ _CALLS_PER_TRACE = 256
 class Variant(NamedTuple):
     check: Check
     run: Callable[..., Any] | None  # None where the code runs as written
+    spares_weights: bool = False  # it was made for a frozen model, and provably changes no weight
+    declines: Callable[[Any], bool] | None = None  # of a lone convolution's input; quicker than `check`
 
 
 class Analysis(NamedTuple):
@@ -31,16 +35,23 @@ class Analysis(NamedTuple):
     outcome: Fusion | str  # the stacks, or why `forward` cannot be traced
 
 
-def analyse(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Analysis:
-    """An argument such as a video's name is guarded only if `forward` cannot do without its value."""
+def analyse(
+    module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], frozen: Sequence[Tensor] = ()
+) -> Analysis:
+    """An argument such as a video's name is guarded only if `forward` cannot do without its value.
+
+    Only the module's own calls can change the `frozen` tensors.
+    """
     if any(map(needs_reading, (*args, *kwargs.values()))):
-        analysis = _analyse(module, args, kwargs, blind=True)
+        analysis = _analyse(module, args, kwargs, frozen, blind=True)
         if isinstance(analysis.outcome, Fusion):
             return analysis
-    return _analyse(module, args, kwargs, blind=False)
+    return _analyse(module, args, kwargs, frozen, blind=False)
 
 
-def _analyse(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], blind: bool) -> Analysis:
+def _analyse(
+    module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], frozen: Sequence[Tensor], blind: bool
+) -> Analysis:
     tracer = Tracer()
     try:
         result = tracer.trace(module, args, kwargs, blind)
@@ -49,12 +60,19 @@ def _analyse(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], b
         reason = str(error) if isinstance(error, Untraceable) else f"cannot be followed ({error!r})"
         return Analysis(Variant(tracer.guards.finish([]), None), reason)
     inputs = tracer.recorder.inputs
-    run = as_function(list(inputs), fusion.rewritten(), result) if fusion.stacks else None
-    return Analysis(Variant(tracer.guards.finish(list(inputs.values())), run), fusion)
+    spares_weights = bool(frozen) and changes_no_weight(tracer, fusion.graph, [*args, *kwargs.values()])
+    constants = fold_constants(tracer, fusion.graph, frozen) if spares_weights else ()
+    run = as_function(list(inputs), fusion.rewritten(constants), result) if fusion.stacks else None
+    variant = Variant(tracer.guards.finish(list(inputs.values())), run, spares_weights)
+    if isinstance(module, nn.Conv1d) and len(fusion.series) == 1 and not frozen:
+        estimate = costs.estimate(fusion.series[0].layers)
+        variant = variant._replace(declines=lambda x: not costs.beats_torch(estimate, x, drops=False))
+    return Analysis(variant, fusion)
 
 
 class Dispatcher:
-    def __init__(self, module: nn.Module) -> None:
+    def __init__(self, module: nn.Module, frozen: Sequence[Tensor] = ()) -> None:
+        self.frozen = frozen  # tensors that no call so far can have changed
         self.variants: list[Variant] = []  # the last one used comes first
         self.credit = _TRACES_IN_A_ROW * _CALLS_PER_TRACE
         self.compiled = SimpleNamespace()
@@ -72,6 +90,7 @@ class Dispatcher:
         else:
             run, inputs = self.find(module, args, kwargs)
         if run is None or inputs is None:
+            self.thaw()
             return type(module).forward(module, *args, **kwargs)
         return run(*inputs)
 
@@ -80,6 +99,8 @@ class Dispatcher:
         self.credit += 1
         variants = self.variants  # replaced and never changed, since replicas share it across threads
         for variant in variants:
+            if variant.declines and args and variant.declines(args[0]):
+                return None, None
             inputs = variant.check(module, args, kwargs)
             if inputs is not None:
                 if variant is not variants[0]:
@@ -88,9 +109,16 @@ class Dispatcher:
         if self.credit < _CALLS_PER_TRACE:
             return None, None
         self.credit = min(self.credit, _TRACES_IN_A_ROW * _CALLS_PER_TRACE) - _CALLS_PER_TRACE
-        variant = analyse(module, args, kwargs).variant
+        variant = analyse(module, args, kwargs, self.frozen).variant
+        if not variant.spares_weights:
+            self.thaw()
         self.keep(variant)
         return variant.run, variant.check(module, args, kwargs)
+
+    def thaw(self) -> None:
+        """Code that might change a weight is about to run, so nothing packed may be used again."""
+        if self.frozen:
+            self.frozen, self.variants = (), []
 
     def keep(self, variant: Variant) -> None:
         self.variants = [variant, *(one for one in self.variants if one is not variant)][:_KEPT_VARIANTS]
@@ -116,10 +144,11 @@ def _sketch(value: Any) -> tuple[str, Any]:
 def _variant_for_compiler(key: str, sketches: tuple[tuple[str, Any], ...], keywords: tuple[str, ...]) -> str:
     """Runs outside the compiler, which then traces the variant's guards and program like any code."""
     dispatcher = _dispatchers[key]
+    dispatcher.thaw()
     values = [example_tensor(detail) if kind == "tensor" else detail for kind, detail in sketches]
     count = len(values) - len(keywords)
     kwargs = dict(zip(keywords, values[count:], strict=True))
     name = f"variant_{len(vars(dispatcher.compiled))}"
     variant = analyse(dispatcher.module, tuple(values[:count]), kwargs).variant
-    setattr(dispatcher.compiled, name, tuple(variant))
+    setattr(dispatcher.compiled, name, (variant.check, variant.run))
     return name

@@ -1,6 +1,7 @@
 """Parts for users' models, and the comparison of a swapped model with its twin."""
 
 import copy
+import warnings
 from contextlib import contextmanager
 from unittest import mock
 
@@ -11,6 +12,8 @@ from torch.utils._pytree import tree_leaves
 
 import fastdil
 from fastdil import functional
+from fastdil.backends import cpu
+from fastdil.swapping import costs
 from tests.support import assert_agree
 
 BATCH, FEATURES, WIDTH, CLASSES, FRAMES = 2, 5, 8, 3, 21
@@ -73,9 +76,15 @@ def frame_mask(channels=CLASSES):
     return (torch.rand(BATCH, channels, FRAMES) < 0.8).float()
 
 
+def hooked_weight_norm(conv):
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", FutureWarning)
+        return nn.utils.weight_norm(conv)
+
+
 @contextmanager
 def fused_calls():
-    """Lists the description of each stack that runs fused."""
+    """Lists the description of each stack of whole layers that runs fused."""
     specs, stage = [], functional.stage
 
     def recording(x, spec, *args, **kwargs):
@@ -84,6 +93,24 @@ def fused_calls():
         return outputs
 
     with mock.patch.object(functional, "stage", recording):
+        yield specs
+
+
+@contextmanager
+def series_calls():
+    """Lists the description of each series that the CPU's kernel runs, as if it won at every shape."""
+    specs, op = [], functional.conv_series
+
+    def recording(x, spec, *args, **kwargs):
+        with mock.patch.object(cpu, "program_forward", wraps=cpu.program_forward) as kernel:
+            out = op(x, spec, *args, **kwargs)
+        specs.extend([spec] * kernel.call_count)
+        return out
+
+    with (
+        mock.patch.object(functional, "conv_series", recording),
+        mock.patch.object(costs, "beats_torch", lambda _, x, drops: getattr(x, "is_cpu", False)),
+    ):
         yield specs
 
 
@@ -113,8 +140,13 @@ class Twins:
     def compare(self, *args, **kwargs):
         """Checks that they agree, and returns the depth of each fused stack that ran."""
         expected = results(self.plain, *args, **kwargs)
-        with fused_calls() as self.specs:
+        with fused_calls() as self.specs, series_calls() as self.series:
             actual = results(self.swapped, *args, **kwargs)
         assert {k: v.dtype for k, v in actual.items()} == {k: v.dtype for k, v in expected.items()}
         assert_agree(actual, expected)
         return [spec.depth for spec in self.specs]
+
+    def compare_series(self, *args, **kwargs):
+        """As `compare`, but returns the number of convolutions in each series."""
+        self.compare(*args, **kwargs)
+        return [len(spec) for spec in self.series]

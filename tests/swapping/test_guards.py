@@ -64,7 +64,7 @@ EDITS = {
     "hook on the last call": (lambda m: m.last.register_forward_pre_hook(halved), [3]),
     "hook on the model": (lambda m: m.register_forward_pre_hook(halved), [3]),
     "weight hook": (lambda m: m.layers[1].wide.weight.register_hook(lambda grad: grad / 2), [3]),
-    "weight norm": (lambda m: parametrizations.weight_norm(m.layers[2].mix), [1, 1]),
+    "weight norm": (lambda m: parametrizations.weight_norm(m.layers[2].mix), [3]),
     "new activation": (set_on("layers.1.drop", nn.Tanh), [1, 1]),
     "new layer": (set_on("layers.1", lambda: Layer(7).eval()), [3]),
     "new head": (set_on("last", lambda: nn.Conv1d(WIDTH, 11, 1)), [3]),

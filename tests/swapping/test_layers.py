@@ -1,11 +1,11 @@
-"""Each way of writing a layer is fused, and each near miss runs as written."""
+"""Each way of writing a layer is fused, and no near miss is taken for a whole layer."""
 
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch.nn.utils import parametrizations, prune
+from torch.nn.utils import prune
 
 from bench import plain
 from tests.swapping.support import CLASSES, FEATURES, WIDTH, Layer, Net, Twins, frame_mask, frames, net_of
@@ -256,58 +256,56 @@ def uses_hidden_twice(s, x):
 
 
 NEAR_MISSES = {
-    "leaky ReLU": (replaced(lambda s, x: x + s.mix(F.leaky_relu(s.wide(x)))), "leaky_relu"),
-    "GELU module": (replaced(lambda s, x: x + s.mix(s.act(s.wide(x))), act=nn.GELU()), "GELU"),
-    "batch norm": (
-        replaced(lambda s, x: finish(s, x, s.norm(s.wide(x))), norm=nn.BatchNorm1d(WIDTH)),
-        "BatchNorm1d",
+    "leaky ReLU": replaced(lambda s, x: x + s.mix(F.leaky_relu(s.wide(x)))),
+    "GELU module": replaced(lambda s, x: x + s.mix(s.act(s.wide(x))), act=nn.GELU()),
+    "batch norm": replaced(lambda s, x: finish(s, x, s.norm(s.wide(x))), norm=nn.BatchNorm1d(WIDTH)),
+    "norm first": replaced(lambda s, x: x + s.update(s.norm(x)), norm=nn.GroupNorm(2, WIDTH)),
+    "channel dropout": lambda: edited(lambda m: setattr(m, "drop", nn.Dropout1d())),
+    "dropout inside": replaced(lambda s, x: x + s.mix(s.drop(F.relu(s.wide(x))))),
+    "no ReLU": replaced(lambda s, x: x + s.mix(s.wide(x))),
+    "ReLU last": replaced(lambda s, x: x + F.relu(s.mix(s.wide(x)))),
+    "no residual": replaced(lambda s, x: s.update(x)),
+    "scaled update": replaced(lambda s, x: x + 0.5 * s.update(x)),
+    "weighted sum": replaced(lambda s, x: torch.add(x, s.update(x), alpha=2)),
+    "overwritten input": replaced(overwrites_its_input),
+    "input overwritten through an alias": lambda: net_of(adds_to_an_alias, padding=0),
+    "clone read later": replaced(reads_the_clone_later),
+    "rounded padding": lambda: net_of(rounds_its_padding, padding=0),
+    "branch on an unknown size": replaced(lambda s, x: x + s.update(x) if x.nonzero().shape[0] > 0 else x),
+    "hidden value used twice": replaced(uses_hidden_twice),
+    "wide mix": lambda: edited(lambda m: setattr(m, "mix", wide(1, padding=1))),
+    "circular": lambda: Net(lambda d: Layer(d, padding_mode="circular")),
+    "padded with ones": lambda: net_of(
+        lambda s, x: finish(s, x, s.wide(F.pad(x, (s.reach, 0), value=1.0))), padding=0
     ),
-    "norm first": (replaced(lambda s, x: x + s.update(s.norm(x)), norm=nn.GroupNorm(2, WIDTH)), "GroupNorm"),
-    "channel dropout": (lambda: edited(lambda m: setattr(m, "drop", nn.Dropout1d())), "Dropout1d"),
-    "dropout inside": (replaced(lambda s, x: x + s.mix(s.drop(F.relu(s.wide(x))))), "dropout"),
-    "no ReLU": (replaced(lambda s, x: x + s.mix(s.wide(x))), "ReLU"),
-    "ReLU last": (replaced(lambda s, x: x + F.relu(s.mix(s.wide(x)))), "ReLU"),
-    "no residual": (replaced(lambda s, x: s.update(x)), "residual"),
-    "scaled update": (replaced(lambda s, x: x + 0.5 * s.update(x)), "mul"),
-    "weighted sum": (replaced(lambda s, x: torch.add(x, s.update(x), alpha=2)), "residual"),
-    "overwritten input": (replaced(overwrites_its_input), "residual"),
-    "input overwritten through an alias": (lambda: net_of(adds_to_an_alias, padding=0), "residual"),
-    "clone read later": (replaced(reads_the_clone_later), "used elsewhere"),
-    "rounded padding": (lambda: net_of(rounds_its_padding, padding=0), "pads with neither"),
-    "branch on an unknown size": (
-        replaced(lambda s, x: x + s.update(x) if x.nonzero().shape[0] > 0 else x),
-        "size that the inputs' shapes do not show",
-    ),
-    "hidden value used twice": (replaced(uses_hidden_twice), "used elsewhere"),
-    "wide mix": (lambda: edited(lambda m: setattr(m, "mix", wide(1, padding=1))), "1x1"),
-    "grouped": (lambda: Net(lambda d: Layer(d, groups=2)), "grouped"),
-    "circular": (lambda: Net(lambda d: Layer(d, padding_mode="circular")), "pads with neither"),
-    "padded with ones": (
-        lambda: net_of(lambda s, x: finish(s, x, s.wide(F.pad(x, (s.reach, 0), value=1.0))), padding=0),
-        "pads with neither",
-    ),
-    "looks ahead": (lambda: padded_twice(lambda s, x: x + s.update(x)[:, :, s.reach :]), "neither centred"),
-    "weight norm": (lambda: edited(lambda m: parametrizations.weight_norm(m.wide)), "weight norm"),
-    "hook": (lambda: edited(lambda m: m.mix.register_forward_hook(lambda _, x, y: 2 * y)), "hooks"),
-    "branch on values": (
-        replaced(lambda s, x: x + s.update(x) if x.sum() > 0 else x - s.update(x)),
-        "branches",
-    ),
+    "looks ahead": lambda: padded_twice(lambda s, x: x + s.update(x)[:, :, s.reach :]),
+    "hook": lambda: edited(lambda m: m.mix.register_forward_hook(lambda _, x, y: 2 * y)),
+    "branch on values": replaced(lambda s, x: x + s.update(x) if x.sum() > 0 else x - s.update(x)),
 }
 
 
 @pytest.mark.parametrize("kind", NEAR_MISSES)
-def test_a_near_miss_runs_as_written_and_is_explained(kind):
-    build, reason = NEAR_MISSES[kind]
-    twins = Twins(build())
+def test_a_near_miss_runs_as_a_series(kind):
+    twins = Twins(NEAR_MISSES[kind]())
+    assert all("in series" in text for _, text in twins.report.stacks)
+    assert twins.compare(frames(count=50)) == []
+    assert sum(map(len, twins.series)) >= twins.report.fused_layers >= 3
+
+
+@pytest.mark.parametrize(
+    ("options", "reason"),
+    [({"groups": 2}, "grouped"), ({"stride": 2}, "stride"), ({"padding": 9}, "padding")],
+)
+def test_a_convolution_that_no_kernel_computes_runs_as_written_and_is_explained(options, reason):
+    twins = Twins(net_of(lambda s, x: s.update(x), **options))
     assert twins.report.fused_layers == 0
     assert reason in dict(twins.report.near_misses)["layers.1.wide"]
-    assert twins.compare(frames()) == []
+    assert twins.compare_series(frames()) == []
 
 
-def test_a_pruned_layer_is_left_between_fused_ones():
+def test_a_pruned_layer_stays_in_its_stack():
     twins = Twins(Net())
     twins.change(lambda model: prune.l1_unstructured(model.layers[1].wide, "weight", 0.5))
-    assert twins.compare(frames()) == [1, 1]
+    assert twins.compare(frames()) == [3]
     twins.change(lambda model: prune.remove(model.layers[1].wide, "weight"))
     assert twins.compare(frames()) == [3]

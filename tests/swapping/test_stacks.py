@@ -129,7 +129,7 @@ def test_an_input_overwritten_in_the_middle_of_a_layer_is_not_read_late():
 
     twins, x = Twins(written(Layer, forward)), frames(WIDTH)
     with torch.no_grad():
-        assert torch.equal(twins.swapped(x.clone()), twins.plain(x.clone()))
+        torch.testing.assert_close(twins.swapped(x.clone()), twins.plain(x.clone()))
 
 
 def test_returned_features_lie_upstream_of_the_logits():

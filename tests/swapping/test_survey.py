@@ -1,16 +1,22 @@
 """The report says what was fused, and why the rest was not."""
 
+import re
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
+from unittest import mock
 
 import pytest
+import torch
 import torch.nn.functional as F
 from torch import nn
+from torch._subclasses import FakeTensorMode
 
 import fastdil
 from bench import plain
 from fastdil.backends import cpu
+from fastdil.swapping import lookups
 from tests.swapping.support import WIDTH, Layer, Net, Twins, frames, net_of, written
 
 
@@ -114,6 +120,8 @@ def asformer_as_published(norm=nn.InstanceNorm1d):
     for stage in (model.encoder, *model.decoders):
         for index, layer in enumerate(stage.layers):
             parts = dict(layer.named_children()) | {"instance_norm": norm(WIDTH)}
+            wide = nn.Sequential(nn.Conv1d(WIDTH, WIDTH, 3, padding=1), nn.ReLU())
+            parts["feed_forward"] = written(nn.Module, lambda s, x: s.layer(x), extra={"layer": wide})
             stage.layers[index] = written(nn.Module, attention_layer, extra=parts)
     return model
 
@@ -129,15 +137,85 @@ def asformer_as_published(norm=nn.InstanceNorm1d):
 )
 def test_for_asformer_the_report_names_the_class_to_import(part, kind):
     report = fastdil.swap(asformer_as_published().get_submodule(part))
-    (reason,) = {reason for _, reason in report.near_misses}
-    assert "does not fuse a norm or attention" in reason
-    assert f"from fastdil.asformer import {kind}`" in reason
+    ((_, advice),) = report.advice
+    assert f"from fastdil.asformer import {kind}`" in advice
 
 
-def test_many_near_misses_with_one_reason_take_one_line():
-    lines = str(fastdil.swap(asformer_as_published())).splitlines()
-    assert len(lines) == 3
-    assert lines[2].startswith("  encoder.layers.0.feed_forward.layer.0 and the next 8: it is in an ASFormer")
+def test_the_report_on_asformer_is_brief_and_does_not_blame_tracing():
+    assert str(fastdil.swap(asformer_as_published())).splitlines() == [
+        "Fused 9 layers in 9 stacks",
+        "  encoder.layers.0.feed_forward.layer.0 and 8 more: 1 convolution in series, relu",
+        "A series runs on the CPU's kernels where they win, and in plain PyTorch on CUDA.",
+        "To go faster",
+        "  MyTransformer: if this is the official MyTransformer, "
+        "`from fastdil.asformer import MyTransformer` fuses all of it",
+    ]
+
+
+def holding(**parts):
+    return written(nn.Module, lambda s, x: print(x), extra=parts)
+
+
+def diffact_module(extra_inputs):
+    conv = partial(nn.Conv1d, out_channels=4, kernel_size=1)
+    layer = holding(
+        conv_block=nn.Sequential(nn.Conv1d(4, 4, 5, padding=2)),
+        att_linear_q=conv(4 + extra_inputs),
+        att_linear_k=conv(4 + extra_inputs),
+        att_linear_v=conv(4),
+        ffn_block=nn.Sequential(conv(4), nn.ReLU(), conv(4)),
+        dropout=nn.Dropout(),
+        norm=nn.InstanceNorm1d(4),
+    )
+    return holding(time_proj=nn.Linear(4, 4), layers=nn.ModuleList([layer]))
+
+
+def test_for_diffact_the_report_names_the_classes_to_import():
+    ends = {"conv_in": nn.Conv1d(4, 4, 1), "conv_out": nn.Conv1d(4, 4, 1)}
+    model = holding(
+        encoder=holding(**ends, encoder=diffact_module(0), dropout_channel=nn.Dropout2d()),
+        decoder=holding(**ends, module=diffact_module(2), time_in=nn.ModuleList()),
+        plain=diffact_module(0),
+        crossed=diffact_module(2),
+    )
+    report = fastdil.swap(model)
+    assert not report.untraced
+    assert [re.search(r"from fastdil.diffact import (\w+)`", text)[1] for _, text in report.advice] == [
+        *("EncoderModel", "DecoderModel", "MixedConvAttModule", "MixedConvAttModuleV2")
+    ]
+
+
+def test_other_attention_is_sent_to_window_attention_in_one_line():
+    attention = holding(**{f"{name}_proj": nn.Linear(4, 4) for name in "qkv"})
+    blocks = [holding(conv=nn.Conv1d(4, 4, 3), attention=attention) for _ in range(9)]
+    assert str(fastdil.swap(nn.Sequential(*blocks))).splitlines()[3:] == [
+        "To go faster",
+        "  0.attention and 8 more: "
+        "if it attends to nearby frames, call `fastdil.functional.window_attention` in it",
+    ]
+
+
+def test_like_lines_are_grouped_wherever_they_stand():
+    convs = [nn.Conv1d(4, 4, 3, **options) for _ in range(9) for options in ({"groups": 2}, {"stride": 2})]
+    assert str(fastdil.swap(nn.Sequential(*convs))).splitlines()[1:] == [
+        "Not fused",
+        "  0 and 8 more: a convolution is grouped",
+        "  1 and 8 more: a convolution has a stride",
+    ]
+
+
+def test_a_series_on_cuda_is_not_called_fused():
+    with FakeTensorMode():
+        conv = nn.Conv1d(4, 4, 3, device="meta")
+        conv.weight = nn.Parameter(torch.empty(4, 4, 3, device="cuda"), requires_grad=False)
+    with mock.patch.object(
+        lookups, "TENSOR_TYPES", (*lookups.TENSOR_TYPES, type(conv.weight), type(conv.bias))
+    ):
+        report = fastdil.swap(conv)
+    assert str(report).splitlines() == [
+        "Recognised, but run in plain PyTorch on this device",
+        "  Conv1d: convolutions in series have no CUDA kernel",
+    ]
 
 
 def test_an_asformer_with_another_norm_is_not_sent_to_a_class_that_differs():

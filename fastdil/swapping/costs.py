@@ -1,0 +1,55 @@
+"""Estimates whether a series is faster on the kernels or as written.
+
+Times are in nanoseconds, fitted to inference over random shapes on one AVX2 core. Training gains at least
+as much. The choice must not depend on timing or on the gradient mode: a checkpointed call has to take the
+same path twice, to draw the same dropout.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from fastdil.swapping.layers import Step
+
+_MARGIN = 1.25  # the estimates are off by about this much
+_SMALL_INPUT = 20_480  # for one sequence with up to this many values, torch skips oneDNN's slow start
+
+
+class Costs(NamedTuple):
+    convs: int
+    growth: int  # how many more frames the output has. The kernels compute the longer of the two
+    our_frame: float
+    torch_frame: float
+    torch_dropout: float  # what dropout adds to that
+
+
+def estimate(steps: Sequence[Step]) -> Costs:
+    """Both sides round channels up to whole vectors, which costs the kernels more in a narrow network."""
+    shapes = [conv.shape for step in steps for conv in (step.conv, step.shortcut) if conv is not None]
+    ours, theirs, dropout = 0.3 * _rounded(shapes[0][1], 16), 0.0, 0.0
+    for outputs, inputs, taps in shapes:
+        ours += _rounded(outputs, 16) * (0.016 * taps * inputs + 1.3)
+        theirs += _rounded(outputs, 8) * 0.032 * taps * inputs + 0.5 * (inputs + outputs)
+    for step in steps:
+        spec, (outputs, inputs, _) = step.spec, step.conv.shape
+        theirs += 0.8 * outputs * sum(map(bool, (spec.before, spec.activation, spec.residual, spec.after)))
+        if not spec.channel_dropout:
+            dropout += 6.0 * (inputs * bool(spec.input_dropout) + outputs * bool(spec.dropout))
+    return Costs(len(shapes), steps[0].growth, ours, theirs, dropout)
+
+
+def beats_torch(costs: Costs, x: Any, drops: bool) -> bool:
+    if not (isinstance(x, Tensor) and x.is_cpu and x.dim() == 3):
+        return False
+    batch, channels, frames = x.shape
+    start = 45_000 if batch == 1 and channels * frames <= _SMALL_INPUT else 110_000
+    theirs = start * costs.convs + batch * (frames + costs.growth) * (
+        costs.torch_frame + drops * costs.torch_dropout
+    )
+    ours = 90_000 + 20_000 * costs.convs + batch * (frames + max(costs.growth, 0)) * costs.our_frame
+    return theirs > _MARGIN * ours
+
+
+def _rounded(channels: int, lanes: int) -> int:
+    return -(-channels // lanes) * lanes
