@@ -17,7 +17,7 @@ export PYTHONUNBUFFERED=1
 import sys
 from importlib.util import find_spec
 
-needed = "torch triton numpy pytest xdist pytest_benchmark hypothesis rich matplotlib".split()
+needed = "torch triton numpy scipy pytest xdist pytest_benchmark hypothesis rich matplotlib".split()
 if missing := [name for name in needed if find_spec(name) is None]:
     sys.exit(f"{sys.executable} lacks these modules: {', '.join(missing)}")
 import torch
@@ -39,7 +39,10 @@ kernels() {
   pytest --maxprocesses 9 -k 'triton or test_gpu or test_trial' tests/test_{trial,freezing}.py \
     tests/kernels/test_{gpu*,other_chips}.py tests/{ops,modules,asformer}
 }
-replay() { pytest --maxprocesses 2 tests/replay --ignore tests/replay/test_replayed_runs.py tests/test_torch_private.py; }
+replay() {
+  # The C++ extension need not be built here.
+  pytest --maxprocesses 2 -k 'not cpu- and not test_replayed_runs' tests/replay tests/test_torch_private.py
+}
 commands() { pytest --maxprocesses 2 tests/replay/test_replayed_runs.py; }
 sanitizers() {
   command -v compute-sanitizer || { echo "compute-sanitizer is not on the PATH: skipped"; return; }

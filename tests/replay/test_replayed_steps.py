@@ -424,7 +424,7 @@ DISGUISES = {
     "wraps": lambda step, patch: setattr(step, "criterion", wraps(F.nll_loss)(lambda x, _: x.mean())),
     "bound method": lambda step, patch: setattr(step, "criterion", step.criterion.forward),
     "partial of a module": lambda step, patch: setattr(step, "criterion", partial(step.criterion)),
-    "mutable number": lambda step, patch: setattr(step.criterion, "smoothing", np.array(0.15)),
+    "mutable attribute": lambda step, patch: setattr(step.criterion, "schedule", np.array(0.15)),
     "replaced forward": lambda step, patch: setattr(step.model.PG.dropout, "forward", lambda x: x),
     "patched class": lambda step, patch: patch.setattr(nn.Dropout, "forward", lambda self, x: x),
 }
