@@ -3,7 +3,7 @@
 set -uo pipefail
 python=${PYTHON:-python3}
 results=${RESULTS:-results/gpu-check}
-limit=${LIMIT:-330}     # seconds for the parts that are not timed. Each timed part gets a third of that
+limit=${LIMIT:-330}     # seconds for the parts that are not timed. All is over after 1.75 times that
 device=${DEVICE:-cuda}  # "cpu" rehearses this script
 read -ra bench_options <<<"${BENCH_OPTIONS:-}"
 all="kernels replay commands sanitizers figures benchmark"
@@ -12,6 +12,7 @@ for part in "${parts[@]}"; do
   [[ " $all " == *" $part "* ]] || { echo "There is no part '$part'. The parts are: $all" >&2; exit 2; }
 done
 export PYTHONUNBUFFERED=1
+[ "$device" = cuda ] || export TRITON_INTERPRET=1
 
 "$python" - "$device" <<'PYTHON' || exit
 import sys
@@ -53,7 +54,7 @@ sanitizers() {
       "$python" -m tests.kernels.every_kernel || return
   done
 }
-timed() { bench --jobs 0 --out "$results/bench.json" --limit $((limit / 4)) "$@"; }
+timed() { bench --jobs 0 --out "$results/bench.json" --limit $((deadline - SECONDS - 30)) "$@"; }
 figures() { timed --case 'ms-tcn++/*/6000' 'ms-tcn++/*/changing'; }
 benchmark() { timed --resume; }
 
@@ -66,7 +67,7 @@ report() {
 chosen() { [[ " ${parts[*]} " == *" $1 "* ]]; }
 
 # Compiling takes most of the time, so all that is not timed runs side by side.
-deadline=$((SECONDS + limit))
+deadline=$limit
 declare -A running
 for part in kernels replay commands sanitizers; do
   if chosen $part; then
@@ -83,9 +84,9 @@ for part in "${!running[@]}"; do
   report "$part" $? 12
 done
 
+deadline=$((limit * 7 / 4))
 for part in figures benchmark; do
   if chosen $part; then
-    deadline=$((SECONDS + limit / 3))
     $part >"$results/$part.log" 2>&1
     report $part $? 40
   fi

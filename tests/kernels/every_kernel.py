@@ -1,9 +1,12 @@
 """Runs each Triton kernel at awkward sizes and checks its values: the workload of compute-sanitizer."""
 
+from contextlib import nullcontext
+
 import torch
 
 import fastdil
 from fastdil.spec import Window
+from tests.kernels.interpreter import workarounds
 from tests.support import (
     AttentionCase,
     StageCase,
@@ -18,7 +21,7 @@ DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 if __name__ == "__main__":
     torch.manual_seed(0)
-    with fastdil.use_backend("triton"):
+    with fastdil.use_backend("triton"), nullcontext() if DEVICE == "cuda" else workarounds():
         for form, width, padding in [
             ("residual", 64, "lengths"),
             ("official", 50, None),
