@@ -22,7 +22,7 @@ _FRAMES, _LENGTHS = 131, (131, 37)  # these give whole tiles, partial tiles and 
 _BOUNDS = {"float32": 2e-4, "tf32": 1e-2, "float16": 1e-2, "bfloat16": 8e-2}
 _NORM_MAGNIFIES = 5  # the rounding in the gradients of an attention stage
 _OPS: dict[type, Any] = {
-    StageCall: (autograd.stage, lambda call: reference.stage(*call[:5], call.context)),
+    StageCall: (autograd.stage, lambda call: reference.stage(*[*call[:5], call.context])),
     WindowCall: (autograd.window_attention, lambda call: reference.window_attention(*call[:-1])),
     LossCall: (autograd.loss, lambda call: reference.loss(*call)),
 }

@@ -1,4 +1,4 @@
-"""The script behind `make gpu-check`, with stand-ins for Python and compute-sanitizer that log their calls."""
+"""`make gpu-check`'s script, with stand-ins for Python and compute-sanitizer that log their calls."""
 
 import os
 import subprocess

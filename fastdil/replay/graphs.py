@@ -126,7 +126,8 @@ class Graphs:
             )
             self._thread.is_checked = True
         self._seen.add(key)
-        done = _Graph(graph, inputs, *torch_private.pytree.tree_flatten(results.outputs), results.shared)
+        leaves, tree = torch_private.pytree.tree_flatten(results.outputs)
+        done = _Graph(graph, inputs, leaves, tree, results.shared)
         if graph is not None:
             self._graphs[key] = done
         return done

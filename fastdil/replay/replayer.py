@@ -4,7 +4,7 @@ import warnings
 from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 from operator import is_
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -167,8 +167,8 @@ def _is_free_to_capture(trained: Sequence[Tensor], notice: Callable[[str], None]
     """
     for parameter in trained:
         if parameter.requires_grad:
-            get_gradient_edge(parameter).node.metadata["fastdil"] = True
-            if get_gradient_edge(parameter).node.metadata:
+            cast(Any, get_gradient_edge(parameter).node).metadata["fastdil"] = True
+            if cast(Any, get_gradient_edge(parameter).node).metadata:
                 notice("an earlier loss or output of the model is still alive: delete or detach it")
                 return False
     return True
