@@ -7,15 +7,17 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from fastdil import TrainStep
+from fastdil.intervals import runs_of
 from fastdil.workflow import runs
 from fastdil.workflow.data.alignment import official_sample_rate
-from fastdil.workflow.data.folder import NEEDS_PREPARE
+from fastdil.workflow.data.folder import NEEDS_PREPARE, DataFolder
 from fastdil.workflow.data.labels import NO_LABEL
 from fastdil.workflow.data.loading import FeatureLoader, pad_batch
 from fastdil.workflow.data.record import read_preparation
@@ -37,6 +39,11 @@ from fastdil.workflow.reporting import InputError, log
 from fastdil.workflow.runs import starting
 from fastdil.workflow.runs.settings import Settings, as_typed
 from fastdil.workflow.segmenter import Segmenter
+
+# Recordings differ as wholes, so each also gets one offset for all its frames, of this share of the noise.
+_OFFSET_NOISE = 0.6
+# Poses need no more frames than these in a second, and in a usual bout of the briefest class.
+_POSE_FPS, _POSE_BOUT_FRAMES = 3, 10
 
 
 def train(data: PathLike, out: PathLike, **options: Any) -> Scores:
@@ -97,6 +104,8 @@ def new_run(request: Request, options: dict[str, Any]) -> tuple[runs.Run, Split]
         options = source.defaults(options.get("model")) | options
     elif preparation and preparation.poses != "raw":
         defaults = recipe_class(options.get("model", Settings.model)).pose_defaults
+        if defaults and (rate := pose_sample_rate(data, split, preparation.fps)) > 1:
+            defaults = defaults | {"sample_rate": rate}
         if used := [as_typed(name, value) for name, value in defaults.items() if name not in options]:
             log.warning(f"using the defaults for poses: {' '.join(used)}")
         options = defaults | options
@@ -121,6 +130,14 @@ def new_run(request: Request, options: dict[str, Any]) -> tuple[runs.Run, Split]
     return run, videos
 
 
+def pose_sample_rate(data: DataFolder, split: int, fps: float | None) -> int:
+    """Fewer frames give the small model a longer view, and fewer spurious segments."""
+    bouts = [runs_of(data.labels(video)) for video in data.videos("train", split)]
+    starts, ends, labels = map(np.concatenate, zip(*bouts, strict=True))
+    usual = [np.median((ends - starts)[labels == label]) for label in set(labels) - {NO_LABEL}]
+    return int(min(min(usual, default=0) // _POSE_BOUT_FRAMES, (fps or 0) // _POSE_FPS))
+
+
 class BackboneTask(Task):
     def __init__(self, videos: Sequence[Video], loader: FeatureLoader, run: runs.Run) -> None:
         super().__init__(videos, loader)
@@ -128,7 +145,7 @@ class BackboneTask(Task):
         self.labelled = [int((video.labels != NO_LABEL).sum()) for video in videos]
         self.recipe = recipe_for(run.settings)
         self.criterion = self.recipe.criterion(videos, len(run.classes)).to(loader.device)
-        self.precision, self.standardizer = run.settings.precision, None
+        self.precision, self.noise, self.standardizer = run.settings.precision, run.settings.noise, None
         if run.settings.standardize:
             wanted = motion.deviations(run.feature_dim) if run.preparation and run.preparation.motion else 1
             files = [video.features for video in videos]
@@ -169,7 +186,11 @@ class BackboneTask(Task):
     def _batch(self, samples: Sequence[int], x: Tensor) -> tuple[Tensor, Tensor, list[int] | None]:
         targets = [self.targets[sample] for sample in samples]
         lengths = list(map(len, targets)) if len(targets) > 1 else None  # one video has no padding
-        return self.standardizer(x) if self.standardizer else x, pad_batch(targets, NO_LABEL), lengths
+        x = self.standardizer(x) if self.standardizer else x
+        if self.noise:
+            offsets = torch.randn_like(x[..., :1]).mul_(_OFFSET_NOISE)
+            x = torch.randn_like(x).add_(offsets).mul_(self.noise).add_(x)
+        return x, pad_batch(targets, NO_LABEL), lengths
 
     def _accuracy(self, samples: Sequence[int], output: Any, target: Tensor) -> tuple[Tensor, int]:
         correct = (self.recipe.last_logits(output).detach().max(1).indices == target).sum()

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from fastdil import MS_TCN2, MultiStageModel, SingleStageModel, load_run, score
-from fastdil.workflow.data.folder import DataFolder
+from fastdil.workflow.data.folder import NO_SPLIT, DataFolder
 from fastdil.workflow.data.record import Poses, Preparation, Record, write_record
 from fastdil.workflow.data.videos import Video
 from fastdil.workflow.evaluation import evaluate
@@ -17,7 +17,7 @@ from fastdil.workflow.models import recipe_for
 from fastdil.workflow.models.mstcn import POSE_DEFAULTS
 from fastdil.workflow.prediction import predict
 from fastdil.workflow.runs.settings import Settings
-from fastdil.workflow.training import train
+from fastdil.workflow.training import pose_sample_rate, train
 from tests.workflow.support import (
     FRAMES,
     TEST,
@@ -151,6 +151,24 @@ def test_poses_have_defaults_of_their_own_which_options_overrule(command, data, 
     (note,) = command("train", data, "--out", out, "--width", 4, "--epochs", 1, "--device", "cpu").notes
     assert ("--layers" in note, "--width" in note) == (True, False)
     assert vars(load_run(out).run.settings).items() >= (POSE_DEFAULTS | {"width": 4}).items()
+
+
+@pytest.mark.parametrize(("fps", "brief", "rate"), [(10, 100, 3), (30, 50, 5), (30, 9, 1), (None, 100, 1)])
+def test_poses_are_thinned_as_far_as_their_briefest_class_allows(tmp_path, fps, brief, rate):
+    data = tmp_path / "data"
+    (data / "groundTruth").mkdir(parents=True)
+    (data / "mapping.txt").write_text("0 rest\n1 bite\n")
+    (data / "groundTruth/a.txt").write_text("rest\n" * 200 + "<unlabelled>\n" + "bite\n" * brief)
+    assert max(pose_sample_rate(DataFolder(data), NO_SPLIT, fps), 1) == rate
+
+
+def test_noise_changes_training_and_resumes_exactly(data, out, tmp_path, clean_run):
+    train(data, tmp_path / "unbroken", **TINY, noise=0.5)
+    train(data, out, **TINY | {"epochs": 1}, noise=0.5)
+    train(data, out, resume=True, epochs=TINY["epochs"], device="cpu")
+    assert_same_weights(out, tmp_path / "unbroken")
+    with pytest.raises(AssertionError):
+        assert_same_weights(out, clean_run)
 
 
 def test_class_weights_reach_the_loss(data, out, clean_run):

@@ -15,11 +15,13 @@ _SIZES = ("stages", "layers", "later_layers", "width")
 _KEYWORDS = ("dropout", "kernel_size", "causal", "dual_form", "max_dilation", "dual_layers", "pass_features")
 # A lab has few recordings of poses, which the papers' large models learn by heart.
 POSE_DEFAULTS = {
-    "average_weights": True,
+    "stages": 3,
+    "layers": 4,
     "width": 32,
-    "layers": 6,
-    "learning_rate": 1e-3,
-    "weight_decay": 0.01,
+    "learning_rate": 2e-3,
+    "weight_decay": 3e-3,
+    "noise": 0.5,
+    "average_weights": True,
 }
 
 
@@ -44,6 +46,7 @@ class SSTCN(MSTCN):
 
     takes = tuple(name for name in MSTCN.takes if name != "stages")
     defaults: ClassVar = MSTCN.defaults | {"stages": 1}
+    pose_defaults: ClassVar = {name: value for name, value in POSE_DEFAULTS.items() if name != "stages"}
 
 
 class MSTCN2(Recipe):

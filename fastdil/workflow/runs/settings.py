@@ -117,6 +117,9 @@ class Settings(Schedule):
         False, "Scale each feature by the training videos' mean and deviation.", shown="on for prepared data"
     )
     class_weights: bool = training(False, "Weigh rare classes up in the loss.")
+    noise: float = training(
+        0.0, "The deviation of the noise that training adds to the features.", shown="0; poses: 0.5"
+    )
     average_weights: bool = training(
         False, "Keep a running average of the weights, in which later steps count more.", shown="on for poses"
     )
