@@ -15,7 +15,7 @@ from fastdil.workflow.segmenter import Segmenter, load_run
 
 def load_runs(model: Path, split: int | None) -> list[Segmenter]:
     """One, or all that a cross-validation holds."""
-    splits = splits_in(model) if split is None else []
+    splits: Sequence[int | None] = splits_in(model) if split is None else []
     first, *others = (load_run(runs.find_run(model, number)) for number in splits or [split])
     for other, name in product(others, ("classes", "feature_dim", "sampling", "preparation")):
         if getattr(first.run, name) != getattr(other.run, name):

@@ -91,6 +91,8 @@ def _with_log_lines(items: Sequence[Item], title: str) -> Iterator[Item]:
         yield item
         if done == len(items):
             log.info(f"{title}: all {done}, in {timedelta(seconds=round(time.monotonic() - started))}")
+        elif done == 1:  # it may have waited for a whole batch, and so says little about the rest
+            last = time.monotonic()
         elif time.monotonic() - last >= _LOG_SECONDS:
             last = time.monotonic()
             left = timedelta(seconds=round((last - started) * (len(items) - done) / done))
