@@ -65,7 +65,7 @@ def with_settings(
                 panel = _ABLATIONS if field.metadata.get("ablation") else field.metadata["panel"]
                 shown = field.metadata.get("shown") or _shown_default(field, settings is Settings)
                 options.append(_as_option(field, shown, "For a .model file" if only else panel))
-        options.sort(key=lambda one: get_args(one.annotation)[1].rich_help_panel == _ABLATIONS)
+        options.sort(key=lambda one: _ABLATIONS in (i.rich_help_panel for i in get_args(one.annotation)[1:]))
         command.__signature__ = Signature(options)
         return command
 

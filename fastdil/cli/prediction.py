@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Annotated, Any
 
-from typer import Argument, Option
+from typer import Argument, Context, Option
 
 from fastdil.cli.options import Backend, Device, Graphs, Precision, given, with_settings
 from fastdil.workflow.reporting import log
@@ -12,6 +12,7 @@ from fastdil.workflow.runs.settings import Settings, hidden_fields
 
 @with_settings(Settings, hidden_fields())
 def predict(
+    context: Context,
     model: Annotated[Path, Argument(help="A run folder, a cross-validation, or a .model file.")],
     inputs: Annotated[
         list[Path],
@@ -50,21 +51,5 @@ def predict(
     """Write a label for every frame."""
     from fastdil.workflow.prediction import predict
 
-    written = predict(
-        model,
-        inputs,
-        out,
-        split=split,
-        sample_rate=sample_rate,
-        mapping=mapping,
-        format=format or (),
-        fps=fps,
-        segments=segments,
-        probabilities=probabilities,
-        device=device,
-        backend=backend,
-        graphs=graphs,
-        precision=precision,
-        **given(built_with),
-    )
+    written = predict(**given(context.params))
     log.info(f"wrote {len(written)} predictions to {out}")

@@ -141,11 +141,9 @@ def scores_of(tallies: Sequence[Tally]) -> Scores:
 
 def with_macro_f1(tallies: Sequence[Tally]) -> Scores:
     """Adds the mean F1 of frames over the classes that occur or are predicted, however rare they are."""
-    scores = scores_of(tallies)
-    true, predicted, frames = np.concatenate([one.meetings for one in tallies], 1)
-    totals = np.bincount(np.concatenate([true, predicted]), np.tile(frames, 2))
-    correct = np.bincount(true, frames * (true == predicted), len(totals))
-    return scores | {MACRO_F1: float(np.mean(200 * correct[totals > 0] / totals[totals > 0]))}
+    scores, count = scores_of(tallies), 1 + max(one.segment_classes.max(initial=0) for one in tallies)
+    each = (row["Frame F1"] for row in class_scores(tallies, list(map(str, range(count)))).values())
+    return scores | {MACRO_F1: fmean(value for value in each if value is not None)}
 
 
 def confusion(tallies: Sequence[Tally], num_classes: int) -> np.ndarray:

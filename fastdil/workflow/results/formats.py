@@ -5,7 +5,7 @@ import os
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 from fastdil.workflow.data.record import Clock
 from fastdil.workflow.recordings.sources import kind_of
@@ -18,49 +18,30 @@ _EAF_HEADER = '<?xml version="1.0" encoding="UTF-8"?>\n'
 _WORD_JOINER = "\u2060"  # invisible
 
 
-class _Segment(NamedTuple):
-    start: float
-    end: float
-    label: str
-    confidence: float
-
-
 def timed_text(
     path: Path, segments: Sequence[Mapping[str, Any]], clock: Clock, media: Path | None = None
 ) -> str:
     """`segments`, which count frames, in the format that `path`'s suffix names."""
-    timed = [
-        _Segment(clock.seconds(one["start"]), clock.seconds(one["end"]), one["label"], one["confidence"])
-        for one in segments
-    ]
-    return (
-        _eaf(timed, path, media)
-        if path.suffix == ".eaf"
-        else {".csv": _csv, ".srt": _srt}[path.suffix](timed)
-    )
-
-
-def _csv(segments: Sequence[_Segment]) -> str:
-    return CSV_HEADER + csv_text(
-        [decimal(start), decimal(end), for_spreadsheet(label), confidence]
-        for start, end, label, confidence in segments
-    )
+    timed = [(clock.seconds(one["start"]), clock.seconds(one["end"]), one) for one in segments]
+    if path.suffix == ".csv":
+        return CSV_HEADER + csv_text(
+            [decimal(start), decimal(end), for_spreadsheet(one["label"]), one["confidence"]]
+            for start, end, one in timed
+        )
+    # Subtitles and ELAN know no time before zero, and nothing shorter than a millisecond.
+    rounded = [(max(round(start * 1000), 0), round(end * 1000), one["label"]) for start, end, one in timed]
+    cues = [(start, end, label) for start, end, label in rounded if start < end]
+    return _eaf(cues, path, media) if path.suffix == ".eaf" else _srt(cues)
 
 
 def decimal(value: float) -> str:
     return re.sub(r"0{1,5}$", "", f"{value:.6f}")
 
 
-def _in_milliseconds(segments: Sequence[_Segment]) -> list[tuple[int, int, str]]:
-    """Subtitles and ELAN know no time before zero, and nothing shorter than a millisecond."""
-    rounded = [(max(round(one.start * 1000), 0), round(one.end * 1000), one.label) for one in segments]
-    return [(start, end, label) for start, end, label in rounded if start < end]
-
-
-def _srt(segments: Sequence[_Segment]) -> str:
+def _srt(cues: Sequence[tuple[int, int, str]]) -> str:
     return "".join(
         f"{number}\n{_timestamp(start)} --> {_timestamp(end)}\n{_subtitle(label)}\n\n"
-        for number, (start, end, label) in enumerate(_in_milliseconds(segments), 1)
+        for number, (start, end, label) in enumerate(cues, 1)
     )
 
 
@@ -73,7 +54,7 @@ def _subtitle(label: str) -> str:
     return re.sub(r"[<{\\]|&(?=#?\w+;)|--(?=>)", rf"\g<0>{_WORD_JOINER}", label)
 
 
-def _eaf(segments: Sequence[_Segment], path: Path, media: Path | None) -> str:
+def _eaf(cues: Sequence[tuple[int, int, str]], path: Path, media: Path | None) -> str:
     from pympi import Elan
 
     document = Elan.Eaf(author="fastdil")
@@ -84,7 +65,7 @@ def _eaf(segments: Sequence[_Segment], path: Path, media: Path | None) -> str:
         same_drive = media.drive == path.absolute().drive
         relative = f"./{Path(os.path.relpath(media, path.parent)).as_posix()}" if same_drive else None
         document.add_linked_file(media.as_uri(), relative, mimetypes.guess_type(media)[0] or "video/*")
-    for start, end, label in _in_milliseconds(segments):
+    for start, end, label in cues:
         document.add_annotation("fastdil", start, end, label)
     document.properties = [("lastUsedAnnotationId", document.maxaid)]
     return _EAF_HEADER + Elan.to_string(document)
