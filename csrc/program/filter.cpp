@@ -141,27 +141,26 @@ void Filter::run(const Operands& o, const Scratch& scratch, Prefetcher& prefetch
                prefetcher);
     });
   }
-  for (int64_t column = 0; call_->is_backward && step_->bias >= 0 && column < depth; column += kLanes) {
-    Vec sums[2] = {};
+  for (int64_t column = 0; call_->is_backward && step_->bias >= 0 && column < depth; column += kLineFloats) {
+    Vec sums[kLineFloats / kLanes] = {};
     for (int64_t index = 0; index < block.frames; ++index) {
-      const Vec sum = sums[0] + load(o.a[index] + column);  // the two take turns, to hide the latency
-      sums[0] = sums[1], sums[1] = sum;
+      for (int v = 0; v < kLineFloats / kLanes; ++v) sums[v] += load(o.a[index] + column + v * kLanes);
     }
-    add_to(scratch.bias_sum[0] + column, sums[0] + sums[1]);
+    for (int v = 0; v < kLineFloats / kLanes; ++v) add_to(scratch.bias_sum[0] + column + v * kLanes, sums[v]);
   }
   if (!o.result) return;
 
-  if (is_direct) {
-    note(Path::direct);
-    add_matrices(o.result.from(0), {bias_, 0}, o.b ? o.b.from(0) : Matrix{scratch.zeros, 0}, block.frames,
-                 columns);
-  }
+  // The direct method sums in the result, which starts from the bias and b unless it has neither or is b.
+  const Matrix addend = o.b ? o.b.from(0) : Matrix{scratch.zeros, 0};
+  const bool has_bias = step_->bias >= 0 && !call_->is_backward, resumes = has_bias || o.b || step_->taps > 1;
+  if (is_direct && resumes && (has_bias || addend.data != o.result[0]))
+    add_matrices(o.result.from(0), {bias_, 0}, addend, block.frames, columns);
   for_terms([&](int64_t term, Range tiles, Matrix rows) {
     const Matrix sums = is_direct ? o.result.from(tiles.begin) : scratch.points[term % convolution.points];
     multiply(sums, rows, packed_[term], {tiles.size(), columns, depth},
-             is_direct || term >= convolution.points, prefetcher);
+             is_direct ? resumes : term >= convolution.points, prefetcher);
   });
-  if (is_direct) return;
+  if (is_direct) return note(Path::direct);
   transform_outputs(scratch.points, columns, convolution, block, [&](int64_t index) {
     return [to = o.result[index], bias = bias_, addend = o.b ? o.b[index] : scratch.zeros](int64_t column,
                                                                                            Vec value) {

@@ -23,7 +23,7 @@ struct Frame {
 };
 
 template <class Body>
-FASTDIL_INLINE void for_frames(const Operands& o, const Body body) {
+__attribute__((noinline)) void for_frames(const Operands& o, const Body body) {
   for (int64_t number = 0, index = 0; number < o.block.tiles; ++number) {
     const Block::Tile tile = o.block.tile[number];
     for (int64_t i = 0; i < tile.outputs; ++i)
@@ -33,7 +33,7 @@ FASTDIL_INLINE void for_frames(const Operands& o, const Body body) {
 
 // result = function(a, b)
 template <class Function>
-FASTDIL_INLINE void map(const Operands& o, const Function function) {
+__attribute__((noinline)) void map(const Operands& o, const Function function) {
   const Rows result = o.result, a = o.a, b = o.b ? o.b : o.a;
   for (int64_t index = 0, count = o.block.frames; index < count; ++index) {
     float *to = result[index], *first = a[index], *second = b[index];
@@ -49,7 +49,7 @@ FASTDIL_INLINE uint64_t* words_at(float* row) { return reinterpret_cast<uint64_t
 
 // result = function(a, a word of b, the first of its bits)
 template <class Function>
-FASTDIL_INLINE void map_with_bits(const Operands& o, const Function function) {
+__attribute__((noinline)) void map_with_bits(const Operands& o, const Function function) {
   const Rows result = o.result, a = o.a, b = o.b;
   for (int64_t index = 0, count = o.block.frames; index < count; ++index) {
     float *to = result[index], *from = a[index];

@@ -1,4 +1,4 @@
-"""DiffAct's layer, and the stacks of it. On the CPU a stack runs as one program."""
+"""DiffAct's layer, and the stacks of it."""
 
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from fastdil import backends, checks, functional
 from fastdil.checks import Lengths
+from fastdil.diffact.fusion import Reading, run
 from fastdil.modules.fusion import as_layer_result, call_with_padding
 from fastdil.modules.layers import dilated_conv
 from fastdil.modules.norm import is_plain_norm, normalised
@@ -16,10 +17,7 @@ from fastdil.modules.parts import are_untouched, dropout_rates
 from fastdil.modules.snapshot import Snapshot
 from fastdil.modules.tracing import TraceableModule
 from fastdil.padding import clear_padding
-from fastdil.program import Builder, Shapes, cached_program, shapes_of
 from fastdil.spec import Kept
-
-Layers = tuple[tuple[int, int, float], ...]  # the kernel size, dilation and dropout rate of each
 
 
 class MixedConvAttentionLayer(nn.Module):
@@ -43,92 +41,42 @@ class MixedConvAttentionLayer(nn.Module):
         if x_cross is not None:
             joined = torch.cat([own, self.dropout(clear_padding(x_cross, lengths))], 1)
         heads = self.att_linear_q(joined), self.att_linear_k(joined), self.att_linear_v(own)
-        attended = functional.window_attention(
-            *heads,
-            1,
-            lengths=lengths,
-            window_form="block",
-            reach=self.kernel_size // 2,
-            dilation=self.dilation,
-        )
+        window: Any = {"window_form": "block", "reach": self.kernel_size // 2, "dilation": self.dilation}
+        attended = functional.window_attention(*heads, 1, lengths=lengths, **window)
         hidden = normalised(self.norm, self.conv_block(own) + attended, lengths)
         return clear_padding(x + self.ffn_block(hidden), lengths)
 
 
-@cached_program
-def _program(layers: Layers, widths: tuple[int, ...], shapes: Shapes, features: tuple[int, ...]) -> str:
-    """Its inputs, of these widths, are x and perhaps x_cross. Its outputs are those of the listed layers."""
-    program, width = Builder(shapes), widths[0]
-    x, *cross = [program.step("read", width=one, tensor=place) for place, one in enumerate(widths)]
-    for index, (taps, dilation, rate) in enumerate(layers):
-        conv, *pair = (
-            program.take_weight(width, width, taps),
-            *(program.take_weight(sum(widths), width, 1) for _ in "qk"),
-        )
-        to_value, first, second = (program.take_weight(width, width, 1) for _ in range(3))
-        own = program.drop(x, rate)
-        heads = [program.convolve(own, weight) for weight in pair]
-        for dropped in [
-            program.drop(one, rate) for one in cross
-        ]:  # the rest of the same weights, so no joining
-            rest: Any = {"first_input": width, "bias": -1}
-            heads = [program.convolve(dropped, w, head, **rest) for w, head in zip(pair, heads, strict=True)]
-        value, window = program.convolve(own, to_value), {"taps": taps, "dilation": dilation}
-        scores = program.step("dots", *heads, width=taps, **window)
-        shares = program.step("softmax", scores, factor=width**-0.5, **window)
-        attended = program.step("blend", shares, value, width=width, **window)
-        hidden = program.convolve(own, conv, attended, dilation=dilation, padding=taps // 2 * dilation)
-        hidden = program.step("normalise", hidden, program.step("statistics", hidden))
-        x = program.convolve(program.activate(program.convolve(hidden, first), "relu"), second, x)
-        if index in features:
-            program.step("write", x, tensor=features.index(index))
-    return program.finish()
-
-
-class _Reading(NamedTuple):
-    layers: Layers
-    parameters: list[Tensor | None]
-
-
-def _read(layers: Sequence[Any]) -> _Reading | None:
+def _read(layers: Sequence[Any]) -> Reading | None:
     """None if the layers must be called instead."""
     if not layers or not are_untouched(layers, MixedConvAttentionLayer):
         return None
     rates, described, parameters = dropout_rates([layer.dropout for layer in layers]), [], []
-    for layer in layers:
-        blocks, reach = [layer.conv_block, layer.ffn_block], layer.kernel_size // 2 * layer.dilation
-        if (
-            rates is None
-            or not are_untouched(blocks, nn.Sequential)
-            or [len(one) for one in blocks] != [1, 3]
-        ):
+    for index, layer in enumerate(layers):
+        blocks, taps, dilation = [layer.conv_block, layer.ffn_block], layer.kernel_size, layer.dilation
+        if not (rates and are_untouched(blocks, nn.Sequential) and list(map(len, blocks)) == [1, 3]):
             return None
         (dilated,), (first, relu, second) = blocks
-        convs = [dilated, layer.att_linear_q, layer.att_linear_k, layer.att_linear_v, first, second]
-        if not (
-            are_untouched([relu], nn.ReLU)
-            and is_plain_norm(layer.norm)
-            and are_plain_convs(convs[:1], layer.kernel_size, layer.dilation, reach)
-            and are_plain_convs(convs[1:])
-        ):
+        pointwise = [layer.att_linear_q, layer.att_linear_k, layer.att_linear_v, first, second]
+        are_plain = are_plain_convs([dilated], taps, dilation) and are_plain_convs(pointwise)
+        if not (are_plain and are_untouched([relu], nn.ReLU) and is_plain_norm(layer.norm)):
             return None
-        described.append((layer.kernel_size, layer.dilation, rates[len(described)]))
-        parameters += [tensor for conv in convs for tensor in (conv.weight, conv.bias)]
-    return _Reading(tuple(described), parameters)
+        described.append((taps, dilation, rates[index]))
+        parameters += [tensor for conv in (dilated, *pointwise) for tensor in (conv.weight, conv.bias)]
+    return Reading(tuple(described), parameters)
 
 
-def are_plain_convs(convs: Sequence[Any], taps: int = 1, dilation: int = 1, padding: int = 0) -> bool:
-    expected = (taps,), (dilation,), (padding,), (1,), 1, "zeros"
+def are_plain_convs(convs: Sequence[Any], taps: int = 1, dilation: int = 1) -> bool:
+    plain = (taps,), (dilation,), (taps // 2 * dilation,), (1,), 1, "zeros"
     return are_untouched(convs, nn.Conv1d) and all(
-        (conv.kernel_size, conv.dilation, conv.padding, conv.stride, conv.groups, conv.padding_mode)
-        == expected
+        (conv.kernel_size, conv.dilation, conv.padding, conv.stride, conv.groups, conv.padding_mode) == plain
         for conv in convs
     )
 
 
 class _Memo(NamedTuple):
     holds: Callable[[], bool]  # whether the module is still as it was read
-    reading: _Reading | None
+    reading: Reading | None
     kept: Kept | None = None
 
 
@@ -157,21 +105,14 @@ class _Stack(TraceableModule):
         memo = None if torch.compiler.is_compiling() else getattr(self, "_memo", None)
         if memo is None or not memo.holds():
             memo = _Memo(bool, _read(list(self.layers)))
-            tensors = memo.reading.parameters if memo.reading else [0]
             # Other tensors last for one call: those of a replica, or of `torch.func.functional_call`.
-            if not torch.compiler.is_compiling() and all(
-                t is None or type(t) is nn.Parameter for t in tensors
-            ):
+            lasts = memo.reading and {*map(type, memo.reading.parameters)} <= {nn.Parameter, type(None)}
+            if not torch.compiler.is_compiling() and lasts:
                 self._memo = memo._replace(holds=Snapshot(self).has_same_objects)
         return memo
 
     def _run(
-        self,
-        x: Tensor,
-        cross: Sequence[Tensor],
-        time_emb: Tensor | None,
-        listed: Collection[int],
-        lengths: Any,
+        self, x: Tensor, cross: list[Tensor], time_emb: Tensor | None, listed: Collection[int], lengths: Any
     ) -> tuple[Tensor, list[Tensor]]:
         """The result, and those of the listed layers."""
         checks.check_sequences("x", x, "B,C,T")
@@ -189,10 +130,7 @@ class _Stack(TraceableModule):
                 x = call_with_padding(layer, x, None, lengths, *cross)
                 outputs += [x] * (index in shown)
             return x, outputs
-        layers, parameters = reading
-        program = _program(layers, self.widths, shapes_of(parameters), tuple(sorted({*shown, depth - 1})))
-        dtype, is_random = torch.promote_types(x.dtype, low or x.dtype), any(rate for _, _, rate in layers)
-        outputs = functional.run_program(program, [x, *cross], parameters, lengths, dtype, is_random, kept)
+        outputs = run(reading, [x, *cross], lengths, tuple(sorted({*shown, depth - 1})), kept)
         return as_layer_result(x, outputs[-1]), outputs[: len(shown)]
 
 
@@ -218,8 +156,8 @@ class MixedConvAttModule(_Stack):
         lengths: Lengths | None = None,
     ) -> Any:
         if feature_layer_indices is None:
-            return self._run(x, (), time_emb, (), lengths)[0]
-        x, features = self._run(x, (), time_emb, feature_layer_indices, lengths)
+            return self._run(x, [], time_emb, (), lengths)[0]
+        x, features = self._run(x, [], time_emb, feature_layer_indices, lengths)
         return x, torch.cat(features, 1) if features else None
 
 

@@ -4,6 +4,7 @@ import copy
 import math
 import pickle
 import random
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -13,6 +14,7 @@ from torch import nn
 import fastdil
 from bench.plain import diffact as plain
 from fastdil.backends import cpu
+from fastdil.backends.cpu.extension import take_paths
 from fastdil.diffact import DecoderModel, EncoderModel, MixedConvAttModule, MixedConvAttModuleV2
 from tests.programs.support import Kinks, programs_run, with_masks_of
 from tests.support import assert_agree, assert_identical, assert_within_twice_eagers_error, fill_padding
@@ -191,8 +193,26 @@ def test_a_frozen_decoder_keeps_its_weights_and_pickles():
     expected = {"y": decoder.eval()(x, t, event)}
     nn.init.constant_(decoder.module.layers[0].att_linear_v.weight, math.nan)
     assert_agree({"y": frozen(x, t, event)}, expected)
+    take_paths()
     assert_agree({"y": frozen(x, t, event)}, expected)
+    assert "kept" in take_paths()
     assert_agree({"y": pickle.loads(pickle.dumps(frozen))(x, t, event)}, expected)
+
+
+def test_a_frozen_decoder_projects_the_same_features_once_and_sees_any_edit():
+    decoder, (_, t, event, _), lengths = DecoderModel(*DECODER).eval(), batch(), torch.tensor([50, 31])
+    x, frozen = fill_padding(torch.randn(2, 49, 50), lengths), fastdil.freeze(decoder)
+    with mock.patch("torch.einsum", wraps=torch.einsum) as projections:
+        for count in (1, 1, 2, 2):
+            x.data[1, 48, 30] = 9 * count  # which leaves no trace on the tensor
+            found, expected = (model(x, t, event, lengths=lengths) for model in (frozen, decoder))
+            assert_agree({"y": found}, {"y": expected})
+            assert projections.call_count == count
+    x.requires_grad_()
+    grads = [
+        torch.autograd.grad(model(x, t, event, lengths=lengths).sum(), x)[0] for model in (frozen, decoder)
+    ]
+    assert torch.equal(*grads)
 
 
 @pytest.mark.parametrize("kernels", [cpu.instruction_set(), "emulated_bf16"])

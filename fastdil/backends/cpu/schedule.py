@@ -74,6 +74,13 @@ def _passes(steps: Sequence[Step], indices: Sequence[int]) -> Iterator[list[int]
         yield members
 
 
+def _overwritable(step: Step) -> set[int]:
+    """The sources whose memory the result may take. A convolution can only sum into its addend."""
+    if step.kind in _CONVOLUTIONS:
+        return {step.sources[1]} - set(step.sources[::2])
+    return set(step.sources) if step.kind in _IN_PLACE else set()
+
+
 class _Memory:
     """Places values, each where one of its size has been that is no longer needed, if possible."""
 
@@ -88,26 +95,18 @@ class _Memory:
 
     def place(self, members: Sequence[int], last_of_direction: int) -> Iterator[bytes]:
         """The steps of a pass, as structs. What other passes made stays until its end: it may run twice."""
-        finished = []
         for index in members:
             step, use = self._steps[index], self._last_use.get(index)
-            sources = [self._places[source] for source in (*step.sources, *[ABSENT] * 4)[:4]]
-            ending = [self._places[one] for one in set(step.sources) if self._last_use[one] == index]
-            local = [place for place in ending if structs.HOMES[place.home] == "block"]
-            finished += [place for place in ending if structs.HOMES[place.home] in ("rows", "sequences")]
             home = "sequences" if step.kind in _SUMS else "block" if use in members else "rows"
             home = "nowhere" if use is None else f"saved_{home}" if use > last_of_direction else home
-            self._release(local if step.kind in _IN_PLACE else [])
-            self._places[index] = self._take(home, step)
-            self._release([] if step.kind in _IN_PLACE else local)
-            fields = {"kind": structs.STEP_KINDS.index(step.kind), "sources": tuple(sources), "number": index}
-            starts = index == members[0]
-            yield bytes(
-                structs.from_fields(
-                    structs.Step, step, **fields, starts_pass=starts, result=self._places[index]
-                )
-            )
-        self._release(finished)
+            ending = {one for one in step.sources if self._last_use[one] == index}
+            self._release(ending & _overwritable(step), "block")
+            self._places[index] = result = self._take(home, step)
+            self._release(ending - _overwritable(step), "block")
+            sources = tuple(self._places[source] for source in (*step.sources, *[ABSENT] * 4)[:4])
+            own = structs.STEP_KINDS.index(step.kind), index == members[0], result, sources, index
+            yield bytes(structs.Step(*own, *step[3:]))
+        self._release({value for value, use in self._last_use.items() if use in members}, "rows", "sequences")
 
     def _take(self, home: str, step: Step) -> Any:
         line = 8 if step.kind == "narrow" else 16  # the floats that 16 channels take
@@ -119,6 +118,7 @@ class _Memory:
             self.strides[home] += stride
         return place
 
-    def _release(self, places: Sequence[Any]) -> None:
-        for place in places:
-            self._free[place.home, place.stride].append(place.offset)
+    def _release(self, values: set[int], *homes: str) -> None:
+        for place in map(self._places.__getitem__, sorted(values)):
+            if structs.HOMES[place.home] in homes:
+                self._free[place.home, place.stride].append(place.offset)
