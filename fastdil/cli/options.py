@@ -87,7 +87,7 @@ def _shown_default(field: Any, by_model: bool) -> str:
 
 def _as_option(field: Any, shown: str, panel: str) -> Parameter:
     name, kind, text, metavar = option(field.name), field.type, field.metadata["about"], None
-    if kind is bool and shown:  # it may be on unless it is turned off
+    if kind in (bool, bool | None) and shown:  # it may be on unless it is turned off
         name = f"{name}/--no-{name[2:]}"
     if choices := tuple(MODELS) if field.name == "model" else field.metadata.get("choices"):
         kind, text, metavar = Literal[choices], f"One of {', '.join(choices)}. {text}", "<name>"

@@ -92,8 +92,8 @@ class _Source:
             raise InputError(f"{base.path}: has one training video, and the refiner needs some to hold out")
         run = base.run
         if earlier:
-            run = replace(run, background=earlier.background, groups=earlier.groups)
-            run = replace(run, threads=earlier.threads, fold_threads=earlier.fold_threads)
+            own = "background", "groups", "segment_ratio", "threads", "fold_threads"
+            run = replace(run, **{name: getattr(earlier, name) for name in own})
             if not earlier.refiner or replace(earlier, refiner=None) != run or not _holds(out, base.weights):
                 raise InputError(f"{out}: is not a refined run of {base.path}; choose another --out")
             plans.check_unchanged(request.data, out, earlier, base.videos.train)
@@ -172,20 +172,32 @@ def _refine(plan: Plan, team: Team) -> Outcome:
     assert backbone is not None
     loader = FeatureLoader(team.device, plan.run.sampling.feature_step, reuse=True)
     frozen = runnable(plan.run, backbone.to(team.device), graphs=team.graphs)
-    reseed(settings.seed)
-    refiner = build_refiner(plan.run).to(team.device)
     with team.together():
         _check_segments(plan, frozen, loader)
-        _start_from_backbone(refiner, plan, frozen, loader)
     plans.start_run(plan, team)
     if team.leads:
         write_tensors(plan.folder / runs.BACKBONE, weights_of(backbone))
     path = plan.folder / runs.CHECKPOINT
     state = read_tensors(path, "model", "history") if plan.resumed and path.exists() else None
     if state and has_finished(state, settings.epochs):  # it needs no folds, which may have been deleted
+        refiner = build_refiner(plan.run).to(team.device)
         load_weights(refiner, state["model"], path)
     else:
-        task = RefinerTask(plan.videos.train, loader, refiner, held_out_snapshots(plan, frozen, loader, team))
+        snapshots = held_out_snapshots(plan, frozen, loader, team)
+        if plan.run.segment_ratio is None:
+            plan = plan._replace(
+                run=replace(plan.run, segment_ratio=_segment_ratio(plan.videos.train, snapshots, loader))
+            )
+            if team.leads:
+                starting.write_run(plan.folder, plan.run)
+        reseed(settings.seed)
+        refiner = build_refiner(plan.run).to(team.device)
+        _start_from_backbone(refiner, plan, frozen, loader)
+        if settings.class_head is None and refiner.class_head is None:
+            log.info(
+                "the backbone finds no more segments than there are, so only their boundaries are refined"
+            )
+        task = RefinerTask(plan.videos.train, loader, refiner, snapshots)
         Trainer(refiner, task, settings, plan.folder, team, plan.resumed).train_until(settings.epochs)
     scores = plans.score_run(plan, Segmenter(plan.run, backbone, refiner, graphs=team.graphs), team)
     alone = Segmenter(plan.run, backbone, graphs=False)
@@ -203,6 +215,22 @@ def _check_segments(plan: Plan, backbone: Any, loader: FeatureLoader) -> None:
                 f"{video.features.path}: the backbone finds {count:,} segments in it, and the refiner takes "
                 f"at most {MAX_SEGMENTS:,}; split the video, or train with a higher --sample-rate"
             )
+
+
+@torch.no_grad()
+def _segment_ratio(
+    videos: Sequence[Video], snapshots: Sequence[Sequence[FoldBackbone]], loader: FeatureLoader
+) -> float:
+    """The segments that the finished folds find in the videos that they never saw, over the true ones."""
+    found = true = 0
+    for video, own, x in zip(
+        videos, snapshots, loader.batches([one.features] for one in videos), strict=True
+    ):
+        labelled, labels = video.labels != NO_LABEL, own[-1](x)[0].max(0).indices.cpu().numpy()
+        if labelled.any():
+            found += len(runs_of(labels[labelled]).starts)
+            true += len(runs_of(video.labels[labelled]).starts)
+    return found / true
 
 
 @torch.no_grad()

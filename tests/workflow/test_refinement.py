@@ -87,8 +87,9 @@ def test_a_linear_map_is_recovered_even_from_channels_that_repeat():
     torch.testing.assert_close(found, weight @ videos[2] + bias, rtol=0, atol=1e-4)
 
 
-def test_the_frame_head_starts_as_the_backbone_and_the_order_counts_each_video_once(data, refined_run):
-    segmenter = load_run(refined_run)
+def test_the_frame_head_starts_as_the_backbone_and_the_order_counts_each_video_once(data, out, clean_run):
+    refine(clean_run, data, out, class_head=True, **TINY_REFINER)
+    segmenter = load_run(out)
     logits, features = segmenter.backbone(
         torch.from_numpy(np.load(data / "features" / "x.npy"))[None], return_features=True
     )
@@ -96,6 +97,23 @@ def test_the_frame_head_starts_as_the_backbone_and_the_order_counts_each_video_o
         segmenter.refiner.frame_head.classifier(features), logits[-1], rtol=0, atol=0.02
     )
     assert segmenter.refiner.order.counts.sum() == 4 * len(TRAIN)
+
+
+@pytest.mark.parametrize(("frames", "ratio"), [(100, 5 / 25), (10, 39 / 25)])
+def test_classes_are_corrected_only_if_the_folds_find_too_many_segments(
+    monkeypatch, data, out, clean_run, frames, ratio
+):
+    def regular(fold, x):
+        labels = torch.arange(x.shape[2]) // frames % 2
+        return torch.nn.functional.one_hot(labels, 4).T.float(), torch.randn(8, x.shape[2])
+
+    monkeypatch.setattr(folds.FoldBackbone, "__call__", regular)
+    refine(clean_run, data, out, **TINY_REFINER)
+    monkeypatch.undo()
+    refine(clean_run, data, out, resume=True, epochs=3, device="cpu")
+    segmenter = load_run(out)
+    assert segmenter.run.segment_ratio == ratio
+    assert (segmenter.refiner.class_head is not None) == (ratio > 1)
 
 
 def test_shifted_boundaries_stay_within_a_fifth_of_the_shorter_neighbour():

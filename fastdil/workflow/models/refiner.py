@@ -12,6 +12,9 @@ from fastdil.workflow.runs.settings import architecture_fields
 def build_refiner(run: runs.Run) -> TemporalSegmentTransformer:
     assert run.refiner is not None
     options = {name: getattr(run.refiner, name) for name in architecture_fields(type(run.refiner))}
+    if options["class_head"] is None:
+        # Changing a class merges segments, which does harm where the backbone already finds too few.
+        options["class_head"] = not options["offset_head"] or (run.segment_ratio or 0) > 1
     return TemporalSegmentTransformer(run.settings.width, len(run.classes), **options)
 
 

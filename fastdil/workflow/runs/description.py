@@ -48,6 +48,8 @@ class Run:
     checksums: dict[str, str] = field(default_factory=dict, compare=False)  # of whole videos, by name
     ancestors: list[Ancestor] = field(default_factory=list, compare=False)
     groups: dict[str, str] = field(default_factory=dict, compare=False)  # that a refiner's folds keep whole
+    # The segments that a refiner's folds find in their held-out videos, over the true ones.
+    segment_ratio: float | None = field(default=None, compare=False)
     # The bits of the CPU's results depend on the number of threads, so a resumed run keeps these.
     threads: int | None = field(default=None, compare=False)
     fold_threads: int | None = field(default=None, compare=False)

@@ -8,7 +8,7 @@ MODEL_FILE_OPTIONS = (*hidden_fields(), "sample_rate")  # what a backbone's `.mo
 
 # By format, what its runs did where they record no value and today's default differs.
 UNRECORDED: dict[int, dict[str, object]] = {
-    1: {"frame_head": False, "backbone_share": 0.0},
+    1: {"class_head": True, "frame_head": False, "backbone_share": 0.0},
     2: {"backbone_share": 0.0},
 }
 
@@ -31,7 +31,9 @@ class RefinerSettings(Schedule):
     backbone_share: float = architecture(
         0.5, "The backbone's share in the frame head's logits.", ablation=True
     )
-    class_head: bool = architecture(True, "Correct the segments' classes.", ablation=True)
+    class_head: bool | None = architecture(
+        None, "Correct the segments' classes.", shown="if the folds find too many segments", ablation=True
+    )
     offset_head: bool = architecture(True, "Move the segments' boundaries.", ablation=True)
     frame_head: bool = architecture(
         True, "Base both on each frame's class. The paper's model does not.", ablation=True
@@ -43,5 +45,7 @@ class RefinerSettings(Schedule):
         super().__post_init__()
         for name in ("width", "frame_width"):
             self.require(name, getattr(self, name) % 4 == 0, "a multiple of 4")
-        self.require("offset_head", self.class_head or self.offset_head, "on with --no-class-head")
+        self.require(
+            "offset_head", self.class_head is not False or self.offset_head, "on with --no-class-head"
+        )
         self.require("backbone_share", self.backbone_share <= 1, "at most 1")
