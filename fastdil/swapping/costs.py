@@ -1,7 +1,7 @@
 """Estimates whether a series is faster on the kernels or as written.
 
-Times are in nanoseconds, fitted to inference over random shapes on one AVX2 core. Training gains at least
-as much. The choice must not depend on timing or on the gradient mode: a checkpointed call has to take the
+Times are in nanoseconds, fitted to inference over random shapes on one AVX2 core. Training usually gains
+more. The choice must not depend on timing or on the gradient mode: a checkpointed call has to take the
 same path twice, to draw the same dropout.
 """
 
@@ -29,11 +29,12 @@ def estimate(steps: Sequence[Step]) -> Costs:
     shapes = [conv.shape for step in steps for conv in (step.conv, step.shortcut) if conv is not None]
     ours, theirs, dropout = 0.3 * _rounded(shapes[0][1], 16), 0.0, 0.0
     for outputs, inputs, taps in shapes:
-        ours += _rounded(outputs, 16) * (0.016 * taps * inputs + 1.3)
+        ours += _rounded(outputs, 16) * (0.016 * taps * _rounded(inputs, 8) + 1.3)
         theirs += _rounded(outputs, 8) * 0.032 * taps * inputs + 0.5 * (inputs + outputs)
     for step in steps:
         spec, (outputs, inputs, _) = step.spec, step.conv.shape
-        theirs += 0.8 * outputs * sum(map(bool, (spec.before, spec.activation, spec.residual, spec.after)))
+        passes = (spec.before, spec.activation, spec.residual, spec.after)
+        theirs += outputs * sum(1.8 if one == "gelu" else 0.8 for one in passes if one)
         if not spec.channel_dropout:
             dropout += 6.0 * (inputs * bool(spec.input_dropout) + outputs * bool(spec.dropout))
     return Costs(len(shapes), steps[0].growth, ours, theirs, dropout)

@@ -82,7 +82,7 @@ class Graph:
         """Makes one stack of those of one kind that follow each other."""
         chains: dict[Node, list[Stack[Layer]]] = {}  # by their last output
         for single in singles:
-            chain = chains.get(single.input, [])
+            chain: list[Stack[Layer]] = chains.get(single.input, [])
             alike = len({(one.layers[0].kind, bool(one.masks)) for one in (*chain[-1:], single)}) == 1
             joins = chain and alike and self.is_sound(_joined([chain[-1], single]))
             chains[single.output] = chains.pop(single.input) if joins else []
