@@ -19,6 +19,10 @@ class Point(NamedTuple):
     axes: list[int]
     likelihood: int | None
 
+    @property
+    def columns(self) -> list[int]:
+        return self.axes if self.likelihood is None else [*self.axes, self.likelihood]
+
 
 def find_points(names: Sequence[str]) -> dict[str, Point]:
     """By name, each point that has the columns x and y. It has z if all points do."""
@@ -63,10 +67,10 @@ def mark_undetected(columns: np.ndarray, points: Sequence[Point], *, drop_unlike
         columns[np.ix_(axes, is_missing)] = np.nan
 
 
-def place_unseen(columns: np.ndarray, points: Sequence[Point], others: Sequence[Point]) -> None:
-    """A point that was never detected stays in the middle of the `others`."""
+def place_unseen(columns: np.ndarray, points: Sequence[Point]) -> None:
+    """A point that was never detected stays in the middle of the others."""
     if unseen := [point for point in points if np.isnan(columns[point.axes[0]]).all()]:
-        places = columns[[point.axes for point in others]]
+        places = columns[[point.axes for point in points]]
         with np.errstate(invalid="ignore"):
             middle = np.nansum(places, 0) / (~np.isnan(places)).sum(0)
         for point in unseen:
@@ -86,7 +90,5 @@ def follow_animals(columns: np.ndarray, animals: Sequence[Sequence[Point]]) -> N
         np.copyto(last, now[order], where=seen[order, :, None])
         trust = np.maximum(_TRUST_KEPT * trust, seen[order])
         orders.append(order)
-    own = np.array(
-        [[c for axes, sure in animal for c in (*axes, sure) if c is not None] for animal in animals]
-    )
+    own = np.array([[c for point in animal for c in point.columns] for animal in animals])
     columns[own] = np.take_along_axis(columns[own], np.transpose(orders)[:, None], 0)

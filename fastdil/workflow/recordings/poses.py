@@ -7,7 +7,6 @@ import numpy as np
 
 from fastdil.workflow.data.record import Preparation
 from fastdil.workflow.recordings.points import (
-    Point,
     find_points,
     follow_animals,
     mark_undetected,
@@ -29,6 +28,18 @@ def spread_out(points: Sequence[str]) -> list[str]:
     return [points[round(place)] for place in places]
 
 
+def landmarks_of(preparation: Preparation) -> list[str]:
+    """The points that belong to no animal."""
+    owned = {name for names in preparation.animals for name in names}
+    return spread_out([name for name in find_points(preparation.columns) if name not in owned])
+
+
+def other_columns(preparation: Preparation) -> list[int]:
+    """Those that belong to no point."""
+    used = {c for point in find_points(preparation.columns).values() for c in point.columns}
+    return [c for c in range(len(preparation.columns)) if c not in used]
+
+
 def pose_features(
     path: Path, columns: np.ndarray, timeline: Timeline, rate: float, preparation: Preparation
 ) -> np.ndarray:
@@ -43,7 +54,7 @@ def pose_features(
         follow_animals(columns, animals)
     is_seen = ~np.isnan(columns[[point.axes[0] for point in every]])
     for own in [*animals, every]:
-        place_unseen(columns, own, own)
+        place_unseen(columns, own)
     frames, sureness = resampled(columns, timeline), resampled(is_seen.astype(float), timeline)
     is_skipped = _skipped_frames(timeline, rate)
     for point, row in zip(every, sureness, strict=True):
@@ -52,21 +63,15 @@ def pose_features(
             frames[point.likelihood] = row
     if is_raw:
         return frames
-
-    def places(chosen: Sequence[Point]) -> np.ndarray:
-        return frames[np.array([point.axes for point in chosen], int)]
-
-    bodies = np.stack([places(animal) for animal in animals])
+    bodies = frames[[[point.axes for point in animal] for animal in animals]]
     likelihoods = sureness[[[every.index(point) for point in animal] for animal in animals]]
-    loose = spread_out([name for name in points if not any(name in names for names in preparation.animals)])
-    landmarks = [frames[points[name].axes] for name in loose]
+    landmarks = [frames[points[name].axes] for name in landmarks_of(preparation)]
     each = np.concatenate(
         [likelihoods, *_of_each_animal(bodies, landmarks, preparation.poses == "position")], 1
     )
     # The least and the greatest value over the animals are the same in whatever order those come.
     pooled = each if len(each) == 1 or preparation.identities else (each.min(0), each.max(0))
-    used = [c for axes, likelihood in every for c in (*axes, likelihood) if c is not None]
-    return np.concatenate([*pooled, np.delete(frames, used, 0)], dtype=np.float32)
+    return np.concatenate([*pooled, frames[other_columns(preparation)]], dtype=np.float32)
 
 
 def _of_each_animal(

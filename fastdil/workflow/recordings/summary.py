@@ -5,8 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from fastdil.workflow.data.labels import UNLABELLED
 from fastdil.workflow.data.record import Preparation, Record
-from fastdil.workflow.recordings.points import find_points
-from fastdil.workflow.recordings.poses import spread_out
+from fastdil.workflow.recordings.poses import landmarks_of, other_columns, spread_out
 from fastdil.workflow.recordings.tables import Findings
 from fastdil.workflow.reporting import listed
 
@@ -56,7 +55,7 @@ def _columns(preparation: Preparation) -> str:
     columns, animals = preparation.columns, preparation.animals
     if preparation.poses == "raw":
         return listed(columns, _MOST_NAMES)
-    chosen, points = spread_out(animals[0]), find_points(columns)
+    chosen = spread_out(animals[0])
     text = "distances, speeds and likelihoods" + ", and positions," * (preparation.poses == "position")
     text += f" of the points {listed(chosen, _MOST_NAMES)}"
     if len(chosen) < len(animals[0]):
@@ -64,10 +63,9 @@ def _columns(preparation: Preparation) -> str:
     if len(animals) > 1:
         alike = "told apart" if preparation.identities else "alike (--identities tells them apart)"
         text += f", in {len(animals)} animals that are {alike}"
-    if landmarks := spread_out([name for name in points if not any(name in own for own in animals)]):
+    if landmarks := landmarks_of(preparation):
         text += f"; distances to {listed(landmarks)}"
-    used = {c for axes, likelihood in points.values() for c in (*axes, likelihood)}
-    others = [name for c, name in enumerate(columns) if c not in used]
+    others = [columns[c] for c in other_columns(preparation)]
     return f"{text}; and {listed(others)}" if others else text
 
 

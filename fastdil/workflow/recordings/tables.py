@@ -139,7 +139,7 @@ class TableReader:
         wanted, taken = set(map(name_key, self.preparation.columns)), set[str]()
         left_out = {name_key(name) for one in self.findings[:1] for name in one.left_out}
         points = find_points(table.names).values() if self.preparation.animals else []
-        tracked = {c for axes, likelihood in points for c in (*axes, likelihood)}
+        tracked = {c for point in points for c in point.columns}
         features: dict[str, np.ndarray] = {}
         for column in columns:
             name, is_wanted = table.names[column], name_key(table.names[column]) in wanted
