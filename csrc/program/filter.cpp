@@ -25,13 +25,30 @@ Filter::Filter(const ProgramCall& call, const Step& step, bool is_direct, Arena&
   stage_.kept = call.kept;
   stage_.threads = call.threads;
   convolution_ = Convolution::plan(stage_, 0, 0);
-  if (call.is_backward) convolution_ = convolution_.transposed();
-  convolution_.width = step.sources[0].width;
+  if (stage_.causal && convolution_.method == Method::direct) split_off_rest();
+  if (call.is_backward) convolution_ = convolution_.transposed(), rest_ = rest_.transposed();
+  convolution_.width = rest_.width = step.sources[0].width;
   convolution_.skips_padding = step.taps == 1 || (convolution_.skips_padding && !shift_);
   take_memory(arena);
 }
 
+// A causal filter can use only F(2,3), and only on whole groups of three taps. The one or two that are left
+// over go directly into its first and last point, each of which is added to just one of the two outputs.
+void Filter::split_off_rest() {
+  const int64_t rest = step_->taps % 3;
+  if (stage_.is_direct || rest == 0 || step_->taps < 3 || convolution_.live_taps.begin > 0) return;
+  StageCall part = stage_;
+  part.kernel_size -= rest, part.anchor -= rest;
+  const Convolution groups = Convolution::plan(part, 0, 0);
+  if (groups.method != Method::f2_3) return;
+  if (groups.products_per_row(part) + rest > convolution_.products_per_row(stage_)) return;
+  convolution_ = groups;
+  part.kernel_size = rest, part.anchor = stage_.anchor;
+  rest_ = Convolution::plan(part, 0, 0);
+}
+
 void Filter::take_memory(Arena& arena) {
+  packed_rest_ = Packed(arena, rest_.groups, rest_.width, step_->result.width);
   packed_ = Packed(arena, convolution_.terms(), convolution_.width, step_->result.width);
   bias_ = arena.floats(step_->result.width);
 }
@@ -48,12 +65,12 @@ View Filter::bias_in(void* const* tensors) const {
 }
 
 Filter::Scratch Filter::lay_out(Arena& own, Arena& shared, int64_t tiles) const {
-  const int64_t backward = call_->is_backward, terms = convolution_.terms(), taps = step_->taps;
+  const int64_t backward = call_->is_backward, taps = step_->taps;
   const bool is_direct = convolution_.method == Method::direct;
-  return {.sums = own.matrices(backward * terms, inputs_, outputs_),
+  return {.sums = own.matrices(backward * terms(), inputs_, outputs_),
           .bias_sum = own.matrix(backward, outputs_),
           .zeros = own.floats(stage_.width),
-          .terms = shared.matrices(convolution_.skips_padding ? 0 : terms, tiles, convolution_.width),
+          .terms = shared.matrices(convolution_.skips_padding ? 0 : terms() + 1, tiles, convolution_.width),
           .points = shared.matrices(is_direct ? 0 : convolution_.points, tiles, step_->result.width),
           .plain = shared.matrix(kWeightChunk * taps, outputs_),
           .flipped = shared.matrix(backward * outputs_ * taps, kWeightChunk)};
@@ -68,8 +85,8 @@ void Filter::for_chunks(int64_t share, int64_t shares, const Body& body) const {
 }
 
 void Filter::find_kept(const Scratch& scratch) {
-  const uint64_t variant =
-      step_->number << 32 | convolution_.live_taps.size() << 3 | static_cast<int>(convolution_.method);
+  const uint64_t variant = step_->number << 32 | convolution_.live_taps.size() << 5 | rest_.groups << 3 |
+                           static_cast<int>(convolution_.method);
   const auto lay_out = [&](Arena& lasting) { Filter(*this).take_memory(lasting); };
   Arena kept(kept_memory(stage_, KeptKind::branch, variant, lay_out, [&](Arena& lasting) {
     take_memory(lasting);
@@ -88,11 +105,15 @@ void Filter::pack(const Scratch& scratch, int64_t share, int64_t shares) const {
     if (channels.begin == 0) fill_zero({bias_, 0}, 1, step_->result.width);
     if (channels.begin == 0 && bias && !call_->is_backward) copy(Matrix{bias_, 0}, bias, 1, outputs_);
     copy(scratch.plain, weight.from(channels.begin * step_->taps), channels.size() * step_->taps, outputs_);
-    const Taps taps = layout.taps(scratch.plain);
-    if (!call_->is_backward) return transform_filter(packed_, taps, channels, all, convolution_);
-    const Taps flipped =
-        transpose_taps(layout.taps(scratch.flipped), taps, outputs_, channels.size(), convolution_);
-    transform_filter(packed_, flipped, all, channels, convolution_);
+    const auto transform = [&](const Packed& packed, const Convolution& part, int64_t first_tap) {
+      const Taps taps = layout.taps(scratch.plain.from(first_tap));
+      if (!call_->is_backward) return transform_filter(packed, taps, channels, all, part);
+      const Taps flipped =
+          transpose_taps(layout.taps(scratch.flipped), taps, outputs_, channels.size(), part);
+      transform_filter(packed, flipped, all, channels, part);
+    };
+    transform(packed_rest_, rest_, 0);
+    transform(packed_, convolution_, rest_.groups);
   });
 }
 
@@ -100,8 +121,7 @@ void Filter::start(const Scratch& scratch) const {
   fill_zero({scratch.zeros, 0}, 1, stage_.width);
   if (!call_->is_backward) return;
   fill_zero(scratch.bias_sum, 1, outputs_);
-  for (int64_t term = 0; term < convolution_.terms(); ++term)
-    fill_zero(scratch.sums[term], inputs_, outputs_);
+  for (int64_t term = 0; term < terms(); ++term) fill_zero(scratch.sums[term], inputs_, outputs_);
 }
 
 void Filter::run(const Operands& o, const Scratch& scratch, Prefetcher& prefetcher) const {
@@ -109,24 +129,35 @@ void Filter::run(const Operands& o, const Scratch& scratch, Prefetcher& prefetch
   const bool is_direct = convolution.method == Method::direct;  // its frames are consecutive
   const int64_t depth = o.a.width, columns = o.result.width;
   Block& block = o.block;
+  const History history(stage_, 0);  // empty
   if (!convolution.skips_padding) {
     const auto move_tiles = [&](int64_t frames) {
       for (int64_t i = 0; frames && i < block.tiles; ++i)
         block.tile[i].row += frames, block.tile[i].frame += frames;
     };
     move_tiles(shift_);
-    transform_inputs(scratch.terms, o.a.matrix, History(stage_, 0), scratch.zeros, convolution, block);
+    transform_inputs(scratch.terms, o.a.matrix, history, scratch.zeros, convolution, block);
     move_tiles(-shift_);
   }
-  // Calls body(term, tiles, their rows of that term).
+  const int64_t own_terms = convolution.terms();
+  Convolution gathering = rest_;  // a tile's second output reads one row more than its first
+  gathering.groups += 1;
+  if (rest_.groups)
+    transform_inputs(scratch.terms.from(own_terms), o.a.matrix, history, scratch.zeros, gathering, block);
+  // Calls body(term, its point, tiles, their rows of that term).
   const auto for_terms = [&](const auto& body) {
-    if (step_->taps == 1) return body(0, Range{0, block.tiles}, o.a.from(0));
-    for (int64_t term = 0; term < convolution.terms(); ++term) {
+    const Range all{0, block.tiles};
+    if (step_->taps == 1) return body(0, 0, all, o.a.from(0));
+    for (int64_t term = 0; term < own_terms; ++term) {
       for_live_tiles(convolution, block, term, [&](Range tiles) {
-        body(term, tiles,
-             convolution.skips_padding ? o.a.from(tiles.begin, convolution.offset_of(term))
-                                       : scratch.terms[term]);
+        const Matrix in_place = o.a.from(tiles.begin, convolution.offset_of(term));
+        body(term, term % convolution.points, tiles,
+             convolution.skips_padding ? in_place : scratch.terms[term]);
       });
+    }
+    for (int64_t term = own_terms; term < terms(); ++term) {
+      body(term, 0, all, scratch.terms[term]);
+      body(term, convolution.points - 1, all, scratch.terms[term + 1]);
     }
   };
 
@@ -135,8 +166,8 @@ void Filter::run(const Operands& o, const Scratch& scratch, Prefetcher& prefetch
     of_inputs.width = inputs_;
     if (!is_direct)
       transform_output_gradients(scratch.points, o.c.matrix, o.c.row, scratch.zeros, of_inputs, block);
-    for_terms([&](int64_t term, Range tiles, Matrix rows) {
-      const Matrix inputs = is_direct ? o.c.from(tiles.begin) : scratch.points[term % convolution.points];
+    for_terms([&](int64_t term, int64_t point, Range tiles, Matrix rows) {
+      const Matrix inputs = is_direct ? o.c.from(tiles.begin) : scratch.points[point];
       multiply(scratch.sums[term], transposed(inputs), rows, {inputs_, outputs_, tiles.size()}, true,
                prefetcher);
     });
@@ -155,9 +186,10 @@ void Filter::run(const Operands& o, const Scratch& scratch, Prefetcher& prefetch
   const bool has_bias = step_->bias >= 0 && !call_->is_backward, resumes = has_bias || o.b || step_->taps > 1;
   if (is_direct && resumes && (has_bias || addend.data != o.result[0]))
     add_matrices(o.result.from(0), {bias_, 0}, addend, block.frames, columns);
-  for_terms([&](int64_t term, Range tiles, Matrix rows) {
-    const Matrix sums = is_direct ? o.result.from(tiles.begin) : scratch.points[term % convolution.points];
-    multiply(sums, rows, packed_[term], {tiles.size(), columns, depth},
+  for_terms([&](int64_t term, int64_t point, Range tiles, Matrix rows) {
+    const Matrix sums = is_direct ? o.result.from(tiles.begin) : scratch.points[point];
+    const Right filter = term < own_terms ? packed_[term] : packed_rest_[term - own_terms];
+    multiply(sums, rows, filter, {tiles.size(), columns, depth},
              is_direct ? resumes : term >= convolution.points, prefetcher);
   });
   if (is_direct) return note(Path::direct);
@@ -178,10 +210,14 @@ void Filter::write_gradients(const Scratch& first, int64_t spacing, int64_t task
       copy(bias, sum_tasks(first.bias_sum, spacing, tasks, 1, outputs_), 1, outputs_);
     if (!weight) return;
     const Matrices sums{first.sums[0][channels.begin], first.sums.stride, first.sums.spacing};
-    for (int64_t term = 0; tasks > 1 && term < convolution_.terms(); ++term)
+    for (int64_t term = 0; tasks > 1 && term < terms(); ++term)
       sum_tasks(sums[term], spacing, tasks, channels.size(), outputs_);
-    transform_filter_gradient(FilterLayout{inputs_, taps}.taps(scratch.plain), sums, channels.size(),
-                              outputs_, convolution_);
+    const auto taps_from = [&](int64_t tap) {
+      return FilterLayout{inputs_, taps}.taps(scratch.plain.from(tap));
+    };
+    transform_filter_gradient(taps_from(0), sums.from(convolution_.terms()), channels.size(), outputs_,
+                              rest_);
+    transform_filter_gradient(taps_from(rest_.groups), sums, channels.size(), outputs_, convolution_);
     copy(weight.from(0, channels.begin * taps), View(scratch.plain).transposed(), outputs_,
          channels.size() * taps);
   });

@@ -15,7 +15,9 @@ class Filter {
 
   const Convolution& convolution() const { return convolution_; }
   int64_t block_tiles() const;
-  int64_t work_per_tile() const { return convolution_.terms() * inputs_ * round_up(outputs_, kLanes); }
+  int64_t work_per_tile() const {
+    return (convolution_.terms() + 2 * rest_.groups) * inputs_ * round_up(outputs_, kLanes);
+  }
   int64_t work_to_pack() const { return is_kept_ ? 0 : work_per_tile() * kWorkPerCopy; }
   // Whether a huge value or a NaN could reach frames that do not depend on it: see layers/magnitudes.h.
   bool mixes_frames() const {
@@ -43,6 +45,8 @@ class Filter {
                        int64_t share, int64_t shares) const;
 
  private:
+  int64_t terms() const { return convolution_.terms() + rest_.groups; }
+  void split_off_rest();
   void take_memory(Arena& arena);
   View weight_in(void* const* tensors) const;
   View bias_in(void* const* tensors) const;
@@ -55,7 +59,8 @@ class Filter {
   int64_t shift_;    // frames that every tap reads ahead, where padding is no multiple of the dilation
   StageCall stage_;  // a stage of this one convolution, as which it is planned
   Convolution convolution_;
-  Packed packed_;
+  Convolution rest_{};  // the first taps, if `convolution_` leaves them out
+  Packed packed_, packed_rest_;
   float* bias_;
   bool is_kept_ = false;
 };

@@ -166,13 +166,26 @@ def test_a_huge_gradient_stays_where_it_belongs(each_set):
     assert relative_error(*grads) < FLOAT32_BOUND
 
 
-@pytest.mark.parametrize("size", [2, 3, 6, 7])
+@pytest.mark.parametrize("size", [2, 3, 4, 5, 6, 7])
 def test_a_causal_series_is_exactly_causal(each_set, size):
     spec = [SeriesConv(d, "causal", activation="relu", residual=1) for d in (1, 2, 4)]
     case = SeriesCase.random(spec, [32] * 4, [size] * 3, 1, 301)
     before = case.fused(wanted=nothing)["result"]
     case.x[..., 155:] = math.nan
     assert torch.equal(case.fused(wanted=nothing)["result"][..., :155], before[..., :155])
+
+
+@pytest.mark.parametrize("size", [4, 5, 7, 8])
+def test_a_causal_filter_uses_winograd_on_its_whole_groups_of_taps(each_set, size):
+    spec, kept = [SeriesConv(dilation, "causal") for dilation in (1, 3)], {}
+    case = SeriesCase.random(spec, [25, 32, 17], [size, size], 3, 301, ragged=True)
+    take_paths()
+    assert_agree(case.fused(), case.plain())
+    assert take_paths() == {"f2_3"}
+    for frames in (301, 3 * size - 4):  # which puts the first tap out of reach
+        short = replace(case, x=torch.randn(40, 25, frames), lengths=None)
+        result = conv_series(short.x, spec, case.parameters, kept=kept)
+        assert_agree({"result": result}, short.plain(wanted=nothing))
 
 
 def test_kept_weights_serve_every_length_and_instruction_set():
