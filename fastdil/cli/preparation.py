@@ -95,7 +95,7 @@ def prepare(
     poses: Annotated[
         Poses | None,
         _tables(
-            "Tracked points become distances and speeds, those and positions, or stay as they are.",
+            "relative: distances and speeds of tracked points. position: places too. raw: as they are.",
             show_default="relative, where points are recognised",
         ),
     ] = None,

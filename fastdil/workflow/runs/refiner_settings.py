@@ -22,9 +22,9 @@ class RefinerSettings(Schedule):
     precision: str = training(
         "float32", "The arithmetic that trains the extra backbones.", choices=PRECISIONS, shown="the run's"
     )
-    folds: int = training(4, "Extra backbones, each blind to some videos.", least=2, most=1000)
+    folds: int = training(4, "Extra backbones, each trained without some videos.", least=2, most=1000)
     fold_epochs: int | None = training(
-        None, "Epochs of each of those.", least=1, most=10**9, shown="the run's"
+        None, "Epochs of each extra backbone.", least=1, most=10**9, shown="the run's"
     )
     width: int = architecture(256, "Channels of the segment decoder.", least=4, most=4096)
     frame_width: int = architecture(64, "Channels of the frame encoder.", least=4, most=4096)
@@ -36,7 +36,7 @@ class RefinerSettings(Schedule):
     )
     offset_head: bool = architecture(True, "Move the segments' boundaries.", ablation=True)
     frame_head: bool = architecture(
-        True, "Base both on each frame's class. The paper's model does not.", ablation=True
+        True, "Classify each frame first. The paper's model does not.", ablation=True
     )
     frame_attention: bool = architecture(True, "Segments attend to nearby frames.", ablation=True)
     segment_attention: bool = architecture(True, "Segments attend to each other.", ablation=True)

@@ -41,7 +41,7 @@ class Schedule:
     batch_size: int = training(1, "Videos in a step, in each process.", least=1)
     learning_rate: float = training(5e-4, "Adam's learning rate.")
     weight_decay: float = training(0.0, "Adam's weight decay.")
-    seed: int = training(0, "Decides all chance. Repeat it for a run with each, and their mean.", least=0)
+    seed: int = training(0, "The random seed. Repeat it to train a run with each.", least=0)
     precision: str = training(
         "float32",
         "The arithmetic of training. bfloat16 is faster on hardware that has it.",
@@ -74,8 +74,8 @@ class Settings(Schedule):
 
     model: str = architecture("ms-tcn++", "ms-tcn++sh shares one refinement stage.")
     stages: int = architecture(4, "Stages, the first included.", least=1, most=1000)
-    layers: int = architecture(11, "In the first stage.", least=1, most=1000)
-    later_layers: int = architecture(10, "In each later stage.", least=1, most=1000)
+    layers: int = architecture(11, "Layers in the first stage.", least=1, most=1000)
+    later_layers: int = architecture(10, "Layers in each later stage.", least=1, most=1000)
     max_dilation: int | None = architecture(
         None, "Dilations restart from 1 after this one.", least=1, ablation=True, hidden=True
     )
@@ -100,8 +100,8 @@ class Settings(Schedule):
         hidden=True,
     )
     channel_masking: float = architecture(0.3, "asformer: the share of input features that training drops.")
-    key_ratio: int = architecture(2, "asformer: the width over that of queries and keys.", least=1)
-    value_ratio: int = architecture(2, "asformer: the width over that of values.", least=1)
+    key_ratio: int = architecture(2, "asformer: queries and keys have --width / this channels.", least=1)
+    value_ratio: int = architecture(2, "asformer: values have --width / this channels.", least=1)
     boundaries: bool = architecture(False, "Also predict boundaries and vote between them, as asrf does.")
     boundary_stages: int = architecture(4, "Stages that predict boundaries.", least=1, most=1000)
     loss: str = training(
@@ -116,7 +116,7 @@ class Settings(Schedule):
     standardize: bool = training(
         False, "Scale each feature by the training videos' mean and deviation.", shown="on for prepared data"
     )
-    class_weights: bool = training(False, "Weigh rare classes up in the loss.")
+    class_weights: bool = training(False, "Give rare classes more weight in the loss.")
     noise: float = training(
         0.0, "The deviation of the noise that training adds to the features.", shown="0; poses: 0.5"
     )
@@ -124,7 +124,7 @@ class Settings(Schedule):
         False, "Keep a running average of the weights, in which later steps count more.", shown="on for poses"
     )
     validation: str | None = training(
-        None, "Score these after each epoch: a share of the training videos, such as 0.2, or a bundle."
+        None, "Videos to score after each epoch: a share of the training ones, such as 0.2, or a bundle."
     )
     patience: int | None = training(
         None, "Keep the epoch that validates best, and stop after this many with no better one.", least=1
