@@ -31,20 +31,15 @@ def refusal(device: torch.device) -> str | None:
     return _module("launch").missing_tool()
 
 
-def _stage_module(call: StageCall) -> Any:
-    return _module("attention_stage" if isinstance(call.stage, AttentionStage) else "stage")
-
-
 def allocate_saved(call: StageCall) -> list[Tensor]:
-    if isinstance(call.stage, AttentionStage):
-        return list(attention_shapes.allocate(attention_shapes.shape_of(call), call.x, save=True))
-    return list(shapes.allocate(shapes.shape_of(call), call.x, save=True))
+    layout: Any = attention_shapes if isinstance(call.stage, AttentionStage) else shapes
+    return list(layout.allocate(layout.shape_of(call), call.x, save=True))
 
 
 def stage_forward(
     call: StageCall, outputs: StageOutputs, saved: Sequence[Tensor], kept: Kept | None = None
 ) -> None:
-    _stage_module(call).forward(call, outputs, saved, kept)
+    _module("stage").forward(call, outputs, saved, kept)
 
 
 def stage_backward(
@@ -53,7 +48,7 @@ def stage_backward(
     logits = _as_tried(incoming.logits, call, call.parameters[-1].numel()) if call.stage.project_out else None
     has_features = call.stage.return_features or not call.stage.project_out
     features = _as_tried(incoming.features, call, call.width) if has_features else None
-    _stage_module(call).backward(call, saved, StageOutputs(logits, features), grads)
+    _module("stage").backward(call, saved, StageOutputs(logits, features), grads)
 
 
 def _as_tried(grad: Tensor | None, call: StageCall, channels: int) -> Tensor:
@@ -68,13 +63,13 @@ def _side_by_side(grad: Tensor) -> Tensor:
 
 
 def window_forward(call: WindowCall, result: Tensor, normalisers: Tensor) -> None:
-    _module("windows").forward(call, result, normalisers)
+    _module("windows").run(call, result, normalisers)
 
 
 def window_backward(
     call: WindowCall, result: Tensor, normalisers: Tensor, incoming: Tensor, grads: Sequence[Tensor]
 ) -> None:
-    _module("windows").backward(call, result, normalisers, _side_by_side(incoming), grads)
+    _module("windows").run(call, result, normalisers, _side_by_side(incoming), grads)
 
 
 def loss_forward(call: LossCall, loss: Tensor, scales: Tensor) -> None:

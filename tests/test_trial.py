@@ -115,12 +115,12 @@ def planted(kernel, fault):
         kept = dict(zip(arguments, one.args, strict=True))
         return one._replace(args=tuple((kept | fault(arguments)).values()))
 
-    def run(program, device, inputs, real=launch.Program.run):
-        faulty = launch.Program(type(inputs))
-        faulty.launches = [spoilt(one, inputs) for one in program.launches]
+    def run(script, device, inputs, real=launch.Script.run):
+        faulty = launch.Script()
+        faulty.launches = [spoilt(one, inputs) for one in script.launches]
         real(faulty, device, inputs)
 
-    with mock.patch.object(launch.Program, "run", run):
+    with mock.patch.object(launch.Script, "run", run):
         yield
     assert hits
 
@@ -239,7 +239,7 @@ def test_kernels_that_do_not_compile_fall_back_with_a_notice(device, way):
     compiled = torch.compile(model, backend="eager", fullgraph=True, dynamic=True)
     run = {"module": model, "frozen": fastdil.freeze(model, graphs=False), "compiled": compiled}[way]
     with (
-        mock.patch.object(launch.Program, "run", side_effect=RuntimeError("ptxas failed")) as launcher,
+        mock.patch.object(launch.Script, "run", side_effect=RuntimeError("ptxas failed")) as launcher,
         pytest.warns(RuntimeWarning, match=r"plain PyTorch.*RuntimeError: ptxas failed"),
     ):
         results = [run(x) for _ in range(2)]
@@ -286,7 +286,7 @@ def test_a_capture_runs_no_trial_and_reaches_no_verdict(device):
 
 def test_running_out_of_memory_is_no_verdict(device):
     with (
-        mock.patch.object(launch.Program, "run", side_effect=torch.OutOfMemoryError),
+        mock.patch.object(launch.Script, "run", side_effect=torch.OutOfMemoryError),
         pytest.raises(torch.OutOfMemoryError),
     ):
         attend(torch.randn(1, 8, 9, device=device))

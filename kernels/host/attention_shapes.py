@@ -155,6 +155,10 @@ def attention_layer(
 class AttentionShape(StageShape):
     stage: AttentionStage
 
+    def __init__(self, decoder: bool, *others: Any) -> None:
+        super().__init__(*others)
+        self.decoder = decoder  # it takes its values from a context
+
     def describe_layer(self, stage: AttentionStage) -> tuple[LayerForm, int]:
         self.widths = self.width.size, stage.key_width, stage.value_width
         self.values = axis(stage.value_width)
@@ -176,7 +180,8 @@ def shape_of(call: StageCall) -> AttentionShape:
     numbers = (tuple(map(int, dilations)), tuple(dropout), int(key_width), int(value_width), float(alpha))
     width, inputs, _ = call.parameters[0].shape
     stage = AttentionStage._make((form, *numbers, *map(bool, flags)))
-    return _attention_shape(stage, call.dtype, int(inputs), int(width), int(call.parameters[-1].shape[0]))
+    sizes = int(inputs), int(width), int(call.parameters[-1].shape[0])
+    return _attention_shape(call.context is not None, stage, call.dtype, *sizes)
 
 
 class Buffers(NamedTuple):

@@ -21,8 +21,8 @@ from fastdil.kernels.device.weight_grads import Group, Region
 from fastdil.kernels.host import shapes
 from fastdil.kernels.host.arguments import ABSENT
 from fastdil.kernels.host.chip import Chip
-from fastdil.kernels.host.launch import Options, Wide
-from fastdil.kernels.host.schedule import AT, NO_BIAS, Schedule
+from fastdil.kernels.host.launch import AT, Options, Wide
+from fastdil.kernels.host.schedule import NO_BIAS, Schedule
 from fastdil.kernels.host.shapes import Axis, StageShape, Tiles, ceil_div
 from fastdil.spec import Conv
 
@@ -43,13 +43,18 @@ class RegionLimits(NamedTuple):
 
 
 class Backward(Schedule):
-    context_wanted = False  # only an attention stage has a context
-
     def __init__(
-        self, shape: StageShape, tiles: Tiles, chip: Chip, x_wanted: bool, wanted: Sequence[bool]
+        self,
+        shape: StageShape,
+        tiles: Tiles,
+        chip: Chip,
+        x_wanted: bool,
+        context_wanted: bool,
+        wanted: Sequence[bool],
     ) -> None:
         super().__init__(shape, tiles, chip)
         form, table, softmax, self.wanted = shape.form, shape.table, shape.stage.softmax, wanted
+        self.context_wanted = context_wanted  # only an attention stage has a context
         self.grad_slots = form.sides + (not form.folded)
         self.layers = self.placed_layers()
         group_programs = self.weight_grad_jobs() * min(len(self.layers), self.group_size)
@@ -63,7 +68,7 @@ class Backward(Schedule):
 
         if shape.classes and classes_wanted:
             self.projection_weight_grad(shape.classes, is_input=False)
-        if x_wanted or input_wanted or layers_wanted or self.context_wanted:
+        if x_wanted or input_wanted or layers_wanted or context_wanted:
             self.enter(
                 shape.classes,
                 projected=AT.logits,
@@ -79,7 +84,7 @@ class Backward(Schedule):
         blocks = sum(ceil_div(region.size, weight_grads.ADD_BLOCK.value) for region in self.regions)
         if shape.is_lone_layer and x_wanted and layers_wanted:
             self.merged_jobs, grid = blocks, (AT.merged_programs, 1, 1)
-            self.program.add(merged.leave_and_add_kernel, Options(4), grid, FORM=form, TILES=self.tiles)
+            self.script.add(merged.leave_and_add_kernel, Options(4), grid, FORM=form, TILES=self.tiles)
         elif x_wanted:
             self.leave(
                 shape.inputs,
@@ -95,7 +100,7 @@ class Backward(Schedule):
             )
         if any(wanted) and not self.merged_jobs:
             kernel = weight_grads.add_splits_kernel
-            self.program.add(kernel, Options(4), (blocks, 1, 1), FORM=form, WIDTH=shape.width)
+            self.script.add(kernel, Options(4), (blocks, 1, 1), FORM=form, WIDTH=shape.width)
         if form.folded and layers_wanted:
             self.add_packing_kernel(
                 unfolding.unfold_kernel,
@@ -179,7 +184,7 @@ class Backward(Schedule):
         # A short group is padded, so that it runs the same compiled kernel.
         each = LayerArgs._make(zip(*members, *members[:1] * (self.group_size - len(members)), strict=True))
         tiles = shapes.weight_grad_tiles(self.tiles)
-        self.program.add(
+        self.script.add(
             weight_grads.layer_weight_grad_kernel,
             Options(4, 4 if tiles.columns == 128 else 3),
             (self.weight_grad_jobs(), len(members), AT.layer_splits),
@@ -193,7 +198,7 @@ class Backward(Schedule):
 
     def projection_weight_grad(self, outside: Axis, is_input: bool) -> None:
         blocks, pieces = self.shape.width.blocks, _pieces(outside)
-        self.program.add(
+        self.script.add(
             weight_grads.projection_weight_grad_kernel,
             Options(4, 3 if outside.blocks > 1 else 1),
             (pieces + 1, blocks, AT.input_splits) if is_input else (pieces, blocks + 1, AT.class_splits),

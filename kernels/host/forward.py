@@ -13,8 +13,8 @@ from fastdil.kernels.device import layers, merged, packing
 from fastdil.kernels.device.layers import LayerArgs
 from fastdil.kernels.host.arguments import ABSENT
 from fastdil.kernels.host.chip import Chip
-from fastdil.kernels.host.launch import Program
-from fastdil.kernels.host.schedule import AT, Inputs, Schedule
+from fastdil.kernels.host.launch import AT, Script
+from fastdil.kernels.host.schedule import Schedule
 from fastdil.kernels.host.shapes import StageShape, Tiles, projection
 
 
@@ -50,8 +50,8 @@ class Forward(Schedule):
             start=shape.classes_start,
             bias=AT.class_bias,
         )
-        self.after_packing = Program(Inputs)  # for weights that are kept
-        self.after_packing.launches = self.program.launches[0 if shape.is_lone_layer else 1 :]
+        self.after_packing = Script()  # for weights that are kept
+        self.after_packing.launches = self.script.launches[0 if shape.is_lone_layer else 1 :]
 
     def run_layer(self, layer: LayerArgs, save: bool) -> None:
         if self.shape.form.saves_hidden:

@@ -1,6 +1,6 @@
 """Compiles and launches kernels at a fraction of the host time of `kernel[grid](...)`.
 
-A pass is written down once as a `Program`, with placeholders for what changes between calls.
+A pass is written down once as a `Script`, with placeholders for what changes between calls.
 
 Triton specialises on the value of each integer and the alignment of each pointer, which costs time
 on every launch and recompiles as lengths change. Here a kernel depends on types and constants alone:
@@ -13,7 +13,6 @@ on every launch and recompiles as lengths change. Here a kernel depends on types
 
 import os
 import shutil
-from collections.abc import Sequence
 from dataclasses import is_dataclass, replace
 from threading import Lock
 from typing import Any, NamedTuple
@@ -26,7 +25,7 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
 from fastdil import torch_private
-from fastdil.kernels.host.linking import NUMBERS, Linked, Placeholder, link
+from fastdil.kernels.host.linking import NUMBERS, Inputs, Linked, Placeholder, link
 from fastdil.kernels.host.linking import Tensors as Tensors
 from fastdil.kernels.host.linking import Wide as Wide
 
@@ -38,10 +37,12 @@ class Options(NamedTuple):
     maxnreg: int | None = None  # without it, the assembler may spill registers to fit one more program
 
 
-def placeholders(inputs: Any) -> Any:
-    """An instance of the NamedTuple class `inputs` in which each field is the placeholder for that field."""
-    return inputs._make(map(Placeholder, range(len(inputs._fields))))
+class _Placeholders:
+    def __getattr__(self, name: str) -> Any:
+        return Placeholder(name)
 
+
+AT = _Placeholders()  # `AT.x` stands for a call's input "x"
 
 _TYPE_NAMES = {
     torch.float32: "*fp32",
@@ -79,9 +80,9 @@ class Launch(NamedTuple):
     grid: tuple[Any, ...]
     args: tuple[Any, ...]
 
-    def given(self, inputs: Sequence[Any]) -> "Launch":
+    def given(self, inputs: Inputs) -> "Launch":
         grid, args = (
-            tuple(inputs[item.index] if isinstance(item, Placeholder) else item for item in items)
+            tuple(inputs[item.name] if isinstance(item, Placeholder) else item for item in items)
             for items in (self.grid, self.args)
         )
         return self._replace(grid=grid, args=args)
@@ -110,11 +111,10 @@ class Launch(NamedTuple):
         return triton.compile(source, target, {**self.options._asdict(), "sanitize_overflow": False})
 
 
-class Program:
-    """Launches in order. `inputs` is a NamedTuple class with a field for each thing that a call supplies."""
+class Script:
+    """Launches in order."""
 
-    def __init__(self, inputs: Any) -> None:
-        self.at = placeholders(inputs)
+    def __init__(self) -> None:
         self.launches: list[Launch] = []
         self._linked: dict[int, tuple[Linked, ...]] = {}  # by device, for each kind of inputs
 
@@ -124,12 +124,11 @@ class Program:
         A placeholder may stand for a size of the grid or a whole argument, but not for part of one.
         """
         args = tuple(
-            given[name] if name in given else getattr(self.at, name.lower().removesuffix("_ptr"))
-            for name in kernel.arg_names
+            given.get(name, Placeholder(name.lower().removesuffix("_ptr"))) for name in kernel.arg_names
         )
         self.launches.append(Launch(kernel, options, grid, args))
 
-    def run(self, device: torch.device, inputs: Sequence[Any]) -> None:
+    def run(self, device: torch.device, inputs: Inputs) -> None:
         """Launches everything on the current stream of `device`."""
         if INTERPRETED:
             for launch in self.launches:

@@ -1,10 +1,10 @@
-"""Writes a program's launches out as one Python function, for inputs of one kind.
+"""Writes a script's launches out as one Python function, for inputs of one kind.
 
 Walking the arguments' structs on every call would take longer than the launches do. For one kernel
 with a tensor and a `Batch`, the function looks like this:
 
     def run(inputs, stream):
-        i0, i1 = inputs[0], inputs[1]
+        i0, i1 = inputs["x"], inputs["batch"]
         if not (isinstance(i0, Tensor) and i0.dtype is float32 and type(i1) is Batch and ...):
             return False
         i0, i1 = i0.data_ptr(), (i1[0], i1[1], i1[2].data_ptr(), None)
@@ -12,13 +12,14 @@ with a tensor and a `Batch`, the function looks like this:
         return True
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor
 
-Linked = Callable[[Sequence[Any], int], bool]  # takes the inputs and a stream; False for another kind
+Inputs = Mapping[str, Any]  # all that changes from call to call, by name
+Linked = Callable[[Inputs, int], bool]  # takes the inputs and a stream; False for another kind
 
 
 class Wide(int):
@@ -34,19 +35,18 @@ NUMBERS = (int, Wide, float)
 
 @dataclass(frozen=True)
 class Placeholder:
-    index: int  # in the inputs
+    name: str  # of an input
 
 
-def link(launches: Sequence[tuple[Any, Sequence[Any], Sequence[Any]]], inputs: Sequence[Any]) -> Linked:
+def link(launches: Sequence[tuple[Any, Sequence[Any], Sequence[Any]]], inputs: Inputs) -> Linked:
     """Each launch is a loaded kernel, its grid and its arguments."""
     names: dict[str, Any] = {"Tensor": Tensor}
     tests: list[str] = []
-    used: set[int] = set()
+    used: dict[str, str] = {}  # the variable that holds each input
 
     def name(item: Any) -> str:
         if isinstance(item, Placeholder):
-            used.add(item.index)
-            return f"i{item.index}"
+            return used.setdefault(item.name, f"i{len(used)}")
         names[key := f"c{len(names)}"] = item
         return key
 
@@ -76,8 +76,8 @@ def link(launches: Sequence[tuple[Any, Sequence[Any], Sequence[Any]]], inputs: S
             "None, None, None",
         ]  # no hooks
         calls.append(f"{launcher}({', '.join([*map(name, grid), *fixed, *map(name, args)])})")
-    lowering = [f"i{i} = {lowered(f'i{i}', inputs[i])}" for i in sorted(used)]
-    lines = [f"i{i} = inputs[{i}]" for i in sorted(used)]
+    lowering = [f"{variable} = {lowered(variable, inputs[key])}" for key, variable in used.items()]
+    lines = [f"{variable} = inputs[{key!r}]" for key, variable in used.items()]
     lines += [f"if not ({' and '.join(tests) or True}): return False", *lowering, *calls, "return True"]
     exec("\n    ".join(["def run(inputs, stream):", *lines]), names)
     return names.pop("run")

@@ -2,14 +2,14 @@
 
 from dataclasses import dataclass
 from functools import cache
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from fastdil.kernels.device.loss import LossArgs, loss_bwd_kernel, loss_fwd_kernel, loss_total_kernel
 from fastdil.kernels.host.arguments import batch_of, view_of
-from fastdil.kernels.host.launch import Options, Program, Wide
+from fastdil.kernels.host.launch import AT, Options, Script, Wide
 from fastdil.kernels.host.shapes import ceil_div
 from fastdil.spec import LossCall
 
@@ -26,44 +26,25 @@ class Terms:
 
 _terms = cache(Terms)
 
-
-class Inputs(NamedTuple):
-    tiles: int
-    stages: int
-    logits: Any
-    args: LossArgs
-    batch: Any
-    terms: Any
-    # Forward
-    loss: Any = None
-    scales: Any = None
-    sums: Any = None
-    smoothing: Any = None
-    # Backward
-    grad: Any = None
-    factors: Any = None
-
-
-_FORWARD, _BACKWARD = Program(Inputs), Program(Inputs)
-_GRID = (_FORWARD.at.tiles, _FORWARD.at.stages, 1)
+_FORWARD, _BACKWARD = Script(), Script()
+_GRID = (AT.tiles, AT.stages, 1)
 _FORWARD.add(loss_fwd_kernel, Options(debug=True), _GRID)
 _FORWARD.add(loss_total_kernel, Options(), (1, 1, 1))
 _BACKWARD.add(loss_bwd_kernel, Options(), _GRID)
 
 
-def _run(program: Program, call: LossCall, **own: Any) -> None:
+def _run(script: Script, call: LossCall, **own: Any) -> None:
     spec, batch = call.loss, batch_of(call.logits, call.lengths, call.mask)
     smooths = spec.smoothing != 0
-    inputs = Inputs(
-        tiles=ceil_div(batch.rows, _ROWS),
-        stages=call.logits.shape[0],
-        logits=view_of(call.logits.flatten(0, 1)),
-        args=LossArgs(call.target, call.weight, Wide(spec.ignore_index), float(spec.tau) ** 2),
-        batch=batch,
-        terms=_terms(smooths, spec.kl, smooths and not spec.detach_previous),
-        **own,
-    )
-    program.run(call.logits.device, inputs)
+    inputs = {
+        "tiles": ceil_div(batch.rows, _ROWS),
+        "stages": call.logits.shape[0],
+        "logits": view_of(call.logits.flatten(0, 1)),
+        "args": LossArgs(call.target, call.weight, Wide(spec.ignore_index), float(spec.tau) ** 2),
+        "batch": batch,
+        "terms": _terms(smooths, spec.kl, smooths and not spec.detach_previous),
+    }
+    script.run(call.logits.device, inputs | own)
 
 
 def forward(call: LossCall, loss: Tensor, scales: Tensor) -> None:

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Sequence
 from functools import lru_cache
-from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,7 +12,7 @@ from fastdil.kernels.device.windows import WindowArgs
 from fastdil.kernels.host import chip, shapes
 from fastdil.kernels.host.arguments import batch_of, view_of
 from fastdil.kernels.host.attention_shapes import Head, head, sequence_tiles
-from fastdil.kernels.host.launch import Options, Program
+from fastdil.kernels.host.launch import AT, Options, Script
 from fastdil.spec import EXCLUDED_WEIGHT, Window, WindowCall
 
 # A window of _LONGEST covers any sequence from any frame, and its bounds still fit 32 bits.
@@ -45,41 +44,25 @@ def is_aligned(window: WindowArgs, cut: Head) -> bool:
     return window.block % cut.rows == 0
 
 
-class _Inputs(NamedTuple):
-    sequence_tiles: Any
-    batch: Any
-    window: Any
-    query: Any
-    key: Any
-    value: Any
-    result: Any
-    incoming: Any
-    query_slot: Any
-    key_slot: Any
-    value_slot: Any
-    normalisers: Any
-    # Backward
-    incoming_slot: Any = None
-    deltas: Any = None
-    query_grad: Any = None
-    key_grad: Any = None
-    value_grad: Any = None
-
-
 @lru_cache(256)
-def _program(cut: Head, aligned: bool, backward: bool) -> Program:
-    program, key_blocks, value_blocks = Program(_Inputs), cut.keys.width.blocks, cut.values.width.blocks
-    tiles = program.at.sequence_tiles
-    program.add(window_attention.window_enter_kernel, Options(debug=True), (tiles, 3 + backward, 1), HEAD=cut)
+def _script(cut: Head, aligned: bool, backward: bool) -> Script:
+    script, key_blocks, value_blocks = Script(), cut.keys.width.blocks, cut.values.width.blocks
+    tiles = AT.sequence_tiles
+    script.add(window_attention.window_enter_kernel, Options(debug=True), (tiles, 3 + backward, 1), HEAD=cut)
     kernel = window_attention.window_bwd_kernel if backward else window_attention.window_fwd_kernel
     grid = (tiles, max(key_blocks, value_blocks), 3) if backward else (tiles, value_blocks, 1)
-    program.add(kernel, ATTENTION_OPTIONS, grid, ALIGNED=aligned, HEAD=cut)
-    return program
+    script.add(kernel, ATTENTION_OPTIONS, grid, ALIGNED=aligned, HEAD=cut)
+    return script
 
 
-def _run(
-    call: WindowCall, result: Tensor, normalisers: Tensor, incoming: Tensor | None, grads: Sequence[Tensor]
+def run(
+    call: WindowCall,
+    result: Tensor,
+    normalisers: Tensor,
+    incoming: Tensor | None = None,
+    grads: Sequence[Tensor] = (),
 ) -> None:
+    """The forward pass or, given `incoming` and `grads`, the backward one."""
     query, value, window = call.query, call.value, window_args(call.window)
     check_frames(query)
     hopper = chip.of(query.device).hopper
@@ -87,36 +70,21 @@ def _run(
     cut = head(query.shape[1], value.shape[1], precision, hopper)
     batch = batch_of(query, call.lengths, call.mask)
     keys, values = (batch.rows, cut.keys.width.padded), (batch.rows, cut.values.width.padded)
-    inputs = _Inputs(
-        sequence_tiles=sequence_tiles(query, cut),
-        batch=batch,
-        window=window,
-        query=view_of(query),
-        key=view_of(call.key),
-        value=view_of(value),
-        result=view_of(result),
-        incoming=view_of(incoming),
-        query_slot=query.new_empty(keys),
-        key_slot=query.new_empty(keys),
-        value_slot=query.new_empty(values),
-        normalisers=normalisers,
-    )
-    if grads:
-        inputs = inputs._replace(
-            incoming_slot=query.new_empty(values),
-            deltas=query.new_empty(batch.rows, dtype=torch.float32),
-            query_grad=view_of(grads[0]),
-            key_grad=view_of(grads[1]),
-            value_grad=view_of(grads[2]),
-        )
-    _program(cut, is_aligned(window, cut), bool(grads)).run(query.device, inputs)
-
-
-def forward(call: WindowCall, result: Tensor, normalisers: Tensor) -> None:
-    _run(call, result, normalisers, None, ())
-
-
-def backward(
-    call: WindowCall, result: Tensor, normalisers: Tensor, incoming: Tensor, grads: Sequence[Tensor]
-) -> None:
-    _run(call, result, normalisers, incoming, grads)
+    inputs = {
+        "sequence_tiles": sequence_tiles(query, cut),
+        "batch": batch,
+        "window": window,
+        "query": view_of(query),
+        "key": view_of(call.key),
+        "value": view_of(value),
+        "result": view_of(result),
+        "incoming": view_of(incoming),
+        "query_slot": query.new_empty(keys),
+        "key_slot": query.new_empty(keys),
+        "value_slot": query.new_empty(values),
+        "normalisers": normalisers,
+        "incoming_slot": query.new_empty(values) if grads else None,
+        "deltas": query.new_empty(batch.rows, dtype=torch.float32) if grads else None,
+    }
+    inputs.update(zip(("query_grad", "key_grad", "value_grad"), map(view_of, grads), strict=False))
+    _script(cut, is_aligned(window, cut), bool(grads)).run(query.device, inputs)

@@ -12,11 +12,11 @@ from fastdil.kernels.host import launch
 def recorded_launches():
     launches = []
 
-    def record(program, device, inputs):
-        launches.extend(each.given(inputs) for each in program.launches)
+    def record(script, device, inputs):
+        launches.extend(each.given(inputs) for each in script.launches)
 
     with (
-        mock.patch.object(launch.Program, "run", record),
+        mock.patch.object(launch.Script, "run", record),
         mock.patch.object(backend, "refusal", return_value=None),
         fastdil.use_backend("triton"),
     ):

@@ -77,8 +77,8 @@ def parameter_sizes(compiled):
 
 @contextmanager
 def checked_launches(library):
-    """Compares what the driver gets with what each program lists. Yields the kernels' names."""
-    own, names, run = threading.local(), [], launch.Program.run
+    """Compares what the driver gets with what each script lists. Yields the kernels' names."""
+    own, names, run = threading.local(), [], launch.Script.run
 
     @OnLaunch
     def receive(config, function, parameters):
@@ -87,10 +87,10 @@ def checked_launches(library):
         config = config.contents
         own.received.append((known[0], tuple(config.grid), config.block[0], config.stream, values))
 
-    def checked_run(program, device, inputs):
+    def checked_run(script, device, inputs):
         own.received = []
-        run(program, device, inputs)
-        for listed, (compiled, *received) in zip(program.launches, own.received, strict=True):
+        run(script, device, inputs)
+        for listed, (compiled, *received) in zip(script.launches, own.received, strict=True):
             listed = listed.given(inputs)
             values = [*expected_bytes(listed.args), bytes(8), bytes(8)]  # Triton adds two scratch pointers
             assert compiled is launch.compiled_kernels[device.index, listed.key()]
@@ -99,7 +99,7 @@ def checked_launches(library):
 
     hook = ctypes.c_void_p.in_dll(library, "on_launch")
     hook.value = ctypes.cast(receive, ctypes.c_void_p).value
-    with mock.patch.object(launch.Program, "run", checked_run):
+    with mock.patch.object(launch.Script, "run", checked_run):
         yield names
     hook.value = None
 

@@ -102,16 +102,16 @@ class RecordedGraph(TorchDispatchMode):
 
 @contextmanager
 def _recorded_launches():
-    from fastdil.kernels.host.launch import Program
+    from fastdil.kernels.host.launch import Script
 
-    def run(program, device, inputs, launch=Program.run):
+    def run(script, device, inputs, launch=Script.run):
         if RecordedGraph.capturing is None:
-            launch(program, device, inputs)
+            launch(script, device, inputs)
             return
         with _disable_current_modes():
-            RecordedGraph.capturing.steps.append(partial(launch, program, device, _aliases(inputs)))
+            RecordedGraph.capturing.steps.append(partial(launch, script, device, _aliases(inputs)))
 
-    with mock.patch.object(Program, "run", run):
+    with mock.patch.object(Script, "run", run):
         yield
 
 
