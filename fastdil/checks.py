@@ -127,14 +127,14 @@ def _check_each_parameter(stage: AnyStage, x: Tensor, parameters: Sequence[Tenso
     check_placement(x, parameters, autocast)
 
 
-def check_placement(x: Tensor, parameters: Sequence[Tensor], autocast: bool) -> None:
+def check_placement(x: Tensor, parameters: Sequence[Tensor], autocast: bool, name: str = "x") -> None:
     device, dtype = x.device, x.dtype
     dtypes = KERNEL_DTYPES if autocast and dtype in KERNEL_DTYPES else (dtype,)
     for parameter in parameters:
         if parameter.device != device:
-            raise ValueError(f"x must be on the parameters' device {parameter.device}, got {device}")
+            raise ValueError(f"{name} must be on the parameters' device {parameter.device}, got {device}")
         if parameter.dtype not in dtypes:
-            raise TypeError(f"x must have the parameters' dtype {parameter.dtype}, got {dtype}")
+            raise TypeError(f"{name} must have the parameters' dtype {parameter.dtype}, got {dtype}")
 
 
 def check_beside(name: str, value: Tensor, x: Tensor, channels: int | None, autocast: bool) -> None:

@@ -99,7 +99,11 @@ def stage(
     backend, outputs = backends.select(x, mask, owner=parameters[-1]), None
     if backend != "reference":
         seed = (seeds or Seeds(1)).take(x.device) if max(spec.dropout) > 0 else None
-        call = _stage_call(x, spec, parameters, mask, lengths, seed, context, low)
+        if any(isinstance(rate, Tensor) for rate in spec.dropout):  # a cached spec would miss its edits
+            spec = spec._replace(dropout=tuple(map(float, spec.dropout)))
+        dtype, products = precision.of_outputs(spec, x, low), precision.of_products(x, low)
+        dense = _dense_parameters(parameters, low)
+        call = StageCall(spec, x, dense, dense_float32(mask), lengths, seed, dtype, products, context)
         outputs = autograd.stage(backend, call) if trial.passes(backend, call) else None
     if outputs is None:
         checks.assert_length_values(lengths, x.shape[2])
@@ -114,23 +118,11 @@ def autocast_dtype(x: Tensor) -> torch.dtype | None:
     return torch.get_autocast_dtype(device) if applies else None
 
 
-def _stage_call(
-    x: Tensor,
-    spec: AnyStage,
-    parameters: Sequence[Tensor],
-    mask: Tensor | None,
-    lengths: Tensor | None,
-    seed: Tensor | None,
-    context: Tensor | None,
-    low: torch.dtype | None,
-) -> StageCall:
+def _dense_parameters(parameters: Sequence[Tensor], low: torch.dtype | None) -> list[Tensor]:
+    """The kernels take them in one dtype, although autocast allows several."""
     if low is not None and any(parameter.dtype != parameters[0].dtype for parameter in parameters):
         parameters = [parameter.float() for parameter in parameters]
-    parameters = [parameter.contiguous() for parameter in parameters]
-    if any(isinstance(rate, Tensor) for rate in spec.dropout):  # a cached spec would miss its edits
-        spec = spec._replace(dropout=tuple(map(float, spec.dropout)))
-    dtype, products = precision.of_outputs(spec, x, low), precision.of_products(x, low)
-    return StageCall(spec, x, parameters, dense_float32(mask), lengths, seed, dtype, products, context)
+    return [parameter.contiguous() for parameter in parameters]
 
 
 def in_layout_of(x: Tensor, result: Tensor) -> Tensor:
@@ -257,10 +249,9 @@ def run_program(
 ) -> list[Tensor]:
     """On the CPU kernels. The program has checked the shapes, and `lengths` comes from `checked_padding`."""
     x, low = inputs[0], autocast_dtype(inputs[0])
-    present = [parameter.contiguous() for parameter in parameters if parameter is not None]
+    present = [parameter for parameter in parameters if parameter is not None]
     checks.check_placement(x, present, low is not None)
-    if low is not None and any(parameter.dtype != present[0].dtype for parameter in present):
-        present = [parameter.float() for parameter in present]
+    present = _dense_parameters(present, low)
     seed = Seeds(1).take(x.device) if is_random else None
     call = ProgramCall(Program(steps), inputs, present, lengths, seed, dtype, precision.of_products(x, low))
     return autograd.program(call, kept)

@@ -1,6 +1,7 @@
 """The back ends as `torch.library` operators. Each allocates its results, and fills them if `run`."""
 
 from collections.abc import Callable, Sequence
+from inspect import signature
 from typing import Any
 
 import torch
@@ -23,22 +24,6 @@ from fastdil.spec import (
     table_of,
 )
 
-# A schema has no structs, so a call travels as its tensors and then the fields of its spec.
-_ENDS = "bool softmax, bool project_in, bool project_out, bool return_features"
-_LAYERS = "str form, int[] dilations, float[] dropout"
-_SCHEMAS = {
-    StageCall: "Tensor x, Tensor[] parameters, Tensor? mask, Tensor? lengths, Tensor? seed, "
-    "ScalarType dtype, str precision, Tensor? context",
-    Stage: f"{_LAYERS}, int kernel_size, bool causal, bool replicate, {_ENDS}",
-    AttentionStage: f"{_LAYERS}, int key_width, int value_width, float alpha, {_ENDS}",
-    WindowCall: "Tensor query, Tensor key, Tensor value, Tensor? mask, Tensor? lengths, str precision",
-    Window: "int size, str form, int reach",
-    ProgramCall: "Tensor[] inputs, Tensor[] parameters, Tensor? lengths, Tensor? seed, ScalarType dtype, "
-    "str precision",
-    Program: "str steps",
-    LossCall: "Tensor logits, Tensor? target, Tensor? weight, Tensor? mask, Tensor? lengths",
-    Loss: "float smoothing, float tau, bool kl, bool detach_previous, int ignore_index",
-}
 _PLAIN_TYPES = frozenset((Tensor, torch.nn.Parameter))
 _library = torch.library.Library("fastdil", "DEF")
 
@@ -53,7 +38,19 @@ def are_plain(tensors: Sequence[Tensor | None], parameters: Sequence[Tensor] = (
     return _PLAIN_TYPES.issuperset(map(type, parameters))
 
 
-def _define(name: str, kind: Any, spec: Any, signature: str, body: Any) -> Any:
+def _schema(name: str, kind: Any, spec: Any, body: Any) -> str:
+    """A schema has no structs, so a call travels as its tensors and then the fields of its spec."""
+    _, *tensors = signature(kind).parameters.values()
+    _, _, *own = (one for one in signature(body).parameters.values() if one.default is one.empty)
+    fields = [*tensors, *signature(spec).parameters.values(), *own]
+    fields = [one.replace(default=one.empty) for one in fields]
+    prototype: Any = lambda: None  # noqa: E731
+    prototype.__signature__ = signature(body).replace(parameters=fields)
+    # The kernels plan for a spec's integers, so those cannot be symbolic.
+    return torch.library.infer_schema(prototype, mutates_args=(), op_name=name).replace("SymInt", "int")
+
+
+def _define(name: str, kind: Any, spec: Any, body: Any) -> Any:
     tensors = len(kind._fields) - 1
     fields = tensors + len(spec._fields)
 
@@ -61,21 +58,19 @@ def _define(name: str, kind: Any, spec: Any, signature: str, body: Any) -> Any:
         return lambda *args: body(run, kind(spec(*args[tensors:fields]), *args[:tensors]), *args[fields:])
 
     # The kernels index raw memory, so the compiler must hand over the strides that it traced.
-    schema = f"{name}({_SCHEMAS[kind]}, {_SCHEMAS[spec]}, {signature}"
-    _library.define(schema, tags=[torch.Tag.needs_exact_strides])
+    _library.define(_schema(name, kind, spec, body), tags=[torch.Tag.needs_exact_strides])
     _library.impl(name, unpacking(True), "CompositeExplicitAutograd")
     torch.library.register_fake(f"fastdil::{name}", unpacking(False), lib=_library)
     return getattr(torch.ops.fastdil, name).default
 
 
-def _operator(kind: Any, spec: Any, arguments: str, results: str) -> Callable[[Any], Any]:
+def _operator(kind: Any, spec: Any) -> Callable[[Any], Any]:
     """Turns `body(run, call, ...)` into `function(plain, call, ...)`; a plain call skips the dispatcher."""
 
     def define(body: Any) -> Any:
-        name, signature = body.__name__, f"{arguments}) -> {results}"
-        usual = attending = _define(name, kind, spec, signature, body)
+        usual = attending = _define(body.__name__, kind, spec, body)
         if spec is Stage:
-            attending = _define(f"attention_{name}", kind, AttentionStage, signature, body)
+            attending = _define(f"attention_{body.__name__}", kind, AttentionStage, body)
 
         def function(plain: bool, call: Any, *args: Any) -> Any:
             if plain:
@@ -94,7 +89,7 @@ def opaque_to_dynamo(schema: str, function: Callable[..., Any]) -> Any:
     return getattr(torch.ops.fastdil, name).default
 
 
-@_operator(StageCall, Stage, "str backend, bool save", "(Tensor[], Tensor[])")
+@_operator(StageCall, Stage)
 def stage_forward(run: bool, call: StageCall, backend: str, save: bool) -> tuple[list[Tensor], list[Tensor]]:
     kernels, outputs = backends.load(backend), call.empty_outputs()
     saved = kernels.allocate_saved(call) if save else []
@@ -104,13 +99,7 @@ def stage_forward(run: bool, call: StageCall, backend: str, save: bool) -> tuple
     return [output for output in outputs if output is not None], saved
 
 
-@_operator(
-    StageCall,
-    Stage,
-    "str backend, Tensor[] saved, Tensor? grad_logits, Tensor? grad_features, "
-    "bool x_wanted, bool context_wanted, bool[] wanted",
-    "Tensor[]",
-)
+@_operator(StageCall, Stage)
 def stage_backward(
     run: bool,
     call: StageCall,
@@ -135,7 +124,7 @@ def stage_backward(
     return [grad for grad in (grads.x, grads.context, grads.parameters) if grad is not None]
 
 
-@_operator(WindowCall, Window, "str backend", "(Tensor, Tensor)")
+@_operator(WindowCall, Window)
 def window_forward(run: bool, call: WindowCall, backend: str) -> tuple[Tensor, Tensor]:
     batch, _, frames = call.value.shape
     result = call.value.new_empty(call.value.shape)
@@ -146,7 +135,7 @@ def window_forward(run: bool, call: WindowCall, backend: str) -> tuple[Tensor, T
     return result, normalisers
 
 
-@_operator(WindowCall, Window, "str backend, Tensor result, Tensor normalisers, Tensor incoming", "Tensor[]")
+@_operator(WindowCall, Window)
 def window_backward(
     run: bool, call: WindowCall, backend: str, result: Tensor, normalisers: Tensor, incoming: Tensor
 ) -> list[Tensor]:
@@ -156,8 +145,10 @@ def window_backward(
     return grads
 
 
-@_operator(ProgramCall, Program, "bool[] wanted", "Tensor[]")
-def program_forward(run: bool, call: ProgramCall, wanted: list[bool], kept: Kept | None = None) -> Any:
+@_operator(ProgramCall, Program)
+def program_forward(
+    run: bool, call: ProgramCall, wanted: list[bool], kept: Kept | None = None
+) -> list[Tensor]:
     """The outputs, and then what is saved for the `wanted` gradients of the inputs and the parameters."""
     kernels: Any = backends.load("cpu")
     results = kernels.allocate_program(call, wanted, backward=False)
@@ -167,8 +158,8 @@ def program_forward(run: bool, call: ProgramCall, wanted: list[bool], kept: Kept
     return results
 
 
-@_operator(ProgramCall, Program, "bool[] wanted, Tensor saved", "Tensor[]")
-def program_backward(run: bool, call: ProgramCall, wanted: list[bool], saved: Tensor) -> Any:
+@_operator(ProgramCall, Program)
+def program_backward(run: bool, call: ProgramCall, wanted: list[bool], saved: Tensor) -> list[Tensor]:
     """Those that are wanted of the inputs' gradients, and then the flat gradient of the parameters."""
     kernels: Any = backends.load("cpu")
     results = kernels.allocate_program(call, wanted, backward=True)
@@ -177,7 +168,7 @@ def program_backward(run: bool, call: ProgramCall, wanted: list[bool], saved: Te
     return results
 
 
-@_operator(LossCall, Loss, "str backend", "(Tensor, Tensor)")
+@_operator(LossCall, Loss)
 def loss_forward(run: bool, call: LossCall, backend: str) -> tuple[Tensor, Tensor]:
     loss = call.logits.new_empty((), dtype=torch.float32)
     scales = call.logits.new_empty(2, dtype=torch.float32)
@@ -189,7 +180,7 @@ def loss_forward(run: bool, call: LossCall, backend: str) -> tuple[Tensor, Tenso
     return loss, scales
 
 
-@_operator(LossCall, Loss, "str backend, Tensor scales, Tensor incoming", "Tensor")
+@_operator(LossCall, Loss)
 def loss_backward(run: bool, call: LossCall, backend: str, scales: Tensor, incoming: Tensor) -> Tensor:
     grad = call.logits.new_empty(*call.logits.shape)
     if run:

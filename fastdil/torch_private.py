@@ -184,12 +184,7 @@ _UNKNOWN_HOOKS = ({0: None},)  # a table that is not empty, so that the module i
 
 @_or_else(_UNKNOWN_HOOKS)
 def global_hook_tables() -> tuple[dict[int, Any], ...]:
-    return (
-        torch_module._global_forward_hooks,
-        torch_module._global_forward_pre_hooks,
-        torch_module._global_backward_hooks,
-        torch_module._global_backward_pre_hooks,
-    )
+    return tuple([getattr(torch_module, "_global" + name) for name in HOOK_TABLE_NAMES])
 
 
 def has_global_hooks() -> bool:

@@ -36,7 +36,6 @@ class LaterStage(StageModule):
 
     def __init__(self, channels: int, width: int, n_layers: int, dropout: float) -> None:
         super().__init__()
-        self.return_features = False
         self.conv_in = nn.Conv1d(channels, width, 1)
         self.layers = _layers(width, n_layers, dropout)
         self.conv_out = nn.Conv1d(width, channels, 1)
@@ -45,7 +44,38 @@ class LaterStage(StageModule):
         return StageParts(list(self.layers), self.conv_in, self.conv_out)
 
 
-class ActionSegmentRefinementFramework(FusedModule):
+class _TwoBranches(TraceableModule):
+    """A class branch, which a subclass runs in `classify`, and the boundary branch."""
+
+    conv_bound: nn.Conv1d
+    brb: nn.ModuleList
+
+    def classify(self, x: Tensor, mask: Tensor | None, lengths: Tensor | None, return_features: bool) -> Any:
+        """Each stage's logits, the features that the boundary branch reads, and those to return."""
+        raise NotImplementedError
+
+    def forward(
+        self,
+        x: Tensor,
+        mask: Tensor | None = None,
+        *,
+        lengths: Lengths | None = None,
+        return_features: bool | None = None,
+    ) -> Any:
+        """With `return_features`, `(both logits, features)`: the input of the last class projection."""
+        checks.check_sequences("x", x, "B,D,T")
+        frame_mask, lengths = checks.checked_padding(x, mask, lengths)  # uploads the lengths once
+        wanted = wants_features(return_features, False)
+        classes, shared, features = self.classify(x, mask, lengths, wanted)
+        boundaries = [apply_padding(self.conv_bound(shared), frame_mask, lengths)]
+        for stage in self.brb:
+            probabilities = apply_padding(boundaries[-1].sigmoid(), frame_mask, lengths)
+            boundaries.append(call_with_padding(stage, probabilities, mask, lengths))
+        logits = (classes, boundaries) if self.training else (classes[-1], boundaries[-1])
+        return (logits, features) if wanted else logits
+
+
+class ActionSegmentRefinementFramework(_TwoBranches, FusedModule):
     """(B,D,T) to class logits and boundary logits.
 
     In training mode each is a list of every stage's. Otherwise they are the last (B,K,T) and (B,1,T).
@@ -76,28 +106,14 @@ class ActionSegmentRefinementFramework(FusedModule):
     def parts(self) -> StageParts:
         return StageParts(list(self.shared_layers), self.conv_in, self.conv_cls)
 
-    def forward(
-        self,
-        x: Tensor,
-        mask: Tensor | None = None,
-        *,
-        lengths: Lengths | None = None,
-        return_features: bool | None = None,
-    ) -> Any:
-        """With `return_features`, `(both logits, features)`: the input of the last class projection."""
-        checks.check_sequences("x", x, "B,D,T")
-        _, lengths = checks.checked_padding(x, mask, lengths)  # uploads the lengths once
-        return_features = wants_features(return_features, False)
+    def classify(self, x: Tensor, mask: Tensor | None, lengths: Tensor | None, return_features: bool) -> Any:
         first: Any = self.runner(return_features=True)(x, mask=mask, lengths=lengths)
         later = stage_runners([None, *self.asb], False, return_features)[1:]
         classes, features = chain(later, first.logits, mask, lengths, False)
-        boundaries = _boundary_stages(self, first.features, mask, lengths)
-        classes.insert(0, first.logits)
-        logits = (classes, boundaries) if self.training else (classes[-1], boundaries[-1])
-        return (logits, features if later else first.features) if return_features else logits
+        return [first.logits, *classes], first.features, features if later else first.features
 
 
-class WithBoundaries(TraceableModule):
+class WithBoundaries(_TwoBranches):
     """Gives a backbone ASRF's boundary branch, and ASRF's outputs.
 
     `backbone(x, mask, lengths=..., return_features=True)` must return logits, (S,B,K,T) or (B,K,T),
@@ -118,26 +134,14 @@ class WithBoundaries(TraceableModule):
         self.conv_bound = nn.Conv1d(n_features, 1, 1)
         self.brb = _later_stages(n_stages, 1, n_features, n_layers, dropout)
 
-    def forward(
-        self,
-        x: Tensor,
-        mask: Tensor | None = None,
-        *,
-        lengths: Lengths | None = None,
-        return_features: bool | None = None,
-    ) -> Any:
-        checks.check_sequences("x", x, "B,D,T")
-        _, lengths = checks.checked_padding(x, mask, lengths)
+    def classify(self, x: Tensor, mask: Tensor | None, lengths: Tensor | None, return_features: bool) -> Any:
         stages, features = self.backbone(x, mask, lengths=lengths, return_features=True)
-        classes = stages[None].flatten(0, -4)  # (S,B,K,T), even from a single stage
-        boundaries = _boundary_stages(self, features, mask, lengths)
-        logits = (_listed(classes), boundaries) if self.training else (classes[-1], boundaries[-1])
-        return (logits, features) if wants_features(return_features, False) else logits
+        return _listed(stages), features, features
 
 
 @torch.fx.wrap  # torch.fx cannot know the number of stages
 def _listed(stages: Tensor) -> list[Tensor]:
-    return list(stages)
+    return list(stages[None].flatten(0, -4).unbind())  # even from the (B,K,T) of a single stage
 
 
 def _layers(width: int, n_layers: int, dropout: float) -> nn.ModuleList:
@@ -147,13 +151,3 @@ def _layers(width: int, n_layers: int, dropout: float) -> nn.ModuleList:
 def _later_stages(n_stages: int, channels: int, width: int, n_layers: int, dropout: float) -> nn.ModuleList:
     checks.check_count("a branch's number of stages", n_stages)
     return nn.ModuleList(LaterStage(channels, width, n_layers, dropout) for _ in range(n_stages - 1))
-
-
-def _boundary_stages(
-    model: Any, features: Tensor, mask: Tensor | None, lengths: Tensor | None
-) -> list[Tensor]:
-    padding = checks.checked_padding(features, mask, lengths)
-    stages = [apply_padding(model.conv_bound(features), *padding)]
-    for stage in model.brb:
-        stages.append(call_with_padding(stage, apply_padding(stages[-1].sigmoid(), *padding), mask, lengths))
-    return stages

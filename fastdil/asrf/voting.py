@@ -35,9 +35,8 @@ def vote_in_pieces(
     """
     probabilities = probabilities.detach()
     pieces = _cuts(boundary_logits[:, 0], lengths).cumsum(1)[:, None]
-    choices = clear_padding(
-        (probabilities.max(1, keepdim=True).indices == _classes(probabilities)).long(), lengths
-    )
+    classes = torch.arange(probabilities.shape[1], device=probabilities.device)[:, None]
+    choices = clear_padding((probabilities.max(1, keepdim=True).indices == classes).long(), lengths)
     weights = clear_padding((probabilities.float() * _ONE).long(), lengths)
 
     # Along the last axis, entry p belongs to piece p.
@@ -47,10 +46,6 @@ def vote_in_pieces(
     shares = counts / counts.sum(1, keepdim=True).clamp(min=1)
     labels = clear_padding(winners.gather(2, pieces), lengths)[:, 0]
     return labels, clear_padding(shares.gather(2, index), lengths)
-
-
-def _classes(probabilities: Tensor) -> Tensor:
-    return torch.arange(probabilities.shape[1], device=probabilities.device)[:, None]
 
 
 def _cuts(logits: Tensor, lengths: Tensor | None) -> Tensor:

@@ -66,8 +66,10 @@ class FusedModule(ModuleWithSettings):
         if memo is not None and key in memo.runners:
             return memo.runners[key]
         reading = self.read()
-        runner = _fuse_or_fall_back(reading, partial(self.call_parts, softmax=softmax), *key)
-        if not compiling and reading and _has_lasting_parameters(reading):
+        if reading is None:
+            return partial(self.call_parts, softmax=softmax)
+        runner = FusedRunner(*linked(reading, *key))
+        if not compiling and _has_lasting_parameters(reading):
             memo = self._memo = memo or _Memo(Snapshot(self).has_same_objects, {})
             memo.runners[key] = runner
         return runner
@@ -99,8 +101,9 @@ class FusedModule(ModuleWithSettings):
     ) -> Any:
         if not isinstance(layer, LayerParts):
             return call_with_padding(layer, x, mask, lengths)
-        runner = _fuse_or_fall_back(read_stage([layer]), partial(_call_layer, layer))
-        return runner(x, mask=mask, lengths=lengths).features
+        if (reading := read_stage([layer])) is None:
+            return _call_layer(layer, x, mask, lengths)
+        return functional.stage(x, reading.spec, reading.parameters, mask, lengths=lengths).features
 
 
 class LayerModule(FusedModule):
@@ -129,13 +132,7 @@ def _has_lasting_parameters(reading: Reading) -> bool:
     return all(type(tensor) is nn.Parameter for tensor in reading.parameters)
 
 
-def _fuse_or_fall_back(
-    reading: Reading | None, fall_back: Runner, softmax: bool = False, return_features: bool = False
-) -> Runner:
-    return fall_back if reading is None else FusedRunner(*linked(reading, softmax, return_features))
-
-
-def _call_layer(parts: LayerParts, x: Tensor, mask: Tensor | None, lengths: Tensor | None) -> StageOutputs:
+def _call_layer(parts: LayerParts, x: Tensor, mask: Tensor | None, lengths: Tensor | None) -> Tensor:
     mask, _ = checks.checked_padding(x, mask, None)
     if lengths is not None and any(
         getattr(conv, "padding_mode", "zeros") != "zeros" for conv in parts.dilated
@@ -147,7 +144,7 @@ def _call_layer(parts: LayerParts, x: Tensor, mask: Tensor | None, lengths: Tens
         return [clear_padding(side, lengths) for side in sides]
 
     y = reference.dilated_layer(parts.options(), clear_padding(x, lengths), dilated, parts.mix, parts.dropout)
-    return StageOutputs(None, apply_padding(y, mask, lengths))
+    return apply_padding(y, mask, lengths)
 
 
 def probabilities(logits: Tensor, mask: Tensor | None, lengths: Lengths | None) -> Tensor:

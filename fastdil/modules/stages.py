@@ -26,7 +26,7 @@ def doubling_dilations(num_layers: int, max_dilation: int | None) -> list[int]:
 class StageModule(FusedModule):
     """What all stages share: (B,D,T) in; logits (B,K,T) out, and on request features (B,C,T)."""
 
-    return_features: bool
+    return_features = False
 
     def forward(
         self,

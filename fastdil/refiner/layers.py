@@ -73,13 +73,8 @@ class SegmentEncoder(nn.Module):
     def forward(self, features: Tensor, segments: Segments) -> Tensor:
         one_hot = F.one_hot(segments.labels, self.num_classes).to(features.dtype)
         x = self.features(segment_means(features, segments)) + self.category(one_hot)
-        return x + self.position(segments, x)
-
-    def position(self, segments: Segments, x: Tensor) -> Tensor:
-        half = x.shape[1] // 2
-        return torch.cat(
-            [sinusoids(segments.index, half, x), sinusoids(segments.ends - segments.starts, half, x)], 1
-        )
+        positions = segments.index, segments.ends - segments.starts
+        return x + torch.cat([sinusoids(one, x.shape[1] // 2, x) for one in positions], 1)
 
 
 class DecoderLayer(nn.Module):

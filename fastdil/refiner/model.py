@@ -22,7 +22,6 @@ from fastdil.refiner.layers import (
 )
 from fastdil.refiner.order import ClassOrder
 from fastdil.refiner.segments import Segments, accumulator, pack, segment_means
-from fastdil.spec import KERNEL_DTYPES
 
 MAX_SEGMENTS = 20_000  # in one video; attention among segments takes quadratic time
 _CERTAIN = 100.0  # the logit of a class that is kept
@@ -106,14 +105,8 @@ class TemporalSegmentTransformer(nn.Module):
             raise ValueError(
                 f"features must have shape (B,{self.feature_dim},T), got {tuple(features.shape)}"
             )
-        weight = self.norm.weight
-        if features.device != weight.device:
-            raise ValueError(
-                f"features must be on the parameters' device {weight.device}, got {features.device}"
-            )
-        castable = torch.is_autocast_enabled(weight.device.type) and weight.dtype in KERNEL_DTYPES
-        if features.dtype not in (KERNEL_DTYPES if castable else (weight.dtype,)):
-            raise TypeError(f"features must have the parameters' dtype {weight.dtype}, got {features.dtype}")
+        autocast = functional.autocast_dtype(features) is not None
+        checks.check_placement(features, [self.norm.weight], autocast, "features")
         segments = logits if isinstance(logits, Segments) else self._find_segments(features, logits, lengths)
         encoded = self.frame_encoder(features, _lengths_if_padded(segments))
         times = torch.arange(segments.frames, device=features.device)
