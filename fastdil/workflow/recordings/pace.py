@@ -29,14 +29,19 @@ def pace_of(times: np.ndarray) -> Pace:
     steps = steps[~is_pause]
     span = float(steps.sum())
     # A steady clock takes whole multiples of its usual step, and the longer ones skip rows.
-    multiples = steps / steps[steps <= 1.5 * np.median(steps)].mean()
-    count = int(multiples.round().sum())
-    if np.mean(np.abs(multiples - multiples.round()) < 0.3) >= 0.99 and count <= 2 * len(steps):
-        rounding = min(0.25 * (1 + is_pause.sum()), count / 200)
-        return Pace(_roundest(count, span, rounding), max(count - len(steps), 0), times)
-    # Otherwise the rows were stamped as they arrived, some late or in bursts, and only their number counts.
-    delay, count = 2 * np.quantile(steps, 0.99), len(steps)
-    rate = _roundest(count, span, min(delay * count / span * (1 + is_pause.sum()), count * SAME_RATE))
+    multiples = steps / steps[steps <= 1.5 * np.median(steps[steps > 0])].mean()
+    count = max(int(multiples.round().sum()), len(steps))  # a rounded clock may repeat a time
+    is_whole, stretches = np.abs(multiples - multiples.round()) < 0.4, 1 + is_pause.sum()
+    skipped = count - len(steps)
+    if is_whole.all() and skipped <= len(steps):
+        return Pace(_roundest(count, span, min(0.25 * stretches, count / 200)), skipped, times)
+    # Otherwise rows were stamped as they arrived, late or in bursts. Only slight jitter lets skips show.
+    if is_whole.mean() < 0.98 or not len(steps) / 500 < skipped <= len(steps):
+        count, skipped = len(steps), 0
+    delay = 2 * np.quantile(steps, 0.99)
+    rate = _roundest(count, span, min(delay * count / span * stretches, count * SAME_RATE))
+    if skipped:
+        return Pace(rate, skipped, times)
     evened = times.copy()
     for start, end in pairwise([0, *np.flatnonzero(is_pause) + 1, len(times)]):
         even = times[start] + np.arange(end - start) / rate

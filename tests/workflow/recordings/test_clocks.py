@@ -61,6 +61,7 @@ def test_a_lone_t_that_rises_unevenly_is_refused(lab):
 
 STAMPS = {
     "jitter": np.sort(np.arange(3000) / 50 + np.random.default_rng(0).normal(0, 0.005, 3000)),
+    "slight jitter": np.arange(3000) / 50 + np.random.default_rng(0).normal(0, 0.002, 3000),
     "late": np.sort(np.arange(3000) / 50 + np.random.default_rng(1).exponential(0.01, 3000)),
     **{f"bursts of {n}": np.arange(3000) // n * n / 50 + np.arange(3000) % n / 1000 for n in (2, 5, 25)},
 }
@@ -71,6 +72,11 @@ def test_uneven_stamps_give_the_true_rate_and_every_row(lab, times):
     record(lab, "time", (times - times[0]).round(4))
     assert lab.prepare().preparation.fps == 50
     assert lab.features()[0].tolist() == [i % 7 for i in range(3000)]
+
+
+def test_a_clock_that_is_coarser_than_its_rows_gives_their_rate(lab):
+    record(lab, "time", (np.arange(1200) / 120).round(2))
+    assert lab.prepare().preparation.fps == pytest.approx(120, abs=0.2)
 
 
 def test_a_row_for_each_of_two_sensors_is_refused(lab):
