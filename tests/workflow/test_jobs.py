@@ -113,6 +113,18 @@ def test_resumed_runs_keep_their_threads(monkeypatch, machine, data, out, first,
     assert machine == expected
 
 
+def test_bound_threads_all_serve_one_run_at_a_time(monkeypatch, machine, data, out):
+    code = "from fastdil.backends.cpu import cores; print(cores.is_pinned())"
+    bound = subprocess.check_output([sys.executable, "-c", code], env=os.environ | {"OMP_PROC_BIND": "true"})
+    assert bound.strip() == b"True" or sys.platform != "linux"
+    monkeypatch.setattr(resources, "is_pinned", lambda: True)
+    monkeypatch.setattr("loky.cpu_count", lambda: 1)  # the affinity of the first thread
+    with pytest.raises(InputError, match="OMP_PROC_BIND"):
+        cross_validate(data, out, jobs=2, **TINY)
+    cross_validate(data, out, **TINY | {"epochs": 1})
+    assert machine == ["8 threads"] * 2
+
+
 def test_the_folds_of_several_runs_share_what_is_left(machine, data, out, tmp_path):
     train(data, tmp_path / "runs", seed=[0, 1], jobs=1, **TINY)
     machine.clear()
@@ -166,8 +178,10 @@ def test_the_first_failure_stops_the_other_processes(caplog, task, message):
 
 
 ENDLESS = """
-import time
+import signal, time
 from fastdil.workflow.fitting.workers import log, side_by_side
+
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background jobs ignore it
 
 def endless(place):
     log.warning("started")

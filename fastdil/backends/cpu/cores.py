@@ -60,6 +60,11 @@ def _openmp() -> Any:
     return library if hasattr(library, "GOMP_parallel") else None
 
 
+def is_pinned() -> bool:
+    """Whether OpenMP binds threads, as OMP_PROC_BIND asks. This one's affinity is then a single core."""
+    return bool(_openmp() and _openmp().omp_get_proc_bind())
+
+
 def _keep_spare_team(working: int, wait: Callable[[], object]) -> None:
     """Until `wait` returns, the spare team and `working` threads together outnumber the cores."""
     size, has_started = max(2, len(os.sched_getaffinity(0)) - working + 2), threading.Event()

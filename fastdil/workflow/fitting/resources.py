@@ -7,6 +7,7 @@ from pathlib import Path
 
 import torch
 
+from fastdil.backends.cpu.cores import is_pinned
 from fastdil.workflow.fitting.plans import Plan
 from fastdil.workflow.fitting.team import Team
 from fastdil.workflow.reporting import InputError, log
@@ -29,6 +30,10 @@ def share_machine(
         raise InputError(f"--jobs must be an integer of at least 1, got {jobs!r}")
     if team.size > 1 and (jobs or 1) > 1:
         raise InputError("--jobs must be 1 under torchrun, whose processes train each run together")
+    if team.device.type == "cpu" and is_pinned():  # new processes would all inherit this thread's one core
+        if (jobs or 1) > 1:
+            raise InputError("--jobs must be 1 while OMP_PROC_BIND or OMP_PLACES binds threads to cores")
+        jobs = 1
     started = next((plan.run for plan in plans if plan.resumed), None)
     cores, devices = usable_cores(team.device), [team.device]
     if team.device.type == "cuda" and any_gpu:
@@ -62,8 +67,8 @@ def usable_cores(device: torch.device) -> int:
 
 
 def _allowed_cores(device: torch.device) -> int:
-    """Counts this process's affinity and its container's quota. On a GPU the cores decide nothing."""
-    if device.type != "cpu":
+    """Counts this process's affinity and its container's quota, where those say anything."""
+    if device.type != "cpu" or is_pinned():
         return 1 << 20
     from loky import cpu_count
 
