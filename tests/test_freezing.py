@@ -14,7 +14,7 @@ from bench import plain
 from fastdil import functional
 from fastdil.asrf import ActionSegmentRefinementFramework
 from fastdil.modules import fusion
-from tests.support import assert_agree
+from tests.support import assert_agree, relative_error
 
 MODELS = {
     "ms-tcn++": lambda: fastdil.MS_TCN2(3, 2, 2, 16, 6, 5, share_refinement=True),
@@ -176,7 +176,10 @@ def test_it_follows_autocast_and_gives_the_gradient_of_its_input(native, model, 
     with torch.inference_mode():
         frozen = fastdil.freeze(model)
     with torch.autocast(native.device, torch.bfloat16):
-        assert torch.equal(frozen(x), model.eval()(x))
+        actual, expected = frozen(x), model.eval()(x)
+    # Only the frozen model folds its weights on so few frames, and bfloat16 products then round otherwise.
+    assert actual.dtype == expected.dtype == torch.bfloat16
+    assert relative_error(actual, model(x)) < 2 * relative_error(expected, model(x))
     x.requires_grad_()
     assert_same(*(torch.autograd.grad(call(x).square().sum(), x) for call in (frozen, model)))
 

@@ -21,12 +21,13 @@ COMPILER = ["g++", "-g1", "-fsanitize=address,undefined", "-fno-sanitize-recover
 
 
 def build():
-    variants, emulate = setup.instruction_sets(platform.machine()), []
+    variants, emulate = setup.instruction_sets(platform.machine(), for_tests=True), []
     if "avx512" in variants:
         # Sixteen lanes in AVX2 instructions, so that their bounds are checked without AVX-512 too.
         emulate = ["-DFASTDIL_EMULATE_AVX512", "-Wno-psabi"]
         variants = {name: [*flags, "-UFASTDIL_EMULATE_AVX512"] for name, flags in variants.items()}
         variants["avx512"] = setup.AVX2
+        variants["emulated_bf16"] = [*setup.AVX2, setup.BFLOAT16]  # in sixteen lanes, like the real ones
     os.environ["CXXFLAGS"] = "-O1"
     compiler = [*COMPILER, *emulate, f"-I{sysconfig.get_path('include')}"]
     objects = setup.compile_kernels(FOLDER, compiler, variants)
