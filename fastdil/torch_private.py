@@ -272,7 +272,7 @@ def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
 is_cudnn_enabled = _either(lambda: torch._C._get_cudnn_enabled(), lambda: cudnn.enabled)
 float32_precision = _either(  # of the back end "cuda", for the operation "conv" or "matmul"
     lambda backend, operation: torch._C._get_fp32_precision_getter(backend, operation),
-    lambda _, operation: (cudnn.conv if operation == "conv" else cuda.matmul).fp32_precision,
+    lambda _, operation: getattr(cudnn if operation == "conv" else cuda, operation).fp32_precision,
 )
 _cudnn_choices = _either(
     lambda: (torch._C._get_cudnn_deterministic(), torch._C._get_cudnn_benchmark()),
