@@ -1,5 +1,7 @@
 """Convolutions that are in no whole known layer run in series, with the results of the written code."""
 
+import copy
+import pickle
 import random
 import warnings
 from functools import partial
@@ -124,6 +126,18 @@ def test_a_convolution_in_a_forward_that_cannot_be_traced_is_taken_alone(padding
     twins.swapped.wide.register_forward_hook(lambda _, x, y: seen.append(y.is_contiguous()))
     assert twins.compare_series(frames(WIDTH)) == [1]
     assert seen == [True]
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_a_convolution_that_was_taken_alone_is_still_an_ordinary_module():
+    twins, x = Twins(nn.Conv1d(WIDTH, WIDTH, 3)), frames(WIDTH)
+    assert torch.equal(torch.jit.script(twins.swapped)(x), twins.plain(x))
+    twins.swapped = pickle.loads(pickle.dumps(twins.swapped))
+    assert twins.compare_series(x) == [1]
+    twins.change(parametrizations.weight_norm)
+    twins.swapped, original = copy.deepcopy(twins.swapped), twins.swapped
+    original.bias.data.zero_()
+    assert twins.compare_series(x) == [1]
 
 
 @pytest.mark.parametrize(
@@ -328,7 +342,7 @@ def random_conv(rng, inputs, outputs):
 
 def random_obstacle(rng, width):
     prints = partial(written, nn.Module, lambda s, x: print(end="") or x)
-    kinds = [partial(nn.BatchNorm1d, width), nn.Tanh, partial(nn.GELU, "tanh"), prints]
+    kinds = [partial(nn.BatchNorm1d, width), nn.Softplus, partial(nn.GELU, "tanh"), prints]
     return [rng.choice(kinds)()] if rng.random() < 0.12 else []
 
 
@@ -347,7 +361,7 @@ class RandomBlock(nn.Module):
             rng.random() < 0.5,
             rng.random() < 0.2,
         )
-        if self.shortcut is None:  # two ReLUs in place would spoil backward
+        if self.shortcut is None:  # a ReLU in place after another would spoil backward
             self.last = nn.Identity()
 
     def forward(self, x):
@@ -376,9 +390,9 @@ def test_a_random_network_keeps_its_results_and_runs_every_convolution_on_the_ke
     rng = random.Random(seed)
     twins = Twins(RandomNetwork(rng))
     wide = sum(isinstance(m, nn.Conv1d) and m.kernel_size != (1,) for m in twins.plain.modules())
-    x = torch.randn(rng.randint(1, 3), 1000 if seed % 2 else rng.randint(1, 70), twins.plain.widths[0]).mT
+    x = torch.randn(rng.randint(1, 3), rng.randint(1, rng.choice([20, 300])), twins.plain.widths[0]).mT
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Using padding='same'")
         lengths = twins.compare_series(x)
     assert twins.report.fused_layers == wide
-    assert not seed % 2 or sum(lengths) >= wide
+    assert sum(lengths) >= wide  # 1x1 convolutions may join
