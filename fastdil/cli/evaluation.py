@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
-from fastdil.cli.options import Background, Data, split_option
+from fastdil.cli.options import Background, Data
 from fastdil.cli.output import Rows, TableFormat, show_scores
 from fastdil.workflow.reporting import InputError, log
 
@@ -22,7 +22,7 @@ def evaluate(
         list[Path], Argument(help="Folders of predictions, or run folders; several are compared.")
     ],
     split: Annotated[
-        str | None, split_option("By default the run's, all of a cross-validation, or 1.")
+        str | None, Option(metavar="N|all", help="By default the run's, all of a cross-validation, or 1.")
     ] = None,
     background: Background = None,
     name: Annotated[list[str] | None, Option(help="A caption for each folder, in their order.")] = None,

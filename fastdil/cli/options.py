@@ -1,7 +1,7 @@
 """Arguments that several commands share."""
 
 from collections import defaultdict
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import fields
 from functools import partial
 from inspect import Parameter, Signature, signature
@@ -12,19 +12,10 @@ from typing import Annotated, Any, Literal, Union, get_args, get_origin
 from typer import Argument, BadParameter, Option
 
 from fastdil.workflow.models import MODELS
+from fastdil.workflow.recordings.options import flag
 from fastdil.workflow.runs.settings import Settings, option
 
 _ABLATIONS = "The papers' ablations"  # the last part of --help
-
-
-def _split(value: str | None) -> str | None:
-    if value is not None and value not in ("all", "none") and not value.isdecimal():
-        raise BadParameter(f"must be a number, all or none, got {value!r}")
-    return value
-
-
-def split_option(help_text: str) -> Any:
-    return Option(metavar="N|all", callback=_split, help=help_text)
 
 
 Data = Annotated[Path, Argument(help="A folder with mapping.txt, groundTruth/, splits/ and features/.")]
@@ -81,12 +72,13 @@ def _shown_default(field: Any, by_model: bool) -> str:
         elif field.name in recipe.defaults:
             value = recipe.defaults[field.name]
             models["on" if value is True else value].append(name)
-    usual = [] if field.default is None or field.default is False else [str(field.default)]
+    usual = [] if field.default in (None, ()) or field.default is False else [str(field.default)]
     return "; ".join(usual + [f"{', '.join(names)}: {value}" for value, names in models.items()])
 
 
-def _as_option(field: Any, shown: str, panel: str) -> Parameter:
-    name, kind, text, metavar = option(field.name), field.type, field.metadata["about"], None
+def _as_option(field: Any, shown: str, panel: str | None) -> Parameter:
+    name, text, metavar = flag(field.name), field.metadata["about"], field.metadata.get("metavar")
+    kind = list[str] if field.type == Sequence[str] else field.type
     if kind in (bool, bool | None) and shown:  # it may be on unless it is turned off
         name = f"{name}/--no-{name[2:]}"
     if choices := tuple(MODELS) if field.name == "model" else field.metadata.get("choices"):

@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 
 from fastdil.workflow.data.folder import DataFolder
-from fastdil.workflow.files import PathLike, replacing, write_text
+from fastdil.workflow.files import PathLike, write_array, write_text
 from fastdil.workflow.metrics import Scores
 from fastdil.workflow.plotting import plot
 from fastdil.workflow.runs.starting import check_free
@@ -40,8 +40,7 @@ def generate_data(path: Path, train_videos: int = 16, test_videos: int = 4, feat
         steps = [0, *_RECIPES[index % len(_RECIPES)], 0]
         labels = np.repeat(steps, random.integers(2 * FPS, 6 * FPS, len(steps)))
         features = 0.4 * looks[:, labels] + random.normal(size=(feature_dim, len(labels)))
-        with replacing(data.features_path(name)) as file:
-            np.save(file, np.ascontiguousarray(features, np.float32))
+        write_array(data.features_path(name), np.ascontiguousarray(features, np.float32))
         write_text(data.labels_path(name), "".join(f"{CLASSES[label]}\n" for label in labels))
     for part, videos in (("train", names[:train_videos]), ("test", names[train_videos:])):
         write_text(data.bundle_path(part, 1), "".join(f"{video}.txt\n" for video in videos))

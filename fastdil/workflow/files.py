@@ -60,6 +60,18 @@ def read_lines(path: Path) -> list[str]:
 
 
 @contextmanager
+def reading_json(path: Path) -> Iterator[Any]:
+    """Gives the file's contents. An error in making sense of them becomes one that names the file."""
+    text = "\n".join(read_lines(path))
+    try:
+        yield json.loads(text)
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from None
+    except (ValueError, TypeError, KeyError, AttributeError) as error:
+        raise InputError(f"{path}: damaged ({type(error).__name__}: {error})") from None
+
+
+@contextmanager
 def replacing(path: Path, *, durable: bool = False) -> Iterator[BinaryIO]:
     """A file that takes the place of `path` once complete. `durable` also survives a power cut."""
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -88,8 +100,8 @@ def write_json(path: Path, value: Any, *, durable: bool = False) -> None:
     write_text(path, json.dumps(value, ensure_ascii=False, indent=1) + "\n", durable=durable)
 
 
-def write_array(path: Path, array: np.ndarray, *, durable: bool = False) -> None:
-    with replacing(path, durable=durable) as file:
+def write_array(path: Path, array: np.ndarray) -> None:
+    with replacing(path) as file:
         # Given a real file, NumPy writes through a buffer of its own, and ignores a failure to flush that.
         np.save(SimpleNamespace(write=file.write), array, allow_pickle=False)
 

@@ -54,11 +54,6 @@ def refine(run: PathLike, data: PathLike, out: PathLike, **options: Any) -> Scor
     return refining(run, options).one_split(data, out, **options)
 
 
-def refine_all_splits(run: PathLike, data: PathLike, out: PathLike, **options: Any) -> dict[str, Scores]:
-    """Refines every split of a cross-validation. Returns their scores, their "mean" and "deviation"."""
-    return refining(run, options).all_splits(data, out, **options)
-
-
 def refining(run: PathLike, options: dict[str, Any]) -> Command:
     """Takes the options that describe a `.model` file out of `options`."""
     given = {name: options.pop(name) for name in MODEL_FILE_OPTIONS if name in options}

@@ -17,7 +17,7 @@ from fastdil import TrainStep
 from fastdil.intervals import runs_of
 from fastdil.workflow import runs
 from fastdil.workflow.data.alignment import official_sample_rate
-from fastdil.workflow.data.folder import NEEDS_PREPARE, DataFolder
+from fastdil.workflow.data.folder import ALL_SPLITS, NEEDS_PREPARE, DataFolder
 from fastdil.workflow.data.labels import NO_LABEL
 from fastdil.workflow.data.loading import FeatureLoader, pad_batch
 from fastdil.workflow.data.record import read_preparation
@@ -57,7 +57,7 @@ def train(data: PathLike, out: PathLike, **options: Any) -> Scores:
 
 def cross_validate(data: PathLike, out: PathLike, **options: Any) -> dict[str, Scores]:
     """Trains every split into `out/split_<n>`. Returns their scores, their "mean" and "deviation"."""
-    return TRAIN.all_splits(data, out, **options)
+    return TRAIN.run(data, out, split=ALL_SPLITS, **options)[0]
 
 
 def _prepare(request: Request) -> Plan:

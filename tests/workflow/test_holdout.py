@@ -7,7 +7,7 @@ import pytest
 from fastdil import load_run
 from fastdil.workflow import folds
 from fastdil.workflow.data.record import Preparation, Record, write_record
-from fastdil.workflow.refinement import refine, refine_all_splits
+from fastdil.workflow.refinement import refine
 from fastdil.workflow.training import cross_validate, train
 from tests.workflow.support import TINY, TINY_FLAGS, TINY_REFINER, checkpoint, edit_text, write_lines
 
@@ -64,7 +64,7 @@ def test_each_splits_folds_train_as_long_as_its_own_backbone(command, fold_runs,
     first, second = (len(checkpoint(runs / f"split_{split}")["history"]) for split in (1, 2))
     assert first != second
     command("refine", runs, data, "--out", out).assert_refused("several splits", "--split all")
-    refine_all_splits(runs, data, out, **TINY_REFINER | {"epochs": 1})
+    refine(runs, data, out, split="all", **TINY_REFINER | {"epochs": 1})
     assert [epochs for epochs, _ in fold_runs] == [first, first, second, second]
 
 

@@ -3,7 +3,6 @@
 Every later release must read both, so a new field needs a default that means what earlier releases did.
 """
 
-import json
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field
 from math import inf
@@ -12,7 +11,7 @@ from typing import Any, Literal, NamedTuple, get_args
 
 import numpy as np
 
-from fastdil.workflow.files import read_lines, write_json
+from fastdil.workflow.files import reading_json, write_json
 from fastdil.workflow.reporting import InputError
 
 FORMAT = 2
@@ -104,18 +103,12 @@ def read_record(data: Path, *, unfinished: bool = False) -> Record | None:
     path = data / RECORD
     if not path.is_file():
         return None
-    text = "\n".join(read_lines(path))
-    try:
-        fields = json.loads(text)
+    with reading_json(path) as fields:
         if (version := fields.pop("format")) not in (1, FORMAT):
             raise InputError(f"has format {version!r}, but this release reads {FORMAT}; upgrade fastdil")
         fields["preparation"] = Preparation(**fields["preparation"])
         fields["clocks"] = {name: _clock(*values) for name, values in fields["clocks"].items()}
         record = Record(**fields)
-    except InputError as error:
-        raise InputError(f"{path}: {error}") from None
-    except (ValueError, TypeError, KeyError, AttributeError) as error:
-        raise InputError(f"{path}: damaged ({type(error).__name__}: {error})") from None
     if record.arriving and not unfinished:
         raise InputError(f"{data}: `fastdil prepare` has not finished moving its files here; run it again")
     return record

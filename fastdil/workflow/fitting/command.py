@@ -43,9 +43,6 @@ class Command(NamedTuple):
         """The test scores, or their mean if there are several."""
         return _overall(self.run(data, out, **options)[0])
 
-    def all_splits(self, data: PathLike, out: PathLike, **options: Any) -> Table:
-        return self.run(data, out, split=ALL_SPLITS, **options)[0]
-
     def run(
         self,
         data: PathLike,

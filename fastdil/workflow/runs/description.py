@@ -1,13 +1,12 @@
 """`run.json`. Every release must open the formats before it, so a new field needs a default."""
 
-import json
 from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 
 import fastdil
 from fastdil.workflow.data.alignment import Sampling
 from fastdil.workflow.data.record import Preparation, read_preparation
-from fastdil.workflow.files import read_lines, write_json
+from fastdil.workflow.files import reading_json, write_json
 from fastdil.workflow.reporting import InputError
 from fastdil.workflow.runs.layout import DESCRIPTION
 from fastdil.workflow.runs.refiner_settings import UNRECORDED, RefinerSettings
@@ -71,10 +70,7 @@ def check_prepared_alike(folder: Path, run: Run, data: Path) -> None:
 
 
 def read_run(folder: Path) -> Run:
-    path = folder / DESCRIPTION
-    text = "\n".join(read_lines(path))
-    try:
-        stored = json.loads(text)
+    with reading_json(folder / DESCRIPTION) as stored:
         version, writer = stored.pop("format"), stored.pop("fastdil")
         if version not in range(1, FORMAT + 1):
             raise InputError(
@@ -91,10 +87,6 @@ def read_run(folder: Path) -> Run:
             raise InputError(f"feature_dim must be an integer of at least 1, got {run.feature_dim!r}")
         if not run.classes or not all(name.split() for name in run.classes):
             raise InputError("classes must list names")
-    except InputError as error:
-        raise InputError(f"{path}: {error}") from None
-    except (ValueError, TypeError, KeyError, AttributeError) as error:
-        raise InputError(f"{path}: damaged ({type(error).__name__}: {error})") from None
     return run
 
 
