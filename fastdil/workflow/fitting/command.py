@@ -77,7 +77,7 @@ class Command(NamedTuple):
                 )
                 # Every folder exists from now on, which is how --resume knows every seed.
                 for plan in plans if team.leads else []:
-                    if not plan.resumed:
+                    if plan.folder not in started:
                         locks.enter_context(starting.locked(plan.folder))
             titles = ["" if len(plans) == 1 else plan.folder.relative_to(out).as_posix() for plan in plans]
             tasks = (partial(_execute_with_threads, self.execute, plan) for plan in plans)
