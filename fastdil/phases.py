@@ -18,8 +18,14 @@ def by_phases(
 ) -> Tensor:
     """`op(*inputs, mask=, lengths=)`, with each phase of each (C,T) sequence as a sequence of its own."""
     batch, _, frames = inputs[0].shape
-    dilation = min(dilation, frames)
-    steps, longer = frames // dilation, frames % dilation  # the first phases have one more frame
+    if mask is None and (torch.compiler.is_compiling() or torch.jit.is_tracing()):
+        # A graph must serve any length, so it pads all phases to one size.
+        lengths = torch.ones_like(inputs[0][:, 0], dtype=torch.int64).sum(1) if lengths is None else lengths
+        steps, longer = (frames + dilation - 1) // dilation, 0
+        inputs = [F.pad(x, (0, steps * dilation - frames)) for x in inputs]
+    else:
+        dilation = min(dilation, frames)
+        steps, longer = frames // dilation, frames % dilation  # the first phases have one more frame
     inputs = [clear_padding(x, lengths) for x in inputs]  # a phase that is all padding keeps one frame
 
     def run(first: int, count: int, size: int) -> Tensor:

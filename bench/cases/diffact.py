@@ -60,7 +60,7 @@ class DiffAct:
         (_, _, inputs, classes, *_), cross, batch = self.encoder, self.decoder[0], self.batch
 
         def decoder() -> nn.Module:
-            return plain.DecoderModel(*self.decoder, gathers=self.gathers)
+            return plain.DecoderModel(*self.decoder, gathers=self.gathers)  # type: ignore[misc]
 
         def training_inputs(length: int) -> Batch:
             noisy = torch.randint(1000, (batch,)), torch.randn(batch, classes, length)

@@ -62,10 +62,11 @@ class EncoderModel(TraceableModule):
     def _project(self, x: Tensor) -> Tensor:
         """`conv_in`, after dropping whole channels and then whole frames."""
         conv, dropouts = self.conv_in, [self.dropout_channel, self.dropout_temporal]
-        if not (are_untouched(dropouts, nn.Dropout2d) and are_plain_convs([conv]) and conv.bias is not None):
+        is_plain = are_untouched(dropouts, nn.Dropout2d) and are_plain_convs([conv])
+        if not is_plain or conv.bias is None or x.shape[2] < conv.out_channels:
             x = self.dropout_channel(x[..., None]).transpose(1, 2)
             return conv(self.dropout_temporal(x)[..., 0].transpose(1, 2))
-        # The input is wide, so its factors go on the weight and on the result instead.
+        # The input is larger than the weight and the result, so its factors go on those instead.
         channels = self.dropout_channel(x.new_ones(x.shape[0], x.shape[1], 1, 1))
         frames = self.dropout_temporal(x.new_ones(x.shape[0], x.shape[2], 1, 1))
         product = (conv.weight[:, :, 0] * channels[:, None, :, 0, 0]) @ x

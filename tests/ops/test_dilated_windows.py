@@ -84,6 +84,23 @@ def test_a_dilation_beyond_the_sequence_leaves_each_frame_alone(native):
     )
 
 
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("tool", ["trace", "compile"])
+def test_one_graph_with_a_dilation_serves_every_length(tool):
+    def attend(x):
+        return window_attention(x, x, x, 1, window_form="block", reach=1, dilation=4)
+
+    torch.compiler.reset()
+    if tool == "trace":
+        graph, lengths = torch.jit.trace(attend, torch.randn(2, 3, 3)), (3, 8, 21)
+    else:
+        graph, lengths = torch.compile(attend, backend="eager", fullgraph=True, dynamic=True), (21, 16, 30)
+    for frames in lengths:
+        x = torch.randn(2, 3, frames)
+        with torch.compiler.set_stance("default" if frames == 21 else "fail_on_recompile"):
+            assert_agree({"y": graph(x)}, {"y": attend(x)})
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [({"reach": 2}, "needs window_form"), ({"reach": -1}, "reach must"), ({"dilation": 0}, "dilation must")],

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import cache
+from typing import Any
 
 from fastdil.program import ABSENT, Builder, Step
 
@@ -47,7 +48,8 @@ def with_gradient(forward: Sequence[Step], wanted: Sequence[bool], saves_narrow:
 
     for index, step in reversed(list(enumerate(forward))):
         a, b, *_ = *step.sources, ABSENT, ABSENT
-        grad, fields = grads.get(index, ABSENT), dict(zip(Step._fields[3:], step[3:], strict=True))
+        grad = grads.get(index, ABSENT)
+        fields: dict[str, Any] = dict(zip(Step._fields[3:], step[3:], strict=True))
         match step.kind:
             case "write":
                 give(a, program.step("read", width=step.width, tensor=step.tensor))

@@ -36,7 +36,8 @@ def schedules(program: str, wanted: tuple[bool, ...], precision: str) -> list[Sc
             needed.insert(0, index)
             for source in steps[index].sources:
                 last_use.setdefault(source, index)
-    memory, results = _Memory(steps, last_use), []
+    memory = _Memory(steps, last_use)
+    results: list[Schedule] = []
     for half in [i for i in needed if i < len(forward)], [i for i in needed if i >= len(forward)]:
         memory.forget_unsaved()
         table = [step for members in _passes(steps, half) for step in memory.place(members, half[-1])]
