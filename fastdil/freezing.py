@@ -1,5 +1,6 @@
 """A snapshot of a model for inference."""
 
+from collections.abc import Sequence
 from copy import deepcopy
 from typing import Any, cast
 
@@ -7,8 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from fastdil import swapping, torch_private
-from fastdil.replay.inference import replayed_call
-from fastdil.replay.replayer import Replayer
+from fastdil.replay.capture import Results
+from fastdil.replay.replayer import Replayer, call_obstacle
 
 
 def freeze(model: nn.Module, *, graphs: bool | None = None) -> "Frozen":
@@ -47,10 +48,30 @@ class Frozen:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if args and self._replayer.applies_to(args[0]):
-            results = replayed_call(self._replayer, self._model, args, kwargs)
+            results = self._replay(args, kwargs)
             if results is not None:
                 return results.outputs
         return self._model(*args, **kwargs)
+
+    def _replay(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Results | None:
+        """None unless the arguments are tensors, `lengths` and switches such as `return_features`."""
+        switches = dict(kwargs)
+        lengths, names_mask = switches.pop("lengths", None), kwargs.get("mask") is not None
+        no_mask = args[1:] if len(args) == 2 and args[1] is None else ()
+        sequences = (*args, switches.pop("mask")) if names_mask else args[: len(args) - len(no_mask)]
+        if not all(isinstance(value, bool | None) for value in switches.values()) or call_obstacle(sequences):
+            return None
+
+        def forward(inputs: Sequence[Tensor], lengths: Tensor | None) -> Results:
+            keywords = switches | ({} if lengths is None else {"lengths": lengths})
+            if names_mask:
+                *inputs, keywords["mask"] = inputs
+            return Results(self._model(*inputs, *no_mask, **keywords))
+
+        options = names_mask, no_mask, *switches.items()
+        return self._replayer.run(
+            forward, [self._model], options, sequences, lengths, is_masked=len(sequences) > 1
+        )
 
     @property
     def replays(self) -> int:

@@ -13,7 +13,7 @@ from fastdil.intervals import Runs
 MOST_TILE_FRAMES = 64
 
 
-class Tiles(NamedTuple):
+class FrameTiles(NamedTuple):
     """J tiles of P slots. A tile lies within one segment, so all its frames have the same readers."""
 
     frames: Tensor  # (J,P) indices into the batch's B*T frames; an empty slot repeats the last one
@@ -34,7 +34,7 @@ class Segments:
     ends: Tensor  # (N,)
     labels: Tensor  # (N,)
     lengths: Tensor  # (B,)
-    tiles: Tiles
+    tiles: FrameTiles
     frame_logits: Tensor | None = None  # (B,K,T), once a refiner's frame head has seen them
 
     def __len__(self) -> int:
@@ -60,7 +60,9 @@ def pack(runs: Sequence[Runs], frames: int, device: torch.device) -> Segments:
         return to_device(array if array.dtype == bool else array.astype(np.int64, copy=False), device)
 
     flat = np.minimum(times, last) + video[segment, None] * frames
-    tiles = Tiles(*map(upload, (flat, times <= last, segment, np.stack([previous, segment, following], 1))))
+    tiles = FrameTiles(
+        *map(upload, (flat, times <= last, segment, np.stack([previous, segment, following], 1)))
+    )
     lengths = np.array([one.ends[-1] for one in runs])
     video_, index_, starts_, ends_, labels_ = upload(np.stack([video, index, starts, ends, labels]))
     return Segments(runs, frames, video_, index_, starts_, ends_, labels_, upload(lengths), tiles)
@@ -89,7 +91,7 @@ def sum_rows(x: Tensor, index: Tensor, count: int) -> Tensor:
     return sums.index_put((index,), x, accumulate=True) if x.is_cuda else sums.index_add(0, index, x)
 
 
-def tiled(x: Tensor, tiles: Tiles) -> Tensor:
+def tiled(x: Tensor, tiles: FrameTiles) -> Tensor:
     """(B,C,T) as (J,P,C). It never reads padding."""
     return take_rows(x.transpose(1, 2).flatten(0, 1), tiles.frames)
 

@@ -81,7 +81,7 @@ def export(run: PathLike, out: PathLike, *, split: int | None = None, streaming:
         file.write(program.model_proto.SerializeToString())
 
 
-class _Graph(nn.Module):
+class _Exported(nn.Module):
     """What `predict` does around the backbone."""
 
     def __init__(self, run: runs.Run, mean: Tensor) -> None:
@@ -102,7 +102,7 @@ class _Graph(nn.Module):
         return tuple(output.index_select(-1, source) for output in outputs)
 
 
-class _Whole(_Graph):
+class _Whole(_Exported):
     def __init__(self, run: runs.Run, backbone: nn.Module, mean: Tensor) -> None:
         super().__init__(run, mean)
         self.recipe, self.backbone = recipe_for(run.settings), backbone
@@ -114,7 +114,7 @@ class _Whole(_Graph):
         return self.at_labels_rate(features.shape[2], probabilities, labels)
 
 
-class _Streaming(_Graph):
+class _Streaming(_Exported):
     """The state is one row for each sequence, so that zeroing a row starts that sequence anew."""
 
     def __init__(self, run: runs.Run, backbone: nn.Module, mean: Tensor) -> None:

@@ -29,7 +29,7 @@ MOST_FITTED_VIDEOS = 8  # for a linear map, which has few weights
 _RIDGE = 1e-6  # of the mean square of a map's inputs; it settles the weights of channels that repeat others
 
 
-class Linear(NamedTuple):
+class LinearMap(NamedTuple):
     """The parameters of a 1x1 convolution."""
 
     weight: Tensor
@@ -41,7 +41,7 @@ class FoldBackbone(NamedTuple):
 
     recipe: Recipe
     model: Any
-    to_final: Linear
+    to_final: LinearMap
 
     def __call__(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """One video's (K,T) logits, and its (C,T) features as the final backbone might have them."""
@@ -62,7 +62,7 @@ class Fold(NamedTuple):
         return {epoch: self.scratch.with_name(f"{self.scratch.name}_epoch_{epoch}.model") for epoch in epochs}
 
 
-def fit_linear(pairs: Iterable[tuple[Tensor, Tensor]]) -> Linear:
+def fit_linear(pairs: Iterable[tuple[Tensor, Tensor]]) -> LinearMap:
     """The least-squares map from each pair's first (C,T) tensor to its second."""
     gram: Any = 0
     cross: Any = 0
@@ -71,7 +71,7 @@ def fit_linear(pairs: Iterable[tuple[Tensor, Tensor]]) -> Linear:
         gram, cross = gram + inputs @ inputs.T, cross + inputs @ outputs.cpu().double().T
     gram.diagonal().add_(_RIDGE * gram.diagonal().mean())
     solution = torch.linalg.solve(gram, cross).float().T.to(outputs.device)
-    return Linear(solution[:, :-1, None].contiguous(), solution[:, -1].contiguous())
+    return LinearMap(solution[:, :-1, None].contiguous(), solution[:, -1].contiguous())
 
 
 def some_of(videos: Sequence[Video]) -> Sequence[Video]:

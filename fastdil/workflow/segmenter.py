@@ -209,7 +209,7 @@ def _parameter(model: nn.Module) -> Tensor:
 
 def centred_backbone(run: runs.Run, backbone: nn.Module) -> tuple[nn.Module, Tensor]:
     """A model that takes `x - mean`, and that (D,1) mean, which is zero unless the run standardises."""
-    (projection,) = recipe_for(run.settings).projections(backbone)
+    projection = recipe_for(run.settings).projection(backbone)
     if has_centre(projection):
         return centred(backbone, projection)
     return backbone, _parameter(backbone).new_zeros(run.feature_dim, 1)
@@ -219,7 +219,7 @@ def runnable(
     run: runs.Run, backbone: nn.Module, *, freezes: bool = True, graphs: bool = True
 ) -> Callable[..., Any]:
     """Calls a backbone for inference, on raw features from which it first subtracts their mean."""
-    (projection,) = recipe_for(run.settings).projections(backbone)
+    projection = recipe_for(run.settings).projection(backbone)
     if run.settings.standardize and not has_centre(projection):  # as in a refined run of release 0.2
         return partial(_call_on_own_mean, backbone, projection)
     model, mean = centred_backbone(run, backbone)

@@ -30,7 +30,7 @@ from fastdil.workflow.fitting.command import Command
 from fastdil.workflow.fitting.holdout import validation_videos
 from fastdil.workflow.fitting.plans import Outcome, Plan, Request
 from fastdil.workflow.fitting.team import Team
-from fastdil.workflow.fitting.trainer import Step, Stepper, Task, Trainer, Validation, check_not_past, reseed
+from fastdil.workflow.fitting.trainer import Share, Stepper, Task, Trainer, Validation, check_not_past, reseed
 from fastdil.workflow.metrics import Scores
 from fastdil.workflow.models import recipe_class, recipe_for, settings_for
 from fastdil.workflow.models.transfer import check_unseen, plan_transfer, read_source, transfer
@@ -165,7 +165,7 @@ class BackboneTask(Task):
             return super().stepper(model, optimizer, team)
         train_step = TrainStep(model, self.criterion, optimizer, graphs=None if team.graphs else False)
 
-        def learn(step: Step, x: Tensor) -> tuple[Tensor, Tensor, int]:
+        def learn(step: Share, x: Tensor) -> tuple[Tensor, Tensor, int]:
             x, target, lengths = self._batch(step.samples, x)
             with in_precision(x.device, self.precision):
                 loss, output = train_step(x, target, lengths=lengths)
@@ -176,8 +176,7 @@ class BackboneTask(Task):
     def usable(self, model: nn.Module) -> nn.Module:
         if self.standardizer:
             model = copy.deepcopy(model)
-            for projection in self.recipe.projections(model):
-                self.standardizer.merge_into(projection)
+            self.standardizer.merge_into(self.recipe.projection(model))
         return model
 
     def scheduler(self, optimizer: Optimizer) -> LRScheduler | None:
@@ -213,9 +212,8 @@ def backbone_trainer(
         model = task.recipe.build(run.feature_dim, len(run.classes)).to(team.device)
         if run.started_from and not (resume and (folder / runs.CHECKPOINT).exists()):
             kept = transfer(read_source(run.started_from, vars(settings)), run, model)
-            for projection in task.recipe.projections(model):
-                if task.standardizer and projection in kept:
-                    task.standardizer.separate_from(projection)
+            if task.standardizer and (projection := task.recipe.projection(model)) in kept:
+                task.standardizer.separate_from(projection)
     return Trainer(model, task, settings, folder, team, resume, validation)
 
 

@@ -23,7 +23,7 @@ from fastdil.kernels.host.attention_shapes import AttentionShape, Buffers, seque
 from fastdil.kernels.host.backward import Backward
 from fastdil.kernels.host.chip import Chip
 from fastdil.kernels.host.forward import Forward
-from fastdil.kernels.host.launch import AT, Options
+from fastdil.kernels.host.launch import AT, Tuning
 from fastdil.kernels.host.schedule import NO_BIAS, Schedule
 from fastdil.kernels.host.shapes import Tiles
 from fastdil.kernels.host.windows import ATTENTION_OPTIONS, check_frames, is_aligned, window_args
@@ -49,8 +49,8 @@ class _Attending(Schedule):
             "context": slots.new_empty((rows, padded)) if self.decoder else None,
         }
 
-    def add(self, kernel: Any, grid_y: int = 1, options: Options | None = None, **given: Any) -> None:
-        options = options or Options(8 if self.cut.tiles.rows == self.cut.tiles.columns == 64 else 4, 3)
+    def add(self, kernel: Any, grid_y: int = 1, options: Tuning | None = None, **given: Any) -> None:
+        options = options or Tuning(8 if self.cut.tiles.rows == self.cut.tiles.columns == 64 else 4, 3)
         if options.num_warps == 4 and not self.chip.hopper:
             options = options._replace(maxnreg=255)
         grid = (AT.sequence_tiles, grid_y, 1)
@@ -64,7 +64,7 @@ class _Attending(Schedule):
 
     def add_norm(self, kernel: Any, **given: Any) -> None:
         grid = (AT.sequences, self.shape.width.padded // norm.COLUMNS.value, 1)
-        self.script.add(kernel, Options(4), grid, TILES=self.cut.tiles, **given)
+        self.script.add(kernel, Tuning(4), grid, TILES=self.cut.tiles, **given)
 
     def enter_context(self) -> None:
         if self.decoder:
@@ -150,7 +150,7 @@ class AttentionBackward(_Attending, Backward):
         if members:
             self.script.add(
                 attention_weights.attention_weight_grad_kernel,
-                Options(4, 3),
+                Tuning(4, 3),
                 (self.cut.grad_jobs, len(members), AT.layer_splits),
                 first=members[0],
                 last=members[-1],

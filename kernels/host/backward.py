@@ -21,7 +21,7 @@ from fastdil.kernels.device.weight_grads import Group, Region
 from fastdil.kernels.host import shapes
 from fastdil.kernels.host.arguments import ABSENT
 from fastdil.kernels.host.chip import Chip
-from fastdil.kernels.host.launch import AT, Options, Wide
+from fastdil.kernels.host.launch import AT, Tuning, Wide
 from fastdil.kernels.host.schedule import NO_BIAS, Schedule
 from fastdil.kernels.host.shapes import Axis, StageShape, Tiles, ceil_div
 from fastdil.spec import Conv
@@ -84,7 +84,7 @@ class Backward(Schedule):
         blocks = sum(ceil_div(region.size, weight_grads.ADD_BLOCK.value) for region in self.regions)
         if shape.is_lone_layer and x_wanted and layers_wanted:
             self.merged_jobs, grid = blocks, (AT.merged_programs, 1, 1)
-            self.script.add(merged.leave_and_add_kernel, Options(4), grid, FORM=form, TILES=self.tiles)
+            self.script.add(merged.leave_and_add_kernel, Tuning(4), grid, FORM=form, TILES=self.tiles)
         elif x_wanted:
             self.leave(
                 shape.inputs,
@@ -100,7 +100,7 @@ class Backward(Schedule):
             )
         if any(wanted) and not self.merged_jobs:
             kernel = weight_grads.add_splits_kernel
-            self.script.add(kernel, Options(4), (blocks, 1, 1), FORM=form, WIDTH=shape.width)
+            self.script.add(kernel, Tuning(4), (blocks, 1, 1), FORM=form, WIDTH=shape.width)
         if form.folded and layers_wanted:
             self.add_packing_kernel(
                 unfolding.unfold_kernel,
@@ -186,7 +186,7 @@ class Backward(Schedule):
         tiles = shapes.weight_grad_tiles(self.tiles)
         self.script.add(
             weight_grads.layer_weight_grad_kernel,
-            Options(4, 4 if tiles.columns == 128 else 3),
+            Tuning(4, 4 if tiles.columns == 128 else 3),
             (self.weight_grad_jobs(), len(members), AT.layer_splits),
             group=Group(
                 members[0].index, each.dilation_1, each.dilation_2, each.source, each.hidden, each.grads
@@ -200,7 +200,7 @@ class Backward(Schedule):
         blocks, pieces = self.shape.width.blocks, _pieces(outside)
         self.script.add(
             weight_grads.projection_weight_grad_kernel,
-            Options(4, 3 if outside.blocks > 1 else 1),
+            Tuning(4, 3 if outside.blocks > 1 else 1),
             (pieces + 1, blocks, AT.input_splits) if is_input else (pieces, blocks + 1, AT.class_splits),
             outside=AT.x if is_input else AT.logits,
             slots_ptr=AT.scratch if is_input else AT.activations,

@@ -30,7 +30,7 @@ from fastdil.kernels.host.linking import Tensors as Tensors
 from fastdil.kernels.host.linking import Wide as Wide
 
 
-class Options(NamedTuple):
+class Tuning(NamedTuple):
     num_warps: int = 4
     num_stages: int = 1
     debug: bool = False  # keeps `tl.device_assert`
@@ -76,7 +76,7 @@ def _with_constexpr_fields(constant: Any) -> Any:
 
 class Launch(NamedTuple):
     kernel: Any
-    options: Options
+    options: Tuning
     grid: tuple[Any, ...]
     args: tuple[Any, ...]
 
@@ -118,7 +118,7 @@ class Script:
         self.launches: list[Launch] = []
         self._linked: dict[int, tuple[Linked, ...]] = {}  # by device, for each kind of inputs
 
-    def add(self, kernel: Any, options: Options, grid: tuple[Any, Any, Any], **given: Any) -> None:
+    def add(self, kernel: Any, options: Tuning, grid: tuple[Any, Any, Any], **given: Any) -> None:
         """An argument that is not given is the input of its name, in lower case and less any `_ptr`.
 
         A placeholder may stand for a size of the grid or a whole argument, but not for part of one.

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fastdil.kernels.device.loss import LossArgs, loss_bwd_kernel, loss_fwd_kernel, loss_total_kernel
 from fastdil.kernels.host.arguments import batch_of, view_of
-from fastdil.kernels.host.launch import AT, Options, Script, Wide
+from fastdil.kernels.host.launch import AT, Script, Tuning, Wide
 from fastdil.kernels.host.shapes import ceil_div
 from fastdil.spec import LossCall
 
@@ -28,9 +28,9 @@ _terms = cache(Terms)
 
 _FORWARD, _BACKWARD = Script(), Script()
 _GRID = (AT.tiles, AT.stages, 1)
-_FORWARD.add(loss_fwd_kernel, Options(debug=True), _GRID)
-_FORWARD.add(loss_total_kernel, Options(), (1, 1, 1))
-_BACKWARD.add(loss_bwd_kernel, Options(), _GRID)
+_FORWARD.add(loss_fwd_kernel, Tuning(debug=True), _GRID)
+_FORWARD.add(loss_total_kernel, Tuning(), (1, 1, 1))
+_BACKWARD.add(loss_bwd_kernel, Tuning(), _GRID)
 
 
 def _run(script: Script, call: LossCall, **own: Any) -> None:

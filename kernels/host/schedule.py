@@ -8,7 +8,7 @@ from fastdil.kernels.device import projections
 from fastdil.kernels.device.layers import LayerArgs
 from fastdil.kernels.host.arguments import MAX_ROWS
 from fastdil.kernels.host.chip import Chip
-from fastdil.kernels.host.launch import AT, Options, Script
+from fastdil.kernels.host.launch import AT, Script, Tuning
 from fastdil.kernels.host.shapes import Axis, StageShape, Tiles, projection_tiles
 from fastdil.spec import StageCall
 
@@ -24,18 +24,18 @@ class Schedule:
         """What its kernels take beside the inputs that stage.py gives to every kind of stage."""
         return {}
 
-    def layer_options(self) -> Options:
+    def layer_options(self) -> Tuning:
         """Prefetches as many steps as the chip's shared memory allows."""
         tiles = self.tiles
         step_bytes = (tiles.rows + tiles.columns) * tiles.step * self.shape.dtype.itemsize
         stages = min(3, self.chip.shared_memory // step_bytes - 1 - self.shape.form.replicate)
-        return Options(8 if tiles.columns == (64 if self.chip.hopper else 128) else 4, max(stages, 1))
+        return Tuning(8 if tiles.columns == (64 if self.chip.hopper else 128) else 4, max(stages, 1))
 
     def add_packing_kernel(
         self, kernel: Any, grid: tuple[Any, int, int], debug: bool = False, **given: Any
     ) -> None:
         """A narrow stage has few programs, so each gets more warps."""
-        options = Options(8 if self.shape.width.blocks == 1 else 4, debug=debug)
+        options = Tuning(8 if self.shape.width.blocks == 1 else 4, debug=debug)
         self.script.add(kernel, options, grid, FORM=self.shape.form, **given)
 
     def layer(self, index: int, source: int, result: int, hidden: int, grads: int = 0) -> LayerArgs:
@@ -50,11 +50,11 @@ class Schedule:
 
     def enter(self, outside: Axis | None, **given: Any) -> None:
         tiles = projection_tiles(self.tiles, outside)
-        options = Options(8 if outside and outside.blocks > 1 else 4, 4, debug=True)
+        options = Tuning(8 if outside and outside.blocks > 1 else 4, 4, debug=True)
         grid = (AT.row_tiles, tiles.width.blocks, 1)
         self.script.add(projections.enter_kernel, options, grid, TILES=tiles, **given)
 
     def leave(self, outside: Axis | None, softmax: bool = False, **given: Any) -> None:
         tiles = projection_tiles(self.tiles, outside)
         grid = (AT.row_tiles, 1 if softmax else (outside or tiles.width).blocks, 1)
-        self.script.add(projections.leave_kernel, Options(4, 3), grid, TILES=tiles, **given)
+        self.script.add(projections.leave_kernel, Tuning(4, 3), grid, TILES=tiles, **given)

@@ -12,13 +12,13 @@ from fastdil.kernels.device.windows import WindowArgs
 from fastdil.kernels.host import chip, shapes
 from fastdil.kernels.host.arguments import batch_of, view_of
 from fastdil.kernels.host.attention_shapes import Head, head, sequence_tiles
-from fastdil.kernels.host.launch import AT, Options, Script
+from fastdil.kernels.host.launch import AT, Script, Tuning
 from fastdil.spec import EXCLUDED_WEIGHT, Window, WindowCall
 
 # A window of _LONGEST covers any sequence from any frame, and its bounds still fit 32 bits.
 _LONGEST, _MOST_FRAMES = 2**29, 2**28
 # Four warps are one wgmma, and each keeps its rows of the softmax to itself.
-ATTENTION_OPTIONS = Options(4, 2)
+ATTENTION_OPTIONS = Tuning(4, 2)
 
 
 def check_frames(x: Tensor) -> None:
@@ -48,7 +48,7 @@ def is_aligned(window: WindowArgs, cut: Head) -> bool:
 def _script(cut: Head, aligned: bool, backward: bool) -> Script:
     script, key_blocks, value_blocks = Script(), cut.keys.width.blocks, cut.values.width.blocks
     tiles = AT.sequence_tiles
-    script.add(window_attention.window_enter_kernel, Options(debug=True), (tiles, 3 + backward, 1), HEAD=cut)
+    script.add(window_attention.window_enter_kernel, Tuning(debug=True), (tiles, 3 + backward, 1), HEAD=cut)
     kernel = window_attention.window_bwd_kernel if backward else window_attention.window_fwd_kernel
     grid = (tiles, max(key_blocks, value_blocks), 3) if backward else (tiles, value_blocks, 1)
     script.add(kernel, ATTENTION_OPTIONS, grid, ALIGNED=aligned, HEAD=cut)

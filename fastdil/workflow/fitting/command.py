@@ -25,7 +25,7 @@ from fastdil.workflow.fitting.team import Team, joined_team, using_threads
 from fastdil.workflow.metrics import Scores, deviations, mean_scores
 from fastdil.workflow.reporting import InputError
 from fastdil.workflow.runs import starting
-from fastdil.workflow.runs.settings import Schedule
+from fastdil.workflow.runs.settings import AdamSettings
 
 TEST = "test"  # the row of a single run's scores
 
@@ -96,7 +96,7 @@ class Command(NamedTuple):
         """Several seeds get a folder each. Resuming takes in those that have one."""
         out, seeds = request.out, [] if given is None else np.atleast_1d(given).tolist()
         for seed in seeds:
-            Schedule(seed=seed)  # checks it
+            AdamSettings(seed=seed)  # checks it
         if len(set(seeds)) < len(seeds):
             raise InputError("--seed repeats a value, which would repeat a run")
         if (started := runs.seeds_in(out)) and not request.resume:

@@ -25,7 +25,7 @@ from fastdil.workflow.fitting.team import Team
 from fastdil.workflow.metrics import Scores
 from fastdil.workflow.reporting import InputError, log, with_progress
 from fastdil.workflow.runs.checkpoints import load_weights, read_tensors, write_tensors
-from fastdil.workflow.runs.settings import Schedule
+from fastdil.workflow.runs.settings import AdamSettings
 
 CHECK_EVERY = 64  # steps between reads of the losses, each of which waits for the GPU
 CHECKPOINT_SECONDS = 2.0  # epochs shorter than this share a checkpoint, which would outweigh them
@@ -35,12 +35,12 @@ _VALIDATION = "validation_"  # before the names of its scores in the history
 _IF_DIVERGED = "pass --standardize or lower --learning-rate, and start again in a new --out"
 
 
-class Step(NamedTuple):
+class Share(NamedTuple):
     samples: list[int]
     weight: float  # 0 in a process that has run out of samples, and steps only because the others do
 
 
-Stepper = Callable[[Step, Tensor], tuple[Tensor, Tensor, int]]
+Stepper = Callable[[Share, Tensor], tuple[Tensor, Tensor, int]]
 
 
 class Validation(NamedTuple):
@@ -62,7 +62,7 @@ class Task(ABC):
     def stepper(self, model: nn.Module, optimizer: Optimizer, team: Team) -> Stepper:
         """What learns from one batch, and returns the results of `step`."""
 
-        def learn(step: Step, x: Tensor) -> tuple[Tensor, Tensor, int]:
+        def learn(step: Share, x: Tensor) -> tuple[Tensor, Tensor, int]:
             loss, correct, count = self.step(model, step.samples, x)
             (loss if step.weight == 1 else loss * step.weight).backward()
             optimizer.step()
@@ -79,7 +79,7 @@ class Task(ABC):
         """It steps after each epoch."""
         return None
 
-    def features(self, steps: Sequence[Step]) -> Iterator[Tensor]:
+    def features(self, steps: Sequence[Share]) -> Iterator[Tensor]:
         return self.loader.batches(
             [self.videos[sample].features for sample in step.samples] for step in steps
         )
@@ -96,14 +96,14 @@ def reseed(*key: int) -> None:
     torch.manual_seed(int(np.random.SeedSequence(key).generate_state(1, np.uint64)[0]))
 
 
-def plan_steps(samples: list[int], batch_size: int, team: Team) -> list[Step]:
+def plan_steps(samples: list[int], batch_size: int, team: Team) -> list[Share]:
     """This process's share. Every sample counts once, and all processes take equally many steps."""
     steps = []
     for start in range(0, len(samples), batch_size * team.size):
         group = samples[start : start + batch_size * team.size]
         own = group[team.rank :: team.size]
         # DistributedDataParallel divides the sum of the gradients by the number of processes.
-        steps.append(Step(own or group[:1], team.size * len(own) / len(group)))
+        steps.append(Share(own or group[:1], team.size * len(own) / len(group)))
     return steps
 
 
@@ -120,7 +120,7 @@ class Trainer:
         self,
         model: nn.Module,
         task: Task,
-        schedule: Schedule,
+        schedule: AdamSettings,
         folder: Path,
         team: Team,
         resume: bool,
@@ -190,7 +190,7 @@ class Trainer:
         patience = self.validation.patience if self.validation and self.history else None
         return patience is not None and len(self.history) - self._best_epoch() >= patience
 
-    def _plan(self, epoch: int) -> list[Step]:
+    def _plan(self, epoch: int) -> list[Share]:
         samples = np.random.default_rng([self.schedule.seed, epoch]).permutation(len(self.task.videos))
         return plan_steps(samples.tolist(), self.schedule.batch_size, self.team)
 
@@ -212,7 +212,7 @@ class Trainer:
         return sum(losses) / len(losses), 100 * sum(correct_counts) / max(sum(counts), 1)
 
     def _read_results(
-        self, unread: list[tuple[Step, Tensor, Tensor, int]], epoch: int
+        self, unread: list[tuple[Share, Tensor, Tensor, int]], epoch: int
     ) -> list[tuple[float, int, int]]:
         """All processes' results. The earliest non-finite loss is the cause of any later one."""
         steps, losses, correct, counts = zip(*unread, strict=True)

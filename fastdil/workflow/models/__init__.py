@@ -4,7 +4,7 @@ from typing import Any
 
 from fastdil.choices import check_choice
 from fastdil.workflow.models.asformer import ASFormer
-from fastdil.workflow.models.asrf import ASRF, WithBoundaries
+from fastdil.workflow.models.asrf import ASRF, Boundaries
 from fastdil.workflow.models.mstcn import MSTCN, MSTCN2, SSTCN, SharedMSTCN2
 from fastdil.workflow.models.recipe import Recipe
 from fastdil.workflow.reporting import InputError
@@ -27,7 +27,7 @@ def recipe_class(model: str) -> type[Recipe]:
 
 def recipe_for(settings: Settings) -> Recipe:
     recipe = recipe_class(settings.model)(settings)
-    recipe = WithBoundaries(settings, recipe) if settings.boundaries else recipe
+    recipe = Boundaries(settings, recipe) if settings.boundaries else recipe
     recipe.check()
     return recipe
 

@@ -80,7 +80,7 @@ class ASRF(Voting):
 
 
 @dataclass
-class WithBoundaries(Voting):
+class Boundaries(Voting):
     """`--boundaries`: the backbone trains as it would alone, with the boundaries' loss added to its own."""
 
     backbone: Recipe
@@ -106,5 +106,5 @@ class WithBoundaries(Voting):
     def scheduler(self, optimizer: Optimizer) -> LRScheduler | None:
         return self.backbone.scheduler(optimizer)
 
-    def projections(self, model: Any) -> list[nn.Conv1d]:
-        return self.backbone.projections(model.backbone)
+    def projection(self, model: Any) -> nn.Conv1d:
+        return self.backbone.projection(model.backbone)

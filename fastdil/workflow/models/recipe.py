@@ -90,11 +90,11 @@ class Recipe(ABC):
         """It steps after each epoch."""
         return None
 
-    def projections(self, model: nn.Module) -> list[nn.Conv1d]:
-        """The 1x1 convolutions that read the features, and so take their standardisation."""
+    def projection(self, model: nn.Module) -> nn.Conv1d:
+        """The 1x1 convolution that reads the features, and so takes their standardisation."""
         from torch import nn
 
-        return [next(module for module in model.modules() if isinstance(module, nn.Conv1d))]
+        return next(module for module in model.modules() if isinstance(module, nn.Conv1d))
 
     def last_logits(self, output: Any) -> Tensor:
         """The (B,K,T) logits in what the model returns during training."""

@@ -14,7 +14,7 @@ from fastdil.workflow.data.record import Preparation
 from fastdil.workflow.recordings import motion
 from fastdil.workflow.recordings.image_model import ImageModel
 from fastdil.workflow.recordings.timing import Timeline
-from fastdil.workflow.recordings.videos import read_pictures
+from fastdil.workflow.recordings.video_files import read_pictures
 from fastdil.workflow.reporting import InputError, with_progress
 
 _SAMPLED_PIXELS = np.s_[::4, ::4]  # enough to tell how much a picture has changed

@@ -77,7 +77,7 @@ class RecordingReader:
         """A crop suits only videos of one size, which is that of the first unless the preparation has one."""
         if missing := [name for name in ("av", "transformers") if not find_spec(name)]:
             raise InputError(f"{path}: videos need {' and '.join(missing)}: pip install 'fastdil[video]'")
-        from fastdil.workflow.recordings.videos import check_crop, read_timeline
+        from fastdil.workflow.recordings.video_files import check_crop, read_timeline
 
         if crop := self.preparation.crop:
             size = check_crop(path, crop, self.preparation.picture_size)

@@ -15,7 +15,7 @@ _MOST_FRAMES_PER_ROW = 100
 _MOST_PAUSED_FRAMES = 100_000  # or as many as were recorded, if that is more
 
 
-class Rows(NamedTuple):
+class RowTimes(NamedTuple):
     """When a table's N rows were recorded. Where nothing tells their rate, each stands for a second."""
 
     times: np.ndarray  # (N,)
@@ -26,7 +26,7 @@ class Rows(NamedTuple):
     origin: Origin | None = None
 
 
-def time_rows(table: Table, clock: ClockColumns, preparation: Preparation, *, is_trained: bool) -> Rows:
+def time_rows(table: Table, clock: ClockColumns, preparation: Preparation, *, is_trained: bool) -> RowTimes:
     stated, numbers = preparation.row_fps or preparation.fps, None
     if clock.frame is not None:
         numbers = read_clock(table, clock.frame, FRAMES).values
@@ -34,7 +34,7 @@ def time_rows(table: Table, clock: ClockColumns, preparation: Preparation, *, is
     if clock.time is None:
         rate = stated or 1.0
         if numbers is None:
-            return Rows(np.arange(len(table.cells)) / rate, rate, stated is not None)
+            return RowTimes(np.arange(len(table.cells)) / rate, rate, stated is not None)
         times, origin = (numbers - (numbers[0] == 1)) / rate, None  # frames may count from 1
     else:
         times, origin = read_clock(table, clock.time, preparation.time_unit)
@@ -47,10 +47,10 @@ def time_rows(table: Table, clock: ClockColumns, preparation: Preparation, *, is
     rate, skipped, evened = pace_of(times)
     is_evened = clock.time is not None and preparation.revision > 1
     has_rate = clock.time is not None or stated is not None
-    return Rows(evened if is_evened else times, rate, has_rate, skipped, numbers, origin)
+    return RowTimes(evened if is_evened else times, rate, has_rate, skipped, numbers, origin)
 
 
-def lay_out(table: Table, rows: Rows, fps: float, has_values: np.ndarray) -> Timeline:
+def lay_out(table: Table, rows: RowTimes, fps: float, has_values: np.ndarray) -> Timeline:
     """The frames that the rows become. A long stretch without a row that `has_values` is a pause."""
     clock, edges = Clock(float(rows.times[0]), fps), np.append(rows.times, rows.times[-1] + 1 / rows.rate)
     frames = max(round((edges[-1] - edges[0]) * fps), 1)

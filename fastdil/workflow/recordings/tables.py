@@ -15,7 +15,7 @@ from fastdil.workflow.recordings.pace import SAME_RATE
 from fastdil.workflow.recordings.points import find_animals, find_points, is_tracked
 from fastdil.workflow.recordings.pose_files import read_pose_file
 from fastdil.workflow.recordings.poses import pose_features
-from fastdil.workflow.recordings.sampling import Rows, lay_out, resampled, time_rows
+from fastdil.workflow.recordings.sampling import RowTimes, lay_out, resampled, time_rows
 from fastdil.workflow.recordings.sources import POSE_SUFFIXES, matches, name_key
 from fastdil.workflow.recordings.timing import Timeline, first_cell, unit_in
 from fastdil.workflow.reporting import InputError, listed, log
@@ -190,7 +190,7 @@ class TableReader:
             raise InputError(f"{table.path}: its columns differ: it {cause}{hint}{remedy}")
         return np.stack([values[ours[name_key(name)]] for name in theirs])
 
-    def _find_rates(self, table: Table, clock: ClockColumns) -> tuple[Rows, float]:
+    def _find_rates(self, table: Table, clock: ClockColumns) -> tuple[RowTimes, float]:
         """When the rows were recorded, and the rate of the frames."""
         preparation, is_timed = self.preparation, clock.time is not None
         if preparation.timed and not is_timed:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from fastdil.workflow.runs.settings import PRECISIONS, Schedule, architecture, hidden_fields, training
+from fastdil.workflow.runs.settings import PRECISIONS, AdamSettings, architecture, hidden_fields, training
 
 MODEL_FILE_OPTIONS = (*hidden_fields(), "sample_rate")  # what a backbone's `.model` file may not record
 
@@ -14,7 +14,7 @@ UNRECORDED: dict[int, dict[str, object]] = {
 
 
 @dataclass(frozen=True)
-class RefinerSettings(Schedule):
+class RefinerSettings(AdamSettings):
     epochs: int = training(60, "Passes over the training videos.", least=1)
     learning_rate: float = training(1e-4, "Adam's first learning rate, which falls by 5% each epoch.")
     weight_decay: float = training(1e-4, "Adam's weight decay.")

@@ -34,7 +34,7 @@ def architecture(default: Any, about: str, **more: Any) -> Any:
 
 
 @dataclass(frozen=True)
-class Schedule:
+class AdamSettings:
     """How Adam runs."""
 
     epochs: int = training(50, "Passes over the training videos.", least=1, most=10**9)
@@ -69,7 +69,7 @@ class Schedule:
 
 
 @dataclass(frozen=True)
-class Settings(Schedule):
+class Settings(AdamSettings):
     """A backbone and its training. `models.settings_for` supplies the defaults that depend on the model."""
 
     model: str = architecture("ms-tcn++", "ms-tcn++sh shares one refinement stage.")
@@ -152,7 +152,7 @@ class Settings(Schedule):
         )
 
 
-def architecture_fields(kind: type[Schedule] = Settings) -> list[str]:
+def architecture_fields(kind: type[AdamSettings] = Settings) -> list[str]:
     return [one.name for one in fields(kind) if one.metadata["panel"] == "Model"]
 
 

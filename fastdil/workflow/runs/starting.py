@@ -12,9 +12,9 @@ from fastdil.workflow.data.folder import is_file_name
 from fastdil.workflow.reporting import InputError
 from fastdil.workflow.runs.description import Run, read_run, write_description
 from fastdil.workflow.runs.layout import DESCRIPTION, LOCK, MEAN, PREDICTIONS, SCORES, is_run
-from fastdil.workflow.runs.settings import Schedule, option
+from fastdil.workflow.runs.settings import AdamSettings, option
 
-AnySchedule = TypeVar("AnySchedule", bound=Schedule)
+AnySettings = TypeVar("AnySettings", bound=AdamSettings)
 
 
 def locked(folder: Path) -> AbstractContextManager[None]:
@@ -86,7 +86,7 @@ def check_free(folder: Path, *allowed: str) -> None:
         raise InputError(f"{folder}: exists and is neither empty nor a run; choose another --out")
 
 
-def continued(folder: Path, stored: AnySchedule, options: Mapping[str, Any]) -> AnySchedule:
+def continued(folder: Path, stored: AnySettings, options: Mapping[str, Any]) -> AnySettings:
     """A resumed run keeps its settings. Only two may change, which have not shaped its weights."""
     for name, value in options.items():
         if name not in ("epochs", "backbone_share") and value != getattr(stored, name, value):

@@ -16,7 +16,7 @@ from fastdil.workflow.recordings import motion, reader
 from fastdil.workflow.recordings.extraction import Extractor
 from fastdil.workflow.recordings.image_model import ImageModel, import_transformers
 from fastdil.workflow.recordings.reader import RecordingReader
-from fastdil.workflow.recordings.videos import read_pictures, read_timeline
+from fastdil.workflow.recordings.video_files import read_pictures, read_timeline
 from fastdil.workflow.reporting import InputError
 from fastdil.workflow.training import cross_validate
 from tests.workflow.recordings.support import RUNS_OF_A, greys, write, write_video
