@@ -61,7 +61,7 @@ class Pass {
  public:
   Pass(const ProgramCall& call, const Homes& homes, const Step* begin, const Step* end, bool is_direct,
        Arena& arena)
-      : call_(call), homes_(homes), begin_(begin), end_(end) {
+      : call_(call), homes_(homes), begin_(begin), end_(end), has_memory_(arena.has_memory()) {
     tiling_.dilation = tiling_.outputs = 1;
     int64_t widest = 0;
     for (const Step* step = begin; step < end; ++step) {
@@ -77,26 +77,27 @@ class Pass {
     // Each task sums whole filters, which should not take more memory than its rows do.
     threads_.count =
         min(threads_.count, ceil_div(call.batch.rows, max(kTileRows, call.is_backward * widest / 4)));
-    Arena measured(nullptr);
-    lay_out_task(measured);
-    tasks_ = TaskArenas(arena, call.threads.count, measured);
+    Arena own(nullptr), shared(nullptr);
+    lay_out_task(own, shared);
+    own_ = TaskArenas(arena, threads_.count, own);
+    shared_ = TaskArenas(arena, count_ > 0 ? call.threads.count : 0, shared);
   }
 
   // False if the pass has to be run again with the direct method. It overwrites nothing that it reads.
+  // With no workspace it returns false at once, so that both methods are measured.
   bool run() {
+    if (!has_memory_) return false;
     for (int64_t i = 0; call_.kept && i < count_; ++i) filters_[i].find_kept(task_at(0).scratch[i]);
-    for_filter_shares([](const Filter& filter, int64_t, const Filter::Scratch& scratch, int64_t share,
-                         int64_t shares) { filter.pack(scratch, share, shares); });
+    for_shares([&](int64_t i, const auto& scratch, auto share) { filters_[i].pack(scratch, share); });
     const Split split(threads_, tiling_.count_tiles(call_.batch), kTileRows, work_ * tiling_.outputs);
     Dealer dealer(split, tiles_, call_.is_backward && count_ > 0 ? Sharing::fixed : Sharing::helped);
     parallel(threads_, split, [&](int64_t task, Range) { run_task(dealer, task); });
     if (magnitudes_.are_extreme(call_.is_backward)) return false;
     if (!call_.is_backward) return true;
     const Task first = task_at(0);
-    for_filter_shares(
-        [&](const Filter& filter, int64_t i, const Filter::Scratch& scratch, int64_t share, int64_t shares) {
-          filter.write_gradients(first.scratch[i], tasks_.spacing(), split.tasks, scratch, share, shares);
-        });
+    for_shares([&](int64_t i, const auto& scratch, auto share) {
+      filters_[i].write_gradients(first.scratch[i], own_.spacing(), split.tasks, scratch, share);
+    });
     return true;
   }
 
@@ -106,39 +107,34 @@ class Pass {
     Filter::Scratch scratch[kMostFilters];
   };
 
-  Task lay_out_task(Arena& arena) const {
+  Task lay_out_task(Arena& own, Arena& shared) const {
     Task task{homes_, {}};
-    task.homes.take(Home::block, arena, tiles_ * tiling_.outputs);
-    Arena own = arena;
+    task.homes.take(Home::block, own, tiles_ * tiling_.outputs);
+    const Arena start = shared;
     for (int64_t i = 0; i < count_; ++i) {
-      Arena unused(nullptr);
-      filters_[i].lay_out(arena, unused, tiles_);
-    }
-    const Arena after = arena;
-    for (int64_t i = 0; i < count_; ++i) {
-      Arena shared = after;
-      task.scratch[i] = filters_[i].lay_out(own, shared, tiles_);
-      arena.skip_past(shared);
+      Arena turn = start;
+      task.scratch[i] = filters_[i].lay_out(own, turn, tiles_);
+      shared.skip_past(turn);
     }
     return task;
   }
 
+  // More tasks may pack weights than take frames. Those use only the shared memory.
   Task task_at(int64_t index) const {
-    Arena arena = tasks_[index];
-    return lay_out_task(arena);
+    Arena own = own_[min(index, threads_.count - 1)], shared = shared_[index];
+    return lay_out_task(own, shared);
   }
 
-  // Calls body(filter, its index, a task's scratch for it, share, shares) on as many threads as packing is
-  // worth.
+  // Calls body(a filter's index, a task's scratch for it, the task's share) for every filter and share.
   template <class Body>
-  void for_filter_shares(const Body& body) const {
+  void for_shares(const Body& body) const {
     int64_t work = 0;
     for (int64_t i = 0; i < count_; ++i) work += filters_[i].work_to_pack();
     if (work == 0) return;
     const Split split(call_.threads, call_.threads.count, 1, ceil_div(work, call_.threads.count));
-    parallel(call_.threads, split, [&](int64_t share, Range) {
-      const Task task = task_at(share);
-      for (int64_t i = 0; i < count_; ++i) body(filters_[i], i, task.scratch[i], share, split.tasks);
+    parallel(call_.threads, split, [&](int64_t index, Range) {
+      const Task task = task_at(index);
+      for (int64_t i = 0; i < count_; ++i) body(i, task.scratch[i], Filter::Share{index, split.tasks});
     });
   }
 
@@ -194,12 +190,13 @@ class Pass {
   const ProgramCall& call_;
   const Homes& homes_;
   const Step *const begin_, *const end_;
+  const bool has_memory_;
   Filter filters_[kMostFilters];
   int64_t count_ = 0, work_ = 0;  // filters, and multiply-adds for each frame
   Convolution tiling_{};
   int64_t tiles_ = kMaxBlockFrames;  // in a block
   Threads threads_ = call_.threads;
-  TaskArenas tasks_;
+  TaskArenas own_, shared_;  // a task's filters take turns on the second
   Magnitudes magnitudes_;
 };
 
@@ -226,22 +223,19 @@ int64_t run_program(const ProgramCall& call, void* workspace) {
   const Homes homes(call, arena);
   Arena largest = arena;
   bool is_direct = workspace && call.is_backward && *call.saved != 0;
-  for (const Step *begin = call.steps, *end = begin, *last = begin + call.count; begin < last; begin = end) {
-    while (++end < last && !end->starts_pass) {
-    }
-    const auto attempt = [&](bool directly) {
+  for (const Step *begin = call.steps, *last = begin + call.count, *end; begin < last; begin = end) {
+    for (end = begin + 1; end < last && !end->starts_pass;) ++end;
+    const auto finishes = [&](bool directly) {
       Arena own = arena;
       const bool sums = begin->kind == StepKind::statistics || begin->kind == StepKind::means;
       if (sums) sum_sequences(call, homes, *begin, own);
-      bool finished = true;
-      if (!sums) {
-        Pass pass(call, homes, begin, end, directly, own);
-        finished = workspace && pass.run();
-      }
+      const bool finished = sums || Pass(call, homes, begin, end, directly, own).run();
       largest.skip_past(own);
       return finished;
     };
-    if (!attempt(is_direct)) attempt(true), is_direct = workspace != nullptr;
+    if (finishes(is_direct)) continue;
+    finishes(true);
+    is_direct = workspace != nullptr;
   }
   if (workspace && call.saved && !call.is_backward) *call.saved = is_direct;
   return largest.bytes();

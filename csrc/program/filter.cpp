@@ -78,9 +78,9 @@ Filter::Scratch Filter::lay_out(Arena& own, Arena& shared, int64_t tiles) const 
 
 // Calls body(input channels). Each filter starts at another share, as it may have only one chunk.
 template <class Body>
-void Filter::for_chunks(int64_t share, int64_t shares, const Body& body) const {
-  const int64_t first = (share + step_->number) % shares * kWeightChunk;
-  for (int64_t begin = first; begin < inputs_; begin += shares * kWeightChunk)
+void Filter::for_chunks(Share share, const Body& body) const {
+  const int64_t first = (share.index + step_->number) % share.count * kWeightChunk;
+  for (int64_t begin = first; begin < inputs_; begin += share.count * kWeightChunk)
     body(Range{begin, min(begin + kWeightChunk, inputs_)});
 }
 
@@ -90,17 +90,17 @@ void Filter::find_kept(const Scratch& scratch) {
   const auto lay_out = [&](Arena& lasting) { Filter(*this).take_memory(lasting); };
   Arena kept(kept_memory(stage_, KeptKind::branch, variant, lay_out, [&](Arena& lasting) {
     take_memory(lasting);
-    pack(scratch, 0, 1);
+    pack(scratch, {0, 1});
   }));
   is_kept_ = kept.has_memory();
   if (is_kept_) take_memory(kept);
 }
 
-void Filter::pack(const Scratch& scratch, int64_t share, int64_t shares) const {
+void Filter::pack(const Scratch& scratch, Share share) const {
   if (is_kept_) return;
   const FilterLayout layout{inputs_, step_->taps};
   const Range all{0, outputs_};
-  for_chunks(share, shares, [&](Range channels) {
+  for_chunks(share, [&](Range channels) {
     const View bias = bias_in(call_->parameters), weight = weight_in(call_->parameters).transposed();
     if (channels.begin == 0) fill_zero({bias_, 0}, 1, step_->result.width);
     if (channels.begin == 0 && bias && !call_->is_backward) copy(Matrix{bias_, 0}, bias, 1, outputs_);
@@ -202,10 +202,10 @@ void Filter::run(const Operands& o, const Scratch& scratch, Prefetcher& prefetch
 }
 
 void Filter::write_gradients(const Scratch& first, int64_t spacing, int64_t tasks, const Scratch& scratch,
-                             int64_t share, int64_t shares) const {
+                             Share share) const {
   const View weight = weight_in(call_->gradients), bias = bias_in(call_->gradients);
   const int64_t taps = step_->taps;
-  for_chunks(share, shares, [&](Range channels) {
+  for_chunks(share, [&](Range channels) {
     if (channels.begin == 0 && bias)
       copy(bias, sum_tasks(first.bias_sum, spacing, tasks, 1, outputs_), 1, outputs_);
     if (!weight) return;

@@ -35,14 +35,19 @@ class Filter {
   // Filters take turns on the memory of `shared`.
   Scratch lay_out(Arena& own, Arena& shared, int64_t tiles) const;
 
-  // In the order of use. Those with `share` of `shares` do that part of the work.
+  // One of `count` parts of the weight.
+  struct Share {
+    int64_t index, count;
+  };
+
+  // In the order of use.
   void find_kept(const Scratch& scratch);
-  void pack(const Scratch& scratch, int64_t share, int64_t shares) const;
+  void pack(const Scratch& scratch, Share share) const;
   void start(const Scratch& scratch) const;
   void run(const Operands& operands, const Scratch& scratch, Prefetcher& prefetcher) const;
   // The sums are the first task's. Those of the others follow `spacing` apart.
   void write_gradients(const Scratch& first, int64_t spacing, int64_t tasks, const Scratch& scratch,
-                       int64_t share, int64_t shares) const;
+                       Share share) const;
 
  private:
   int64_t terms() const { return convolution_.terms() + rest_.groups; }
@@ -51,7 +56,7 @@ class Filter {
   View weight_in(void* const* tensors) const;
   View bias_in(void* const* tensors) const;
   template <class Body>
-  void for_chunks(int64_t share, int64_t shares, const Body& body) const;
+  void for_chunks(Share share, const Body& body) const;
 
   const ProgramCall* call_;
   const Step* step_;

@@ -85,7 +85,7 @@ def test_random_series_match_the_reference(each_set, threads):
     assert take_paths() >= {"direct", "f2_3", "f4_3", "f6_3", "f4_5"}
 
 
-@pytest.mark.parametrize(("width", "frames"), [(40, 1134), (150, 200)])
+@pytest.mark.parametrize(("width", "frames"), [(40, 1134), (150, 200), (150, 4)])
 def test_threads_share_a_large_series(each_set, threads, width, frames):
     spec = (SeriesConv(), *GELU_BLOCK, SeriesConv(16, "causal", activation="gelu", residual=1, shortcut=True))
     case = SeriesCase.random(spec, [5, width, width, width, 20], [1, 3, 5, 6], 3, frames, ragged=True)
