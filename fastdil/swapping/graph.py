@@ -27,6 +27,10 @@ class Stack(Generic[Layer]):
     project_in: ConvCall | None = None
     project_out: ConvCall | None = None
 
+    @property
+    def kind(self) -> tuple[Any, bool]:
+        return self.layers[0].kind, bool(self.masks)
+
     def foreign_lengths(self) -> list[Node]:
         """The sizes that its layers crop to, except those of its own tensors, which all have one length."""
         own = {self.input, *(end for layer in self.layers for end in (layer.input, layer.output))}
@@ -82,9 +86,8 @@ class Graph:
         """Makes one stack of those of one kind that follow each other."""
         chains: dict[Node, list[Stack[Layer]]] = {}  # by their last output
         for single in singles:
-            chain: list[Stack[Layer]] = chains.get(single.input, [])
-            alike = len({(one.layers[0].kind, bool(one.masks)) for one in (*chain[-1:], single)}) == 1
-            joins = chain and alike and self.is_sound(_joined([chain[-1], single]))
+            chain = chains.get(single.input, [])
+            joins = chain and chain[-1].kind == single.kind and self.is_sound(_joined([chain[-1], single]))
             chains[single.output] = chains.pop(single.input) if joins else []
             chains[single.output].append(single)
         for chain in chains.values():

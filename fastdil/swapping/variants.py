@@ -8,7 +8,6 @@ from weakref import WeakValueDictionary
 import torch
 from torch import Tensor, nn
 
-from fastdil.swapping import costs
 from fastdil.swapping.constants import changes_no_weight, fold_constants
 from fastdil.swapping.fusion import Fusion
 from fastdil.swapping.guards import Check
@@ -27,7 +26,6 @@ class Variant(NamedTuple):
     check: Check
     run: Callable[..., Any] | None  # None where the code runs as written
     spares_weights: bool = False  # it was made for a frozen model, and provably changes no weight
-    declines: Callable[[Any], bool] | None = None  # of a lone convolution's input; quicker than `check`
 
 
 class Analysis(NamedTuple):
@@ -63,11 +61,7 @@ def _analyse(
     spares_weights = bool(frozen) and changes_no_weight(tracer, fusion.graph, [*args, *kwargs.values()])
     constants = fold_constants(tracer, fusion.graph, frozen) if spares_weights else ()
     run = as_function(list(inputs), fusion.rewritten(constants), result) if fusion.stacks else None
-    variant = Variant(tracer.guards.finish(list(inputs.values())), run, spares_weights)
-    if isinstance(module, nn.Conv1d) and len(fusion.series) == 1 and not frozen:
-        estimate = costs.estimate(fusion.series[0].layers)
-        variant = variant._replace(declines=lambda x: not costs.beats_torch(estimate, x, drops=False))
-    return Analysis(variant, fusion)
+    return Analysis(Variant(tracer.guards.finish(list(inputs.values())), run, spares_weights), fusion)
 
 
 class Dispatcher:
@@ -99,8 +93,6 @@ class Dispatcher:
         self.credit += 1
         variants = self.variants  # replaced and never changed, since replicas share it across threads
         for variant in variants:
-            if variant.declines and args and variant.declines(args[0]):
-                return None, None
             inputs = variant.check(module, args, kwargs)
             if inputs is not None:
                 if variant is not variants[0]:
