@@ -8,13 +8,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fastdil import checks
+from fastdil import checks, operators
 from fastdil.checks import Lengths
 from fastdil.diffact.layers import MixedConvAttModule, MixedConvAttModuleV2, are_plain_convs
 from fastdil.modules.fusion import call_with_padding, probabilities
 from fastdil.modules.parts import are_untouched
 from fastdil.modules.tracing import TraceableModule
 from fastdil.padding import clear_padding
+
+_LEAST_GATHERED = 2**18  # elements of a video, below which the extra operations cost more than they save
 
 
 class EncoderModel(TraceableModule):
@@ -67,10 +69,24 @@ class EncoderModel(TraceableModule):
             x = self.dropout_channel(x[..., None]).transpose(1, 2)
             return conv(self.dropout_temporal(x)[..., 0].transpose(1, 2))
         # The input is larger than the weight and the result, so its factors go on those instead.
-        channels = self.dropout_channel(x.new_ones(x.shape[0], x.shape[1], 1, 1))
-        frames = self.dropout_temporal(x.new_ones(x.shape[0], x.shape[2], 1, 1))
-        product = (conv.weight[:, :, 0] * channels[:, None, :, 0, 0]) @ x
-        return torch.addcmul(conv.bias[:, None], product, frames[:, None, :, 0, 0]).to(product.dtype)
+        channels = self.dropout_channel(x.new_ones(x.shape[0], x.shape[1], 1, 1))[:, None, :, 0, 0]
+        frames = self.dropout_temporal(x.new_ones(x.shape[0], x.shape[2], 1, 1))[:, None, :, 0, 0]
+        weights = conv.weight[:, :, 0] * channels
+        kept = math.prod([1 - dropout.p for dropout in dropouts if dropout.training])
+        # Gathering pays for a large input that is mostly dropped. A NaN must show even where it is dropped.
+        may_gather = x.is_cpu and operators.are_plain([x]) and not checks.is_traced(x)
+        if may_gather and kept <= 0.5 and x[:1].numel() >= _LEAST_GATHERED and x.sum().isfinite():
+            product = torch.stack(list(map(_product_of_kept, weights, x, channels, frames)))
+        else:
+            product = weights @ x
+        return torch.addcmul(conv.bias[:, None], product, frames).to(product.dtype)
+
+
+def _product_of_kept(weight: Tensor, x: Tensor, channels: Tensor, frames: Tensor) -> Tensor:
+    """`weight @ x` for one video, over only the channels and frames whose factor is not zero."""
+    rows, columns = channels.nonzero()[:, 1], frames.nonzero()[:, 1]
+    product = weight.index_select(1, rows) @ x.index_select(0, rows).gather(1, columns.expand(len(rows), -1))
+    return product.new_zeros(len(weight), x.shape[1]).index_copy(1, columns, product)
 
 
 class DecoderModel(TraceableModule):

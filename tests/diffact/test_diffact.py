@@ -16,8 +16,15 @@ from bench.plain import diffact as plain
 from fastdil.backends import cpu
 from fastdil.backends.cpu.extension import take_paths
 from fastdil.diffact import DecoderModel, EncoderModel, MixedConvAttModule, MixedConvAttModuleV2
+from fastdil.diffact.model import _product_of_kept
 from tests.programs.support import Kinks, programs_run, with_masks_of
-from tests.support import assert_agree, assert_identical, assert_within_twice_eagers_error, fill_padding
+from tests.support import (
+    assert_agree,
+    assert_identical,
+    assert_within_twice_eagers_error,
+    fill_padding,
+    model_results,
+)
 
 ENCODER, DECODER = (6, 16, 12, 5, 5, 0.5, 0.5, 0.5, [-1, 2, 5, -2]), (49, 5, 5, 12, 32, 7, 0.1)
 
@@ -145,15 +152,21 @@ def test_lengths_give_each_video_its_own_result(backend):
             assert not any(one[index, :, length:].any() for one in outputs)
 
 
-def test_the_encoder_drops_what_its_modules_would():
-    model, x = EncoderModel(2, 16, 12, 5, 3, 0.0, 0.4, 0.3), torch.randn(3, 12, 40)
+@pytest.mark.parametrize(("inputs", "frames", "gathers"), [(12, 40, False), (1024, 256, True)])
+def test_the_encoder_drops_what_its_modules_would(inputs, frames, gathers):
+    model, x, seen = EncoderModel(0, 16, inputs, 5, 3, 0.0, 0.4, 0.3), torch.randn(3, inputs, frames), []
     torch.manual_seed(1)
-    folded, seen = model(x), []
-    model.conv_in.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0] == 0))
+    with mock.patch("fastdil.diffact.model._product_of_kept", wraps=_product_of_kept) as gathering:
+        folded = model_results(model, x)
+    assert gathering.called == gathers
+    hook = model.conv_in.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0] == 0))
     torch.manual_seed(1)
-    assert_agree({"y": folded}, {"y": model(x)})
+    assert_agree(folded, model_results(model, x))
     assert seen[0].any()
     assert torch.equal(seen[0], seen[0].all(1, keepdim=True) | seen[0].all(2, keepdim=True))
+    hook.remove()
+    torch.manual_seed(1)
+    assert model(x.masked_fill(seen[0], math.nan)).isnan().all()
 
 
 @pytest.mark.parametrize(
