@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
-from fastdil.cli.options import Background, Data
+from fastdil.cli.options import Background, Data, one_split
 from fastdil.cli.output import Rows, TableFormat, show_scores
 from fastdil.workflow.reporting import InputError, log
 
@@ -22,7 +22,8 @@ def evaluate(
         list[Path], Argument(help="Folders of predictions, or run folders; several are compared.")
     ],
     split: Annotated[
-        str | None, Option(metavar="N|all", help="By default the run's, all of a cross-validation, or 1.")
+        list[str] | None,
+        Option(metavar="N|all", help="By default the run's, all of a cross-validation, or 1."),
     ] = None,
     background: Background = None,
     name: Annotated[list[str] | None, Option(help="A caption for each folder, in their order.")] = None,
@@ -46,7 +47,7 @@ def evaluate(
     names = name or list(map(str, predictions))
     if len(set(names)) != len(names) or len(names) != len(predictions):
         raise InputError(f"each of the {len(predictions)} folders needs a --name of its own")
-    found = evaluation.compare(data, predictions, split=split, background=background)
+    found = evaluation.compare(data, predictions, split=one_split(split), background=background)
     score = scores_of if as_json else with_macro_f1
     results = {caption: one._replace(score=score) for caption, one in zip(names, found, strict=True)}
 
@@ -78,7 +79,7 @@ def evaluate(
     elif len(names) > 1 or name:
         _show_comparison(results, details, table_format)
     else:
-        rows = _summary(results[names[0]], with_mean=split == "all")
+        rows = _summary(results[names[0]], with_mean=split == ["all"])
         show_scores(*details[names[0]].values(), rows, table_format=table_format)
 
 

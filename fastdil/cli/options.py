@@ -13,6 +13,7 @@ from typer import Argument, BadParameter, Option
 
 from fastdil.workflow.models import MODELS
 from fastdil.workflow.recordings.options import flag
+from fastdil.workflow.reporting import InputError
 from fastdil.workflow.runs.settings import Settings, option
 
 _ABLATIONS = "The papers' ablations"  # the last part of --help
@@ -110,6 +111,13 @@ def _parse(kind: Any, value: Any) -> Any:
     except ValueError:
         expected = f"one of {', '.join(choices)}" if choices else "an integer" if kind is int else "a number"
         raise BadParameter(f"must be {expected}, got {value!r}") from None
+
+
+def one_split(splits: Sequence[Any] | None) -> Any:
+    """`train` takes several, so a user may repeat `--split` where only the last would count."""
+    if splits and len(splits) > 1:
+        raise InputError("this command takes only one --split")
+    return splits[0] if splits else None
 
 
 def given(options: dict[str, Any]) -> dict[str, Any]:

@@ -5,7 +5,7 @@ from typing import Annotated
 
 from typer import Argument, Context, Option
 
-from fastdil.cli.options import Background, Data
+from fastdil.cli.options import Background, Data, one_split
 from fastdil.workflow.reporting import log
 
 
@@ -15,7 +15,8 @@ def plot(
     predictions: Annotated[list[Path], Argument(help="Folders of predictions, or run folders.")],
     out: Annotated[Path, Option(help="The picture to write: .png, .pdf, .svg and so on.")],
     split: Annotated[
-        int | None, Option(help="The split whose test videos are drawn.", show_default="the run's, or all")
+        list[int] | None,
+        Option(help="The split whose test videos are drawn.", show_default="the run's, or all"),
     ] = None,
     videos: Annotated[
         list[str] | None, Option("--video", help="A video to draw; repeat it.", show_default="the first 6")
@@ -41,5 +42,5 @@ def plot(
     """Draw the true and the predicted segments as colour bars, a confusion matrix or learning curves."""
     from fastdil.workflow.plotting import plot
 
-    plot(**context.params)
+    plot(**context.params | {"split": one_split(split)})
     log.info(f"wrote {out}")

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 from typer import Argument, Context, Option
 
-from fastdil.cli.options import Backend, Device, Graphs, Precision, given, with_settings
+from fastdil.cli.options import Backend, Device, Graphs, Precision, given, one_split, with_settings
 from fastdil.workflow.reporting import log
 from fastdil.workflow.runs.settings import Settings, hidden_fields
 
@@ -20,7 +20,8 @@ def predict(
     ],
     out: Annotated[Path, Option(help="The folder for the predictions.")],
     split: Annotated[
-        int | None, Option(help="Which split to use.", show_default="the run's, or all of a cross-validation")
+        list[int] | None,
+        Option(help="Which split to use.", show_default="the run's, or all of a cross-validation"),
     ] = None,
     sample_rate: Annotated[
         int | None, Option(help="Use every Nth frame.", show_default="the run's; else 1, or 2 for 50salads")
@@ -51,5 +52,5 @@ def predict(
     """Write a label for every frame."""
     from fastdil.workflow.prediction import predict
 
-    written = predict(**given(context.params))
+    written = predict(**given(context.params | {"split": one_split(split)}))
     log.info(f"wrote {len(written)} predictions to {out}")

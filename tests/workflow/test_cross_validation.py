@@ -45,6 +45,17 @@ def test_export_asks_which_split(command, folds, out):
     command("export", folds, "--out", out / "model.onnx").assert_refused("2 splits", "--split")
 
 
+@pytest.mark.parametrize("name", ["predict", "eval", "plot", "export"])
+def test_a_repeated_split_does_not_mean_the_last(command, folds, data, out, name):
+    arguments = {
+        "predict": [folds, data, "--out", out],
+        "eval": [data, folds],
+        "plot": [data, folds, "--out", out / "a.svg"],
+        "export": [folds, "--out", out / "model.onnx"],
+    }
+    command(name, *arguments[name], "--split", 1, "--split", 2).assert_refused("only one --split")
+
+
 def test_plots_show_the_test_videos_of_every_split(folds, data, clean_run, tmp_path):
     def titles(*predictions, **options):
         return [
