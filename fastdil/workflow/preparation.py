@@ -146,14 +146,15 @@ def _check_patterns(tables: TableReader, given: Options) -> None:
 
 def _check_no_answers(tables: TableReader, annotations: Mapping[str, Annotation], labeller: Labeller) -> None:
     """A 0/1 column that marks a behaviour would give the labels away, but one from a sensor is a feature."""
-    own = [one for one in annotations.values() if one.is_own]
-    has_marks = bool(own) and all(one.table and is_switch(one.table, one.label_columns[0]) for one in own)
-    classes = {name_key(name) for pair in labeller.spellings.items() for name in pair}
+    behaviours = {name_key(name) for pair in labeller.spellings.items() for name in pair}
+    files = {one.path: (one.table, one.label_columns[0]) for one in annotations.values() if one.table}
+    if all(is_switch(*labels) for labels in files.values()):  # then any column beside them may be one too
+        behaviours |= {name_key(name) for table, _ in files.values() for name in table.names}
     if suspects := [
         name
         for name in tables.preparation.columns
         if all(name_key(name) in one.switches for one in tables.findings)
-        and (has_marks or name_key(name) in classes)
+        and name_key(name) in behaviours
         and not matches(name, labeller.options.keep_columns)
     ]:
         raise InputError(

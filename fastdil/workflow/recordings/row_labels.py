@@ -5,13 +5,14 @@ import pandas as pd
 
 from fastdil.intervals import runs_of
 from fastdil.workflow.recordings.annotation import Annotation
-from fastdil.workflow.recordings.clocks import check_advances, check_unit, clock_unit, read_clock
-from fastdil.workflow.recordings.delimited import Table
+from fastdil.workflow.recordings.clocks import check_unit, clock_unit, read_clock
+from fastdil.workflow.recordings.delimited import Table, is_value
 from fastdil.workflow.recordings.pace import SAME_RATE, pace_of, rises_evenly
 from fastdil.workflow.recordings.timing import FRAMES, Origin, Timeline
 from fastdil.workflow.reporting import InputError
 
 _SLACK_VIDEO_FRAMES = 2  # by which two programs' counts of a video's frames may differ
+_LEAST_NUMBERED_ROWS = 10  # fewer may hold evenly spaced values by chance
 
 
 def intervals_of_rows(
@@ -25,6 +26,8 @@ def intervals_of_rows(
             spans = _sort_by_clock(table, column, timeline, time_unit)
     index = table.cells.index
     if spans is None:
+        if column is None and not annotation.is_own:
+            _check_in_order(table, annotation)
         written = int(np.flatnonzero(is_written[index])[-1]) + 1  # blank lines may follow
         edges = _edges_by_count(timeline, written, len(index), _SLACK_VIDEO_FRAMES * is_video)
         if edges is None:
@@ -56,10 +59,28 @@ def seconds_between(annotation: Annotation | Table, ours: Origin, theirs: Origin
 def _clock_column(table: Table, annotation: Annotation, timeline: Timeline) -> int | None:
     """The column that tells each row's place. pandas and R leave that of their row numbers unnamed."""
     columns = [c for c in table.cells if c not in annotation.label_columns and any(table.text(c))]
-    units = {clock_unit(table.names[c]): c for c in reversed(columns)}
+    named = [c for c in reversed(columns) if clock_unit(table.names[c])]
+    # A column `sample` may name the recording, and a column `frame` each picture's file.
+    units = {clock_unit(table.names[c]): c for c in named if _has_several_values(table.text(c))}
     preferred = ("time", FRAMES) if timeline.has_rate else (FRAMES, "time")
     is_indexed = 0 in columns and not table.names[0] and not table.parse_numbers(0)[1].any()
     return next((units[unit] for unit in preferred if unit in units), 0 if is_indexed else None)
+
+
+def _has_several_values(text: pd.Series) -> bool:
+    return text.nunique() > 1 and any(is_value(cell) for cell in text.tolist())
+
+
+def _check_in_order(table: Table, annotation: Annotation) -> None:
+    """Rows that go by their count must not have been sorted, which a column that numbers them shows."""
+    for column in annotation.spare_columns if len(table.cells) >= _LEAST_NUMBERED_ROWS else ():
+        values, is_text = table.parse_numbers(column)
+        if is_text.all():  # such as img_0042.png
+            digits = table.text(column).str.replace(r"\D", "", regex=True)
+            values = pd.to_numeric(digits, errors="coerce").to_numpy(np.float64, na_value=np.nan)
+        if (falls := np.diff(values, prepend=values[0]) < 0).any() and rises_evenly(np.sort(values)):
+            remedy = "sort the rows by that column, or delete it if they are in the order of time"
+            raise table.refusal(column, falls, f"comes before the row above it; {remedy}")
 
 
 def _sort_by_clock(
@@ -78,7 +99,11 @@ def _sort_by_clock(
         return None
     if not table.names[column] or not (in_frames or timeline.has_rate):
         return None
-    check_advances(table, column, times)
+    if not np.diff(times).all():
+        raise InputError(
+            f"{table.path}: column {table.names[column]!r} does not advance from row to row; pick one "
+            "rater's rows with --where COLUMN=VALUE, or delete the column if the rows follow the recording's"
+        )
     if not rises_evenly(times):
         raise InputError(
             f"{table.path}: has neither labels at even times nor the columns start and end; "

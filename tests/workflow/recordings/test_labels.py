@@ -244,6 +244,40 @@ def test_one_label_a_row_goes_by_its_own_clock(lab, column, places):
     assert lab.runs() == RUNS_OF_A
 
 
+@pytest.mark.parametrize(
+    ("column", "place"), [("video frame", "{}"), ("Trial time", "0.{}"), ("frame", "img_00{}.png")]
+)
+def test_one_label_a_row_is_not_counted_off_after_sorting(lab, column, place):
+    rows = [f"{name},{place.format(i)},{one}\n" for name in "ab" for i, one in enumerate(EACH_ROW)]
+    with pytest.raises(InputError, match=f"'{column}' comes before the row above it; sort"):
+        lab.prepare(f"file,{column},label\n" + "".join(sorted(rows, key=lambda row: row.split(",")[2])))
+    lab.prepare(f"file,{column},label\n" + "".join(rows))
+    assert lab.runs() == RUNS_OF_A
+
+
+def test_a_column_of_one_value_is_no_clock(lab):
+    lab.prepare("file,sample,label\n" + "".join(f"{name},7,{one}\n" for name in "ab" for one in EACH_ROW))
+    assert lab.runs() == RUNS_OF_A
+
+
+def test_two_raters_labels_for_each_row_get_advice_that_works(lab):
+    rows = [f"{name},{who},{i},{who}\n" for name in "ab" for who in ("Ann", "Bo") for i in range(10)]
+    with pytest.raises(InputError, match="--where"):
+        lab.prepare("file,coder,frame,label\n" + "".join(rows))
+    lab.prepare(where="coder=Bo")
+    assert lab.runs() == [("Bo", 10)]
+
+
+def test_other_behaviours_are_no_features_when_the_labels_are_a_copy(lab):
+    lab.labels = lab.path / "labels"
+    for name in "ab":
+        rows = [f"{i / 10},{i % 3},{int(i < 4)},{int(i >= 4)}\n" for i in range(10)]
+        write(lab.recordings / f"{name}.csv", "time,x,Attack,Sniff\n" + "".join(rows))
+        write(lab.labels / f"{name}.csv", "time,x,Attack,Sniff\n" + "".join(rows))
+    with pytest.raises(InputError, match="'Sniff' hold only 0 and 1"):
+        lab.prepare(label_column="Attack")
+
+
 def test_as_many_labels_as_rows_may_cover_only_a_part(lab):
     lab.prepare("file,time,label\n" + "".join(f"{name},{i / 20},walk\n" for name in "ab" for i in range(10)))
     assert lab.runs() == [("walk", 5), ("background", 5)]
