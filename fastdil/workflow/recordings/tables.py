@@ -20,7 +20,8 @@ from fastdil.workflow.recordings.sources import POSE_SUFFIXES, matches, name_key
 from fastdil.workflow.recordings.timing import Timeline, first_cell, unit_in
 from fastdil.workflow.reporting import InputError, listed, log
 
-_NEARLY_A_NUMBER = r"[-+($]?\d[\d.,' ]*[^\d\s]{0,4}"  # such as '12 kg', which is no remark
+# Such as '12 kg', which is no remark. A date such as 31.05.2024 is not.
+_NEARLY_A_NUMBER = r"(?!\d+\.\d\d?\.\d+$)[-+($]?\d[\d.,' ]*[^\d\s]{0,4}"
 
 
 class Findings(NamedTuple):

@@ -167,3 +167,12 @@ def test_doubtful_dates_are_refused_with_the_cause(lab, times, labels, message):
     record(lab, "time", times)
     with pytest.raises(InputError, match=message):
         lab.prepare(labels)
+
+
+def test_a_column_of_dates_with_full_stops_is_no_feature(lab):
+    record(lab, "date,time", [f"31.05.2024,0:00:00.{i}" for i in range(10)])
+    lab.prepare()
+    assert lab.runs() == RUNS_OF_A
+    record(lab, "date,time", [f"{time[8:10]}.{time[5:7]}.{time[:4]},{time[11:]}" for time in MIDNIGHT])
+    with pytest.raises(InputError, match="its day or its month first"):
+        lab.prepare()
