@@ -36,15 +36,15 @@ class Training(nn.Module):
 
 
 class Sampling(nn.Module):
-    """The decoder's calls for one video, each on a blend of the noise with the result before."""
+    """The decoder's 25 calls for each of two videos, so that a frozen one meets new features each time."""
 
     def __init__(self, decoder: Any) -> None:
         super().__init__()
         self.decoder = decoder
 
     @torch.compiler.disable(recursive=False)  # the compiler takes one call of the decoder, not 25 copies
-    def forward(self, features: Tensor, steps: Tensor, event: Tensor) -> Tensor:
-        for t in steps:
+    def forward(self, first: Tensor, second: Tensor, steps: Tensor, event: Tensor) -> Tensor:
+        for features, t in [(video, t) for video in (first, second) for t in steps]:
             event = event.lerp(self.decoder(features, t, event).softmax(1), 0.1)
         return event
 
@@ -68,7 +68,8 @@ class DiffAct:
 
         def sampling_inputs(length: int) -> Batch:
             steps = torch.linspace(999, 39, SAMPLING_STEPS).long()[:, None].repeat(1, batch)
-            return torch.randn(batch, cross, length), steps, torch.randn(batch, classes, length)
+            videos = [torch.randn(batch, cross, length) for _ in range(2)]
+            return *videos, steps, torch.randn(batch, classes, length)
 
         def both() -> nn.Module:
             return Training(plain.EncoderModel(*self.encoder, gathers=self.gathers), decoder())  # type: ignore[misc]
