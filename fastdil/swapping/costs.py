@@ -5,6 +5,7 @@ more. The choice must not depend on timing or on the gradient mode: a checkpoint
 same path twice, to draw the same dropout.
 """
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -22,6 +23,7 @@ class Costs(NamedTuple):
     our_frame: float
     torch_frame: float
     torch_dropout: float  # what dropout adds to that
+    packing: float  # how much longer than torch the kernels take to rearrange the weights
 
 
 def estimate(steps: Sequence[Step]) -> Costs:
@@ -37,10 +39,12 @@ def estimate(steps: Sequence[Step]) -> Costs:
         theirs += outputs * sum(1.8 if one == "gelu" else 0.8 for one in passes if one)
         if not spec.channel_dropout:
             dropout += 6.0 * (inputs * bool(spec.input_dropout) + outputs * bool(spec.dropout))
-    return Costs(len(shapes), steps[0].growth, ours, theirs, dropout)
+    # A large weight leaves the cache, so each of its values costs more.
+    packing = sum(size * (1.2 + size / 1e6) for size in map(math.prod, shapes))
+    return Costs(len(shapes), steps[0].growth, ours, theirs, dropout, packing)
 
 
-def beats_torch(costs: Costs, x: Any, drops: bool) -> bool:
+def beats_torch(costs: Costs, x: Any, drops: bool, packs: bool) -> bool:
     if not (isinstance(x, Tensor) and x.is_cpu and x.dim() == 3):
         return False
     batch, channels, frames = x.shape
@@ -49,7 +53,7 @@ def beats_torch(costs: Costs, x: Any, drops: bool) -> bool:
         costs.torch_frame + drops * costs.torch_dropout
     )
     ours = 90_000 + 20_000 * costs.convs + batch * (frames + max(costs.growth, 0)) * costs.our_frame
-    return theirs > _MARGIN * ours
+    return theirs > _MARGIN * (ours + packs * costs.packing)
 
 
 def _rounded(channels: int, lanes: int) -> int:

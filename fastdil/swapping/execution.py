@@ -47,7 +47,8 @@ def run_series(
     packed: dict[str, Any] | None = None,
 ) -> Any:
     """As `run_stack`, with the `fields` of each `SeriesConv`. Torch keeps the shapes where it is faster."""
-    if not costs.beats_torch(habits.estimate, x, any(one[_RATE] or one[_INPUT_RATE] for one in fields)):
+    drops = any(one[_RATE] or one[_INPUT_RATE] for one in fields)
+    if not costs.beats_torch(habits.estimate, x, drops, packs=packed is None):
         return fallback(*operands)
     spec, growth = tuple(map(SeriesConv._make, fields)), habits.estimate.growth
     autocast = torch.is_autocast_enabled("cpu")

@@ -109,7 +109,7 @@ def series_calls():
 
     with (
         mock.patch.object(functional, "conv_series", recording),
-        mock.patch.object(costs, "beats_torch", lambda _, x, drops: getattr(x, "is_cpu", False)),
+        mock.patch.object(costs, "beats_torch", lambda _, x, drops, packs: getattr(x, "is_cpu", False)),
     ):
         yield specs
 

@@ -18,7 +18,7 @@ from torch.utils.checkpoint import checkpoint
 import fastdil
 from bench.plain import series as plain
 from fastdil.backends import cpu
-from tests.support import assert_within_twice_eagers_error
+from tests.support import assert_agree, assert_within_twice_eagers_error
 from tests.swapping.support import (
     FEATURES,
     FRAMES,
@@ -155,6 +155,14 @@ def test_torch_keeps_the_shapes_where_it_is_faster(conv, shape, wins):
     with mock.patch.object(cpu, "program_forward", wraps=cpu.program_forward) as kernel:
         torch.testing.assert_close(twins.swapped(x), twins.plain(x))
     assert kernel.call_count == wins
+
+
+def test_a_wide_weight_is_worth_packing_for_few_frames_only_if_it_is_kept():
+    twins, x = Twins(nn.Conv1d(512, 512, 3, padding=1)), torch.randn(1, 512, 32)
+    for model, wins in (twins.swapped, False), (fastdil.freeze(twins.swapped), True):
+        with mock.patch.object(cpu, "program_forward", wraps=cpu.program_forward) as kernel:
+            assert_agree({"y": model(x)}, {"y": twins.plain(x)})
+        assert kernel.call_count == wins
 
 
 @pytest.mark.parametrize("backend", ["auto", "reference"])
