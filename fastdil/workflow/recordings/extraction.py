@@ -66,12 +66,13 @@ class Extractor:
     def _stretches(self, path: Path, timeline: Timeline) -> Generator[_Stretch]:
         fps, describe = timeline.clock.fps, motion.Motion()
         step = max(round(min(fps / (self.preparation.image_fps or fps), timeline.frames)), 1)
-        seen, before, changes, motions = None, np.zeros(1, np.float32), [], []
+        seen, before, changes = None, np.zeros(1, np.float32), []
+        motions: list[np.ndarray] = []
         with closing(read_pictures(path, timeline, self.model.size, self.preparation.crop)) as pictures:
             for frame, picture in enumerate(one for one, repeats in pictures for _ in range(repeats)):
                 sample = picture[_SAMPLED_PIXELS].astype(np.float32)
                 changes.append(float(np.square(sample - before).mean()) + 1e-9)
-                motions.append(describe(picture) if self.preparation.motion else [])
+                motions.append(describe(picture) if self.preparation.motion else np.empty(0))
                 before = sample
                 if frame % step == 0 or frame == timeline.frames - 1:
                     progress = np.cumsum(changes)
