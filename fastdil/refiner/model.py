@@ -20,10 +20,13 @@ from fastdil.refiner.layers import (
     SegmentEncoder,
     sinusoids,
 )
-from fastdil.refiner.order import ClassOrder
+from fastdil.refiner.order import CHANGE_COST, ClassOrder
 from fastdil.refiner.segments import Segments, accumulator, pack, segment_means
 
 MAX_SEGMENTS = 20_000  # in one video; attention among segments takes quadratic time
+# What the backbone's class of a segment gains, in logits, at a `backbone_share` of 1. At a half, it
+# repays the two changes of class around the segment, so that it is not merged away merely for being short.
+_HEAD_START = 4 * CHANGE_COST
 _CERTAIN = 100.0  # the logit of a class that is kept
 
 
@@ -41,8 +44,8 @@ class TemporalSegmentTransformer(nn.Module):
     `features` is (B,feature_dim,T). `logits` is (B,K,T), or (S,B,K,T) of which the last stage counts.
     With `lengths`, every video gets the result that it has alone.
 
-    Once trained, the frame head can drift away from the backbone. With `backbone_share`, its logits are mixed
-    with that share of the backbone's in evaluation mode. Otherwise only the argmax of `logits` counts.
+    In evaluation mode, `backbone_share` mixes that share of the backbone's logits into the frame head's,
+    which can drift in training, and favours the backbone's classes. At 0 only the argmax of `logits` counts.
 
     The last five options each leave out a part. Without `frame_head` it is the paper's model.
     """
@@ -115,16 +118,17 @@ class TemporalSegmentTransformer(nn.Module):
         for layer, frames in zip(self.decoder, encoded, strict=True):
             x = layer(x, frames, positions, segments)
         x = self.norm(x)
+        share = 0.0 if self.training else self.backbone_share
         if self.frame_head is not None:
             frame_logits = self.frame_head(features, encoded[-1], _lengths_if_padded(segments))
-            if self.backbone_share and isinstance(logits, Tensor) and not self.training:
+            if share and isinstance(logits, Tensor):
                 last = clear_padding(_last_stage(logits), _lengths_if_padded(segments)).to(frame_logits)
-                frame_logits = (1 - self.backbone_share) * frame_logits + self.backbone_share * last
+                frame_logits = (1 - share) * frame_logits + share * last
             segments = replace(segments, frame_logits=frame_logits)
-        classes = self._classes(x, segments)
+        classes = self._classes(x, segments, share)
         return Proposals(segments, classes, self._offsets(x, segments, classes))
 
-    def _classes(self, x: Tensor, segments: Segments) -> Tensor:
+    def _classes(self, x: Tensor, segments: Segments, share: float) -> Tensor:
         if self.class_head is None:
             return _CERTAIN * F.one_hot(segments.labels, self.num_classes).to(x.dtype)
         if self.order is None or segments.frame_logits is None:
@@ -134,6 +138,7 @@ class TemporalSegmentTransformer(nn.Module):
         with torch.autocast(x.device.type, enabled=False):
             means = segment_means(segments.frame_logits.detach().log_softmax(1, dtype), segments)
         evidence = means * (segments.ends - segments.starts).to(dtype).sqrt()[:, None]
+        evidence += share * _HEAD_START * F.one_hot(segments.labels, self.num_classes)
         return self.order(evidence + self.class_head(x), [len(runs.starts) for runs in segments.runs])
 
     def _offsets(self, x: Tensor, segments: Segments, classes: Tensor) -> Tensor:

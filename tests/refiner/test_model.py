@@ -176,6 +176,14 @@ def test_the_backbones_share_holds_a_frame_head_that_has_drifted():
     assert torch.equal(mixed.predict(*padded, lengths=[120])[:, :120], logits.argmax(1))
 
 
+@pytest.mark.parametrize(("share", "survives"), [(0.0, False), (0.5, True)])
+def test_the_backbones_share_keeps_a_short_segment_that_the_frames_support(share, survives):
+    refiner = TemporalSegmentTransformer(2, 2, width=8, frame_width=4, backbone_share=share)
+    logits = 0.2 * torch.eye(2)[torch.tensor([0] * 400 + [1] * 4 + [0] * 400)].T[None]
+    refiner.frame_head.classifier.load_state_dict({"weight": torch.eye(2)[..., None], "bias": torch.zeros(2)})
+    assert refiner.predict(logits, logits)[0, 400:404].tolist() == [survives] * 4
+
+
 def test_a_refiner_that_was_pickled_before_there_was_a_frame_head_gives_its_labels():
     refiner, inputs = small_refiner(frame_head=False), video([30, 2, 9])
     expected = refiner.predict(*inputs)
