@@ -120,19 +120,21 @@ def check_advances(table: Table, column: int, times: np.ndarray) -> None:
 
 def check_unit(table: Table, column: int, times: np.ndarray, trained_fps: float | None = None) -> None:
     """Numbers without a unit are seconds, unless they look like a count of something smaller."""
-    if unit_in(table.names[column]) or ":" in first_cell(table, column):
+    name = table.names[column]
+    if unit_in(name) or ":" in first_cell(table, column):
         return
     step = np.median(np.diff(times))
     if _SERIAL_DAYS[0] < times[0] < _SERIAL_DAYS[1] and step < 0.9e-3:
         raise InputError(
-            f"{table.path}: column {table.names[column]!r} starts at {times[0]:.15g}, which could be a "
+            f"{table.path}: column {name!r} starts at {times[0]:.15g}, which could be a "
             "spreadsheet's count of days; save it as dates, or prepare the data with --time-unit s"
         )
     is_as_trained = trained_fps is not None and trained_fps * step <= 1 + SAME_RATE
     is_whole = not (times % 1).any() and not is_as_trained
-    if is_whole or step > _LONGEST_PLAIN_STEP or times[0] > _LATEST_PLAIN_TIME:
+    names_another_unit = name.endswith((")", "]")) and not clock_unit(name) and not is_as_trained
+    if is_whole or names_another_unit or step > _LONGEST_PLAIN_STEP or times[0] > _LATEST_PLAIN_TIME:
         raise InputError(
-            f"{table.path}: column {table.names[column]!r} goes from {times[0]:.15g} to {times[1]:.15g}, "
+            f"{table.path}: column {name!r} goes from {times[0]:.15g} to {times[1]:.15g}, "
             "in an unknown unit; add the unit to its name, as in 'time (ms)', "
             "or prepare the data with --time-unit s, ms, us or ns"
         )

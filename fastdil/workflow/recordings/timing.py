@@ -10,10 +10,11 @@ from fastdil.workflow.data.record import Clock
 from fastdil.workflow.recordings.delimited import Table, words_of
 
 FRAMES = "frames"
-SECONDS_IN = {"h": 3600.0, "min": 60.0, "s": 1.0, "ms": 1e-3, "us": 1e-6, "ns": 1e-9}
 DAY = 86400.0
+SECONDS_IN = {"days": DAY, "h": 3600.0, "min": 60.0, "s": 1.0, "ms": 1e-3, "us": 1e-6, "ns": 1e-9}
 
 _UNIT_WORDS = {
+    "days": "days",
     "h": "h hh hr hrs hour hours",
     "min": "min mins minute minutes",
     "s": "s sec secs second seconds",

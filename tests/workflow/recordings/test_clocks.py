@@ -26,6 +26,12 @@ def test_whole_numbers_need_a_unit(lab):
     assert (preparation.fps, lab.runs()[:2]) == (1000, [("background", 200), ("sit_down", 300)])
 
 
+def test_a_unit_that_is_not_known_is_not_taken_for_seconds(lab):
+    record(lab, "Time (weeks)", np.arange(10) / 10)
+    with pytest.raises(InputError, match="unknown unit"):
+        lab.prepare(time_column="Time (weeks)")
+
+
 def test_a_run_takes_whole_seconds_only_at_the_rate_that_it_knows(lab):
     reader = RecordingReader(lab.prepare().preparation)
     with pytest.raises(InputError, match="unknown unit"):
@@ -37,6 +43,7 @@ def test_a_run_takes_whole_seconds_only_at_the_rate_that_it_knows(lab):
     [
         ("Time (h)", [0, 0.25, 0.5]),
         ("time_hours", [0, 0.25, 0.5]),
+        ("Time (days)", [0, 1 / 96, 1 / 48]),
         ("time (hh:mm)", ["0:00", "0:15", "0:30"]),
     ],
 )
