@@ -31,10 +31,11 @@ def _padded(width: int) -> int:
 
 
 def _saved_activations(stage: AnyStage, inputs: int, width: int) -> tuple[int, int]:
-    """The first that is saved, and how many. csrc/stage.cpp has an example.
+    """Which activation is the first to be saved, and how many are. csrc/stage.cpp has an example.
 
-    The first and the last are left out where the backward pass can get them for one small product.
-    A residual stage that has to save its first runs one layer again instead of saving one more.
+    The backward pass projects the input again, unless that has more channels than the stage. It also
+    rebuilds a residual stage's output. Where such a stage has to save its projected input, it makes up
+    for that memory by computing its last layer's input again too.
     """
     first, depth = 0 if stage.project_in and inputs > width else 1, len(stage.dropout)
     if stage.form == "residual":
