@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from fastdil.swapping.layers import Step
+from fastdil.swapping.layers import ConvStep
 
 _MARGIN = 1.25  # the estimates are off by about this much
 _SMALL_INPUT = 20_480  # for one sequence with up to this many values, torch skips oneDNN's slow start
@@ -26,7 +26,7 @@ class Costs(NamedTuple):
     packing: float  # how much longer than torch the kernels take to rearrange the weights
 
 
-def estimate(steps: Sequence[Step]) -> Costs:
+def estimate(steps: Sequence[ConvStep]) -> Costs:
     """Both sides round channels up to whole vectors, which costs the kernels more in a narrow network."""
     shapes = [conv.shape for step in steps for conv in (step.conv, step.shortcut) if conv is not None]
     ours, theirs, dropout = 0.3 * _rounded(shapes[0][1], 16), 0.0, 0.0

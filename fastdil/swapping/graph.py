@@ -6,10 +6,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
-from fastdil.swapping.layers import ConvCall, MatchedLayer, Step
+from fastdil.swapping.layers import ConvCall, ConvStep, MatchedLayer
 from fastdil.swapping.program import Node, nodes_in
 
-Layer = TypeVar("Layer", MatchedLayer, Step)
+Layer = TypeVar("Layer", MatchedLayer, ConvStep)
 # These only read their arguments, and return no view of them.
 _READERS = ("conv1d", "linear", "_weight_norm", "softmax", "cat", "stack", "add", "sub", "mul", "size")
 

@@ -56,7 +56,7 @@ class MatchedLayer(NamedTuple):
     lengths: dict[Node, Node]  # each size that it crops to, with the tensor whose length that is
 
 
-class Step(NamedTuple):
+class ConvStep(NamedTuple):
     """One convolution of a series, with the calls around it that its `spec` describes."""
 
     input: Node

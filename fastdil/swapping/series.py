@@ -10,9 +10,9 @@ from fastdil.swapping.graph import Graph, Stack
 from fastdil.swapping.layers import (
     COPIES,
     ConvCall,
+    ConvStep,
     Matcher,
     Mismatch,
-    Step,
     as_conv,
     dropout_rate,
     residual_operands,
@@ -29,9 +29,9 @@ class SeriesFinder:
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
         self.misses: dict[Node, str] = {}  # why a convolution is in no series
-        self._steps: dict[Node, Step] = {}  # those in no block yet, by their output
+        self._steps: dict[Node, ConvStep] = {}  # those in no block yet, by their output
 
-    def find(self) -> list[Stack[Step]]:
+    def find(self) -> list[Stack[ConvStep]]:
         graph = self.graph
         for call in graph.calls:
             if call.name == "conv1d" and call in graph.free:
@@ -47,18 +47,18 @@ class SeriesFinder:
         joined = graph.join(sorted(blocks, key=lambda block: block.output.index))
         return [series for series in joined if any(step.dilated for step in series.layers)]
 
-    def _step(self, conv: ConvCall) -> Step:
+    def _step(self, conv: ConvCall) -> ConvStep:
         left, right = conv.padding
         if left > conv.span:
             raise Mismatch("a convolution's padding is longer than its reach")
         spec = SeriesConv(conv.dilation, left)
-        bare = Step(conv.input, conv.node, [conv.node], conv, spec, left + right - conv.span, {})
+        bare = ConvStep(conv.input, conv.node, [conv.node], conv, spec, left + right - conv.span, {})
         step = self._with_start(bare)
         while longer := self._followed(step):
             step = longer
         return step if self.graph.is_sound(_stack([step])) else bare
 
-    def _with_start(self, step: Step) -> Step:
+    def _with_start(self, step: ConvStep) -> ConvStep:
         """Takes in zeros that were added separately, and a dropout and an activation before them."""
         graph, padded = self.graph, step.input
         if padded.name in ("pad", "cat") and graph.only_user(padded):
@@ -76,7 +76,7 @@ class SeriesFinder:
                 step = found._replace(input=first.args[0], calls=[first, *step.calls])
         return step
 
-    def _followed(self, step: Step) -> Step | None:
+    def _followed(self, step: ConvStep) -> ConvStep | None:
         """The step with the call after it, if that is a copy, a crop, an activation or a dropout."""
         call, spec = self.graph.only_user(step.output), step.spec
         if call is None or not call.args or call.args[0] is not step.output:
@@ -97,14 +97,14 @@ class SeriesFinder:
             return _with_activation(longer, "activation", call)
         return None
 
-    def _block(self, total: Node) -> Iterator[Stack[Step]]:
+    def _block(self, total: Node) -> Iterator[Stack[ConvStep]]:
         """The steps that this call adds their own input to, if it is such a sum."""
         for skip, update in residual_operands(total) if total in self.graph.free else ():
             original, keeps_layout = residual_source(total, skip, update)
-            ways: dict[Node, Step | None] = {original: None}  # the block's input, with the 1x1 on its way
+            ways: dict[Node, ConvStep | None] = {original: None}  # the block's input, with the 1x1 on its way
             if (shortcut := self._steps.get(skip)) and len(shortcut.calls) == 1 and not shortcut.dilated:
                 ways[shortcut.input] = shortcut
-            steps: list[Step] = []
+            steps: list[ConvStep] = []
             while update not in ways and (step := self._steps.get(update)) and not step.growth:
                 steps, update = [step, *steps], step.input
             if not steps or update not in ways or (shortcut := ways[update]) in steps:
@@ -130,11 +130,11 @@ class SeriesFinder:
                 return
 
 
-def _stack(steps: list[Step]) -> Stack[Step]:
+def _stack(steps: list[ConvStep]) -> Stack[ConvStep]:
     return Stack(steps[0].input, steps[-1].output, [call for step in steps for call in step.calls], steps)
 
 
-def _ending_in(step: Step, call: Node) -> Step:
+def _ending_in(step: ConvStep, call: Node) -> ConvStep:
     """A view stays one through a call that works in place, and through a dropout that is off."""
     same_memory = call.name in _DROPOUTS or (not call.is_pure and call.args[:1] == (step.output,))
     return step._replace(
@@ -142,7 +142,7 @@ def _ending_in(step: Step, call: Node) -> Step:
     )
 
 
-def _with_dropout(step: Step, place: str, call: Node) -> Step | None:
+def _with_dropout(step: ConvStep, place: str, call: Node) -> ConvStep | None:
     """Both dropouts of a step must be of one kind."""
     spec, channels = step.spec, _DROPOUTS.get(call.name)
     if channels is not None and (not spec.input_dropout or channels == spec.channel_dropout):
@@ -152,7 +152,7 @@ def _with_dropout(step: Step, place: str, call: Node) -> Step | None:
     return None
 
 
-def _with_activation(step: Step, place: str, call: Node) -> Step | None:
+def _with_activation(step: ConvStep, place: str, call: Node) -> ConvStep | None:
     name, spec = call.name.removesuffix("_"), step.spec
     fields: dict[str, Any] = {place: name}
     if name == "leaky_relu" and (found := call.arguments("input", negative_slope=0.01, inplace=False)):
@@ -165,7 +165,9 @@ def _with_activation(step: Step, place: str, call: Node) -> Step | None:
     return step._replace(spec=spec._replace(**fields)) if fits and call.args else None
 
 
-def series_arguments(series: Stack[Step], members: list[Node]) -> tuple[list[Node | None], tuple[Any, ...]]:
+def series_arguments(
+    series: Stack[ConvStep], members: list[Node]
+) -> tuple[list[Node | None], tuple[Any, ...]]:
     """The parameters of `execution.run_series`, and its other arguments."""
     steps = series.layers
     convs = [conv for step in steps for conv in (step.conv, step.shortcut) if conv is not None]

@@ -15,7 +15,7 @@ from fastdil.swapping.advice import advice
 from fastdil.swapping.attachment import attach
 from fastdil.swapping.fusion import Fusion
 from fastdil.swapping.graph import Stack
-from fastdil.swapping.layers import ConvCall, Step
+from fastdil.swapping.layers import ConvCall, ConvStep
 from fastdil.swapping.marker import runs_class_forward
 from fastdil.swapping.report import IN_SERIES, Report, counted
 from fastdil.swapping.variants import Analysis, analyse, example_tensor
@@ -162,7 +162,7 @@ def _refusal(stack: Stack[Any]) -> str | None:
     device = _first_convs(stack)[0].weight.example.device
     if device.type == "meta":
         return None
-    if device.type == "cuda" and isinstance(stack.layers[0], Step):
+    if device.type == "cuda" and isinstance(stack.layers[0], ConvStep):
         return f"convolutions {IN_SERIES} have no CUDA kernel"
     name = "triton" if device.type == "cuda" else "cpu"
     reason = backends.load(name).refusal(device)
@@ -217,7 +217,7 @@ def _guessed_calls(module: nn.Module) -> Iterator[tuple[tuple[Any, ...], dict[st
 def _describe(stack: Stack[Any]) -> str:
     convs, kind = _first_convs(stack), stack.layers[0].kind
     parts: dict[str, Any]
-    if isinstance(stack.layers[0], Step):
+    if isinstance(stack.layers[0], ConvStep):
         specs = [step.spec for step in stack.layers]
         parts = {f"{counted(len(convs), 'convolution')} {IN_SERIES}": True}
         parts |= {name: name for spec in specs for name in (spec.before, spec.activation, spec.after)}
