@@ -230,6 +230,17 @@ def test_bfloat16_products_keep_eagers_accuracy_and_halve_what_is_saved(width):
         assert_within_twice_eagers_error(fused, case.plain(torch.float32), exact)
 
 
+def test_a_hook_that_rounds_saved_floats_leaves_the_saved_bits_alone():
+    case = SeriesCase.random([SeriesConv(activation="relu")] * 2, [64] * 3, [3, 3], 2, 40)
+    case.parameters = [one.bfloat16().float() for one in case.parameters]
+    with torch.autograd.graph.saved_tensors_hooks(
+        lambda x: x.bfloat16() if x.dtype == torch.float32 else x,
+        lambda x: x.float() if x.dtype == torch.bfloat16 else x,
+    ):
+        hooked = case.fused()
+    assert_identical(hooked, case.fused())
+
+
 def test_computed_weights_get_their_gradients_and_the_result_may_be_edited():
     conv = torch.nn.utils.parametrizations.weight_norm(torch.nn.Conv1d(8, 8, 3, padding=2, dilation=2))
     x = torch.randn(2, 8, 30)

@@ -22,7 +22,8 @@ def allocate_program(call: ProgramCall, wanted: Sequence[bool], backward: bool) 
         return [*outputs, call.parameters[0].new_empty(sum(map(Tensor.numel, call.parameters)))]
     *_, rows, sequences = fields.strides  # csrc/program.cpp rounds the rows of each home up to 16
     floats = 16 * (1 + (batch * frames + 15) // 16 * rows + (2 * batch + 15) // 16 * sequences)
-    return [*outputs, x.new_empty(floats if wanted else 0, dtype=torch.float32)]
+    # As integers, since it also holds bits, which a saved-tensor hook that rounds floats would spoil.
+    return [*outputs, x.new_empty(floats if wanted else 0, dtype=torch.int32)]
 
 
 def program_forward(
