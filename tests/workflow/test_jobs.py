@@ -129,7 +129,7 @@ def test_the_folds_of_several_runs_share_what_is_left(machine, data, out, tmp_pa
     train(data, tmp_path / "runs", seed=[0, 1], jobs=1, **TINY)
     machine.clear()
     refine(tmp_path / "runs", data, out, **TINY_REFINER | {"epochs": 1})
-    assert machine == [2, 2, 2]
+    assert machine == [2, *[2, "2 threads"] * 2]  # two runs at once, each with two folds at once
     run = load_run(out / "seed_1").run
     assert (run.threads, run.fold_threads) == (2, 1)
 
