@@ -212,7 +212,7 @@ def conv_series(
     """Convolutions in series, with their activations, dropout and residuals. The result is contiguous.
 
     `parameters` holds each convolution's weight and its bias or None, and then those of its shortcut if it
-    has one. If they never change, pass one dict as `kept` to every call: it keeps their packed form.
+    has one. If they never change, a dict passed as `kept` keeps their packed form. It serves only them.
     """
     checks.check_sequences("x", x, "B,C,T")
     _, lengths = checks.checked_padding(x, None, lengths)
@@ -284,6 +284,8 @@ def window_attention(
     checks.check_choice("window_form", window_form, WINDOW_FORMS)
     checks.check_count("reach", reach, least=0)
     checks.check_count("dilation", dilation)
+    if reach > 2**60:
+        raise ValueError(f"reach must be at most 2**60, got {reach}")
     if reach and window_form != "block":
         raise ValueError(f'reach needs window_form="block", got {window_form!r}')
     mask, lengths = checks.checked_padding(query, mask, lengths)

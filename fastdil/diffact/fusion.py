@@ -40,7 +40,7 @@ def _projected(x_cross: Tensor, parameters: Sequence[Tensor], kept: Kept) -> Seq
 
     Sampling passes the same features again and again, so a frozen decoder remembers the last ones.
     """
-    values = x_cross.contiguous().flatten().view(torch.uint8).numpy().tobytes()
+    values = x_cross.flatten()[:, None].view(torch.uint8).numpy().tobytes()
     key = x_cross.shape, x_cross.dtype, functional.autocast_dtype(x_cross), values
     last_key, parts = kept.get("x_cross", (None, ()))
     if key != last_key:

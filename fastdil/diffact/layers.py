@@ -116,12 +116,12 @@ class _Stack(TraceableModule):
     ) -> tuple[Tensor, list[Tensor]]:
         """The result, and those of the listed layers."""
         checks.check_sequences("x", x, "B,C,T")
+        if time_emb is not None:  # before the other checks, since it may broadcast the batch
+            x = x + self.time_proj(F.silu(time_emb))[:, :, None]
         low, depth = functional.autocast_dtype(x), len(self.layers)
         for name, one, width in zip(("x", "x_cross"), (x, *cross), self.widths, strict=False):
             checks.check_beside(name, one, x, width, low is not None)
         _, lengths = checks.checked_padding(x, None, lengths)
-        if time_emb is not None:
-            x = x + self.time_proj(F.silu(time_emb))[:, :, None]
         shown = [index for index in range(depth) if index in listed]
         _, reading, kept = self._current()
         if reading is None or backends.select(x, owner=reading.parameters[0]) != "cpu":

@@ -265,3 +265,18 @@ def test_wrong_calls_are_refused():
         decoder(torch.randn(2, 49, 51), t, event)
     with pytest.raises(ValueError, match=r"t must have shape \(2,\)"):
         decoder(torch.randn(2, 49, 50), t[:, None], event)
+
+
+def test_a_time_embedding_cannot_make_the_batch_outgrow_the_other_arguments():
+    x, time = torch.randn(1, 8, 40), torch.randn(4, 6)
+    with pytest.raises(ValueError, match=r"x_cross must have shape \(4, 5, 40\)"):
+        MixedConvAttModuleV2(2, 8, 5, 3, 0.0, 6)(x, torch.randn(1, 5, 40), time)
+    with pytest.raises(ValueError, match="lengths"):
+        MixedConvAttModule(2, 8, 3, 0.0, 6)(x, time, lengths=[30])
+
+
+@pytest.mark.parametrize("x_cross", [torch.randn(1, 1, 8)[..., ::8], torch.randn(2, 9, 3).mT])
+def test_a_frozen_stack_takes_features_with_any_strides(x_cross):
+    batch, channels, frames = x_cross.shape
+    module, x = MixedConvAttModuleV2(2, 8, channels, 3, 0.0), torch.randn(batch, 8, frames)
+    assert_agree({"y": fastdil.freeze(module)(x, x_cross)}, {"y": module(x, x_cross)})

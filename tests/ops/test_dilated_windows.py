@@ -103,7 +103,12 @@ def test_one_graph_with_a_dilation_serves_every_length(tool):
 
 @pytest.mark.parametrize(
     ("options", "message"),
-    [({"reach": 2}, "needs window_form"), ({"reach": -1}, "reach must"), ({"dilation": 0}, "dilation must")],
+    [
+        ({"reach": 2}, "needs window_form"),
+        ({"reach": -1}, "reach must"),
+        ({"reach": 2**62}, "reach must be at most"),
+        ({"dilation": 0}, "dilation must"),
+    ],
 )
 def test_wrong_options_are_refused(options, message):
     with pytest.raises(ValueError, match=message):
