@@ -300,3 +300,15 @@ def test_activations_are_saved_in_bfloat16_under_autocast(each_set, form):
     with torch.autocast("cpu", torch.bfloat16):
         eager = case.plain(dtype=torch.float32)
     assert_within_twice_eagers_error(fused, eager, case.plain())
+
+
+def test_a_hook_that_rounds_floats_leaves_saved_bfloat16_alone(best_set):
+    case = StageCase.steady(whole_stage("residual", [1, 2, 4]), 1, 99, 16).rounded_to(torch.bfloat16)
+
+    def rounded(x):
+        return x.bfloat16().float() if x.dtype == torch.float32 else x
+
+    with torch.autocast("cpu", torch.bfloat16):
+        expected = case.fused("cpu")
+        with torch.autograd.graph.saved_tensors_hooks(rounded, lambda x: x):
+            assert_identical(case.fused("cpu"), expected)

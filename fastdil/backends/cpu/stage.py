@@ -63,7 +63,9 @@ def _saved_floats(call: StageCall) -> dict[str, int]:
 
 def allocate_saved(call: StageCall) -> list[Tensor]:
     stage, x = call.stage, call.x
-    saved = [x.new_empty(sum(_saved_floats(call).values()), dtype=torch.float32)]
+    # Pairs of bfloat16 are labelled as integers, or a saved-tensor hook that rounds floats would spoil them.
+    dtype = torch.float32 if _saved_dtype(call) == torch.float32 else torch.int32
+    saved = [x.new_empty(sum(_saved_floats(call).values()), dtype=dtype)]
     if isinstance(stage, Stage) and stage.form == "official":
         words = -(-call.width // _GATES_PER_WORD)
         saved.append(x.new_empty((stage.depth, x.shape[0] * x.shape[2], words), dtype=torch.int64))
