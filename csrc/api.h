@@ -85,7 +85,7 @@ struct AttentionFields {
 // The fields of fastdil.spec.Stage and StageCall.
 struct StageCall {
   bool is_backward;
-  bool is_direct;  // no Winograd's algorithm: see layers/magnitudes.h
+  bool is_direct;  // no method that mixes frames: see layers/magnitudes.h
   Form form;
   int64_t depth, kernel_size, anchor;
   bool causal, replicate, softmax, project_in, project_out;

@@ -3,6 +3,7 @@
 // Winograd's algorithm mixes frames that the convolution itself keeps apart, and their terms cancel only up
 // to rounding. A huge value would so leave its rounding error, and a NaN itself, on frames that it should not
 // reach. A stage therefore measures the rows that enter it, and takes the direct method if they are extreme.
+// In bfloat16 that happens much sooner, so it may also take F(2,3), which mixes no frames either.
 #pragma once
 
 #include "products/words.h"

@@ -91,8 +91,8 @@ FASTDIL_INLINE uint64_t find_nonzeros(const float* row, int64_t count) {
 
 }  // namespace
 
-// Cycles for a row of a square, as measured. A nonzero waits for its loads or for its seven or so scalar
-// instructions, and the end of a row is a mispredicted branch.
+// Cycles for a row of a square. A nonzero waits for its loads or for its seven or so scalar instructions, and
+// the end of a row is a mispredicted branch. The figures were fitted on Zen 3, and choose well on Zen 5 too.
 double sparse_cost(int64_t depth, int64_t columns, double density) {
   if (kIsBfloat16) return 2;  // it has only float32, in which it barely beats AVX-512's dense product
   const int64_t steps = min(depth, kSparseSide), vectors = min(ceil_div(columns, kLanes), kPanelVectors);

@@ -51,9 +51,8 @@ def run_tests():
     tests = Path(__file__).parent
     # A report goes straight to stderr and ends the process, so pytest must not hold that back.
     options = ["-q", "--capture=sys", "-k", "cpu-", *sys.argv[1:]]
-    return pytest.main(
-        [*map(str, (tests, tests.parent / "ops", tests.parent / "test_streaming.py")), *options]
-    )
+    parts = ("csrc", "ops", "programs", "diffact", "test_streaming.py")
+    return pytest.main([*(str(tests.parent / part) for part in parts), *options])
 
 
 if __name__ == "__main__":
