@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from fastdil.workflow.metrics import score as score
     from fastdil.workflow.segmenter import load_run as load_run
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 # Names load on first use, so that commands which need no torch do not wait for it.
 _HOMES = {
