@@ -50,6 +50,7 @@ def machine(monkeypatch):
     monkeypatch.setattr("loky.cpu_count", lambda **_: 4)
     # The counts are only noted, as real threads would crowd the machine that runs the tests.
     threads = [8]
+    monkeypatch.setattr("fastdil.backends.cpu.cores._within_quota", lambda count: count)
     monkeypatch.setattr(torch, "get_num_threads", lambda: threads[-1])
     monkeypatch.setattr(torch, "set_num_threads", threads.append)
     monkeypatch.setattr(
