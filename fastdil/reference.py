@@ -63,15 +63,19 @@ def stage(
         if isinstance(spec, AttentionStage):
             x = x + dropout(attention_update(spec, index, x, convs, mask, lengths, context))
         else:
-            *sides, (weight, bias) = convs
+            *sides, mix = convs
             filters = [(*side, spec.dilations[index * len(sides) + i]) for i, side in enumerate(sides)]
             dilated = partial(histories[index] if histories else convolve, filters=filters)
-            x = dilated_layer(spec, x, dilated, partial(F.conv1d, weight=weight, bias=bias), dropout)
+            x = dilated_layer(spec, x, dilated, partial(_pointwise, mix), dropout)
         x = apply_padding(x, mask, lengths)
     if table.output is None:
         return StageOutputs(None, x)
     logits = apply_padding(F.conv1d(x, *table.output.tensors(parameters)), mask, lengths)
     return StageOutputs(logits, x if spec.return_features else None)
+
+
+def _pointwise(conv: tuple[Tensor, Tensor], x: Tensor) -> Tensor:
+    return F.conv1d(x, *conv)
 
 
 def _dropout(x: Tensor, rate: float) -> Tensor:

@@ -103,6 +103,10 @@ class AttentionBackward(_Attending, Backward):
         }
 
     @property
+    def parts(self) -> int:
+        return 2 if self.decoder else 3
+
+    @property
     def group_size(self) -> int:
         return 2
 
@@ -120,7 +124,6 @@ class AttentionBackward(_Attending, Backward):
 
     def run_layers(self, to_the_input: bool) -> None:
         placed, top = self.layers, self.shape.depth - 1
-        self.parts = 2 if self.decoder else 3
         wanted = [self.wants(convs) for convs in self.shape.table.layers]
         lowest = 0 if to_the_input or self.context_wanted else wanted.index(True)
         above = nothing = placed[0]._replace(index=-1)
