@@ -91,6 +91,7 @@ def check_unchanged(data: DataFolder, folder: Path, run: runs.Run, videos: Seque
     known = run.checksums or fingerprints
     for video in (video for video in videos if video.name in known):
         if known[video.name] != (_checksum(video, run) if run.checksums else video.fingerprint()):
+            video.features.check_finite(run.sampling.feature_step)  # the more helpful message, if it applies
             raise InputError(
                 f"{video.features.path} or {data.labels_path(video.name)}: differs from the file "
                 f"that {folder} was trained with; pass that data, or train a new run"
