@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -40,14 +41,14 @@ def _projected(x_cross: Tensor, parameters: Sequence[Tensor], kept: Kept) -> Seq
 
     Sampling passes the same features again and again, so a frozen decoder remembers the last ones.
     """
-    values = x_cross.flatten()[:, None].view(torch.uint8).numpy().tobytes()
-    key = x_cross.shape, x_cross.dtype, functional.autocast_dtype(x_cross), values
-    last_key, parts = kept.get("x_cross", (None, ()))
-    if key != last_key:
+    kind = x_cross.shape, x_cross.dtype, functional.autocast_dtype(x_cross)
+    values = x_cross.flatten()[:, None].view(torch.uint8).numpy()
+    last_kind, last_values, parts = kept.get("x_cross", (None, bytearray(), ()))
+    if kind != last_kind or last_values != np.ascontiguousarray(values).data:  # compares without a copy
         pairs = zip(parameters[2::12], parameters[4::12], strict=True)
         weights = torch.stack([weight[:, -x_cross.shape[1] :, 0] for pair in pairs for weight in pair])
         parts = torch.einsum("bdt,hcd->hbtc", x_cross, weights).contiguous().mT.unbind()
-        kept["x_cross"] = key, parts
+        kept["x_cross"] = kind, bytearray(values.tobytes()), parts
     return parts
 
 

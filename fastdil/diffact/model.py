@@ -53,7 +53,7 @@ class EncoderModel(TraceableModule):
         hidden = self.encoder(
             self._project(x), feature_layer_indices=listed if get_features else None, **options
         )
-        logits = clear_padding(self.conv_out(hidden[0] if get_features else hidden), lengths)
+        logits = clear_padding(_pointwise(self.conv_out, hidden[0] if get_features else hidden), lengths)
         if not get_features:
             return logits
         features = [x] * (-1 in listed) + [hidden[1]] * (hidden[1] is not None)
@@ -80,6 +80,13 @@ class EncoderModel(TraceableModule):
         else:
             product = weights @ x
         return torch.addcmul(conv.bias[:, None], product, frames).to(product.dtype)
+
+
+def _pointwise(conv: nn.Conv1d, x: Tensor) -> Tensor:
+    """`conv(x)`. On the CPU, torch takes far longer to set up a small convolution than a matrix product."""
+    if checks.is_traced(x) or not (x.is_cpu and are_plain_convs([conv])) or conv.bias is None:
+        return conv(x)
+    return torch.baddbmm(conv.bias[:, None], conv.weight[None, :, :, 0].expand(x.shape[0], -1, -1), x)
 
 
 def _product_of_kept(weight: Tensor, x: Tensor, channels: Tensor, frames: Tensor) -> Tensor:
@@ -119,10 +126,9 @@ class DecoderModel(TraceableModule):
             raise ValueError(f"t must have shape ({event.shape[0]},), got {tuple(t.shape)}")
         _, lengths = checks.checked_padding(event, None, lengths)
         time = self.time_in[1](F.silu(self.time_in[0](_embedding(t, self.time_emb_dim).to(event.dtype))))
-        hidden = self.conv_in(clear_padding(event, lengths))
-        return clear_padding(
-            self.conv_out(call_with_padding(self.module, hidden, None, lengths, x, time)), lengths
-        )
+        hidden = _pointwise(self.conv_in, clear_padding(event, lengths))
+        hidden = call_with_padding(self.module, hidden, None, lengths, x, time)
+        return clear_padding(_pointwise(self.conv_out, hidden), lengths)
 
 
 def _embedding(t: Tensor, size: int) -> Tensor:
