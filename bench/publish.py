@@ -30,8 +30,9 @@ HEADLINES = {
 }
 
 
-def time_of(contestant: str) -> Callable[[Result], str]:
-    return lambda result: milliseconds(entry) if (entry := result.entry(contestant)) else ""
+def time_of(*contestants: str) -> Callable[[Result], str]:
+    """Of the first that took part."""
+    return lambda result: next(map(milliseconds, filter(None, map(result.entry, contestants))), "")
 
 
 def best_peer(graphed: bool) -> Callable[[Result], str]:
@@ -44,7 +45,7 @@ def best_peer(graphed: bool) -> Callable[[Result], str]:
 
 def own(result: Result) -> Entry:
     """The documented way to run the case."""
-    return result.entry("freeze") or result.entries[0]
+    return result.entry("freeze") or result.entry("frozen") or result.entries[0]
 
 
 def graphed(result: Result) -> Entry | None:
@@ -61,10 +62,9 @@ def speedups(result: Result, device: str) -> tuple[float | None, float | None]:
 
 COLUMNS: dict[str, dict[str, Callable[[Result], str]]] = {
     "cpu": {
-        **{
-            name: time_of(name)
-            for name in ("fastdil", "freeze", "eager", "compile", "onnxruntime", "openvino")
-        },
+        "fastdil": time_of("fastdil", "swapped"),
+        "freeze": time_of("freeze", "frozen"),
+        **{name: time_of(name) for name in ("eager", "compile", "onnxruntime", "openvino")},
         "Speed-up": lambda result: text(speedups(result, "cpu")[0], "{:.2f}x"),
     },
     "gpu": {
