@@ -123,7 +123,7 @@ void AttentionLayers::project(const Current& current) {
   const Pointwises& weights = current.weights;
   const bool attends = !current.window.sees_only_itself();
   for_all_pieces(current, [&](Scratch& scratch, const Piece& piece, int64_t row, int64_t count) {
-    const Matrix normed = scratch.update;
+    const Operand normed = rounded_over(scratch.update, call_.width);
     prefetch(scratch, piece, hidden_, call_.width);
     prefetch(scratch, piece, context_, call_.width);
     if (context_ && !has_started_)
@@ -140,8 +140,8 @@ void AttentionLayers::project(const Current& current) {
 void AttentionLayers::attend(const Current& current, Matrix x, Matrix out) const {
   const int64_t width = call_.width;
   const Pointwise &mix = current.weights.mix, &folded = current.weights.folded;
-  const double mixed = density_against(kPassedByRelu, mix.weight, width, width);
-  const double merged = density_against(kPassedByRelu, folded.weight, widths_.value, width);
+  const double mixed = density_against(kPassedByRelu, paired(mix.weight), width, width);
+  const double merged = density_against(kPassedByRelu, paired(folded.weight), widths_.value, width);
   for_all_pieces(current, [&](Scratch& scratch, const Piece& piece, int64_t row, int64_t count) {
     const Matrix attended = current.attended ? current.attended.from(row) : scratch.values,
                  update = scratch.update;
@@ -155,10 +155,10 @@ void AttentionLayers::attend(const Current& current, Matrix x, Matrix out) const
       }
       copy_row(update[index], folded.bias(), width);
     }
-    multiply_thinned(update, attended, merged, folded.weight, {count, width, widths_.value}, true,
+    multiply_thinned(update, attended, merged, paired(folded.weight), {count, width, widths_.value}, true,
                      *scratch.prefetcher);
     if (call_.batch.mask) scale_rows(update, call_.batch.mask + row, count, width);
-    multiply_thinned(update, hidden_.from(row), mixed, mix.weight, {count, width, width}, true,
+    multiply_thinned(update, hidden_.from(row), mixed, paired(mix.weight), {count, width, width}, true,
                      *scratch.prefetcher);
     current.residual.forward(out, x, update, mix.bias(), ConsecutiveRows(row, count).list(), false);
   });
@@ -177,7 +177,7 @@ void AttentionLayers::forward(int64_t layer, Matrix x, Matrix out) {
 // Fills query_gradient_ and key_gradients_.
 void AttentionLayers::backward_through_attention(const Current& current, Matrix gradient) const {
   const int64_t width = call_.width;
-  const Matrix unfolding = current.weights.folded.transposed;
+  const Right unfolding = paired(current.weights.folded.transposed);
   const double density =
       density_against(update_density(call_, current.layer), unfolding, width, widths_.value);
   for_all_pieces(current, [&](Scratch& scratch, const Piece& piece, int64_t row, int64_t count) {
@@ -217,7 +217,8 @@ void AttentionLayers::backward_through_projections(const Current& current) const
                           Matrix to, bool adds) {
       sum.add_gradient(input, 1, incoming, count, *scratch.prefetcher);
       if (to)
-        multiply(to, incoming, weight.transposed, {count, width, weight.outputs}, adds, *scratch.prefetcher);
+        multiply(to, incoming, paired(weight.transposed), {count, width, weight.outputs}, adds,
+                 *scratch.prefetcher);
     };
     prefetch(scratch, piece, hidden_, width);
     prefetch(scratch, piece, query_gradient_, widths_.key);
@@ -248,7 +249,8 @@ void AttentionLayers::backward_through_projections(const Current& current) const
 // The hidden activation also goes straight into the mix, so this takes that way back too.
 void AttentionLayers::backward_through_norm(const Current& current, Matrix gradient) const {
   const int64_t width = call_.width;
-  const Matrix unmixing = current.weights.mix.transposed, hidden_gradient = convolution_.hidden_gradient();
+  const Right unmixing = paired(current.weights.mix.transposed);
+  const Matrix hidden_gradient = convolution_.hidden_gradient();
   const double density = density_against(update_density(call_, current.layer), unmixing, width, width);
   for_all_pieces(current, [&](Scratch& scratch, const Piece& piece, int64_t row, int64_t count) {
     prefetch(scratch, piece, hidden_gradient, width, 0);

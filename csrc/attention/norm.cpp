@@ -75,11 +75,11 @@ void SequenceSums::write_statistics(SequenceRows statistics) const {
   });
 }
 
-void normalise(Matrix to, Matrix hidden, SequenceRows statistics, const Piece& piece, int64_t width) {
+void normalise(Operand to, Matrix hidden, SequenceRows statistics, const Piece& piece, int64_t width) {
   const float *mean = statistics.first(piece.span.sequence), *scale = statistics.second(piece.span.sequence);
   for (int64_t row = 0; row < piece.span.count; ++row) {
     for (int64_t column = 0; column < width; column += kLanes) {
-      store(to[row] + column, (load(hidden[row] + column) - load(mean + column)) * load(scale + column));
+      to.from(row).write(column, (load(hidden[row] + column) - load(mean + column)) * load(scale + column));
     }
   }
 }

@@ -39,7 +39,7 @@ class SequenceSums {
 };
 
 // `to` and `hidden` are the rows of one piece.
-void normalise(Matrix to, Matrix hidden, SequenceRows statistics, const Piece& piece, int64_t width);
+void normalise(Operand to, Matrix hidden, SequenceRows statistics, const Piece& piece, int64_t width);
 
 // Turns the gradient of the norm's output into that of the ReLU's input. `means` are of that gradient, and of
 // it times the output. `bypass` is the gradient that reaches the ReLU's output by another way.

@@ -13,11 +13,17 @@ void for_parameters(const StageCall& call, int64_t layer, const Pointwises& all,
   body(all.mix, call.table.mix[layer]);
 }
 
+// Calls body(one of `all`) on each that frames go through.
+template <class Body>
+void for_applied(const Pointwises& all, const Body& body) {
+  body(all.query), body(all.key), body(all.value), body(all.mix), body(all.folded);
+}
+
 }  // namespace
 
-void Pointwise::apply(Matrix to, Matrix from, int64_t rows, Prefetcher& prefetcher) const {
+void Pointwise::apply(Matrix to, Operand from, int64_t rows, Prefetcher& prefetcher) const {
   for (int64_t row = 0; row < rows; ++row) copy_row(to[row], bias(), outputs);
-  multiply(to, from, weight, {rows, outputs, inputs}, true, prefetcher);
+  multiply(to, from, paired(weight), {rows, outputs, inputs}, true, prefetcher);
 }
 
 void Pointwise::add_gradient(Matrix from, double density, Matrix incoming, int64_t rows,
@@ -44,31 +50,33 @@ void Pointwises::load(const StageCall& call, int64_t layer) const {
   scale_matrix(merge.weight, call.attention.alpha, merge.inputs + 1, call.width);
   multiply(folded.weight, merge.weight, mix.weight, {merge.inputs + 1, call.width, call.width});
   if (call.is_backward) copy(folded.transposed, View(folded.weight).transposed(), call.width, folded.inputs);
+  for_applied(*this, [&](const Pointwise& one) {
+    pair_in_place(one.weight, one.inputs, one.outputs);
+    if (call.is_backward) pair_in_place(one.transposed, one.outputs, one.inputs);
+  });
 }
 
 void Pointwises::clear() const {
-  const Pointwise* const summed[] = {&query, &key, &value, &mix, &folded};
-  for (const Pointwise* one : summed) fill_zero(one->weight, one->inputs + 1, one->outputs);
+  for_applied(*this, [](const Pointwise& one) { fill_zero(one.weight, one.inputs + 1, one.outputs); });
 }
 
 void Pointwises::write_gradients(const StageCall& call, int64_t layer, const Pointwises& weights,
                                  int64_t spacing, int64_t tasks) const {
   const int64_t width = call.width, rows = merge.inputs + 1;
-  const Pointwise* const summed[] = {&query, &key, &value, &mix, &folded};
   parallel(call.threads, Split(call.threads, width + 1, 1, tasks * 3 * width * kWorkPerCopy),
            [&](int64_t, Range share) {
-             for (const Pointwise* one : summed) {
+             for_applied(*this, [&](const Pointwise& one) {
                // The last task takes whatever rows there are beyond the width.
-               const int64_t end = share.end > width ? one->inputs + 1 : min(share.end, one->inputs + 1);
+               const int64_t end = share.end > width ? one.inputs + 1 : min(share.end, one.inputs + 1);
                if (share.begin < end)
-                 sum_tasks(one->weight.from(share.begin), spacing, tasks, end - share.begin, one->outputs);
-             }
+                 sum_tasks(one.weight.from(share.begin), spacing, tasks, end - share.begin, one.outputs);
+             });
            });
   // The chain rule through folded = merge mix.
   parallel(call.threads, Split(call.threads, width, kPanelColumns, 2 * rows * width),
            [&](int64_t, Range columns) {
              const auto part = [&](Matrix matrix) { return matrix.from(0, columns.begin); };
-             multiply(part(merge.weight), folded.weight, part(weights.mix.transposed),
+             multiply(part(merge.weight), folded.weight, paired(part(weights.mix.transposed)),
                       {rows, columns.size(), width});
              scale_matrix(part(merge.weight), call.attention.alpha, rows, columns.size());
              multiply(part(mix.weight), Left(weights.merge.weight, true), part(folded.weight),

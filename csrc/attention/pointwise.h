@@ -11,6 +11,7 @@
 namespace fastdil::FASTDIL_ISA {
 
 // One convolution, or its gradient: a row for each input and then the bias, and a column for each output.
+// Once loaded, the weights that frames go through are paired.
 struct Pointwise {
   int64_t inputs, outputs;
   Matrix weight;
@@ -25,7 +26,7 @@ struct Pointwise {
   float* bias() const { return weight[inputs]; }
 
   // to = from weight + bias
-  void apply(Matrix to, Matrix from, int64_t rows, Prefetcher& prefetcher) const;
+  void apply(Matrix to, Operand from, int64_t rows, Prefetcher& prefetcher) const;
   // Adds to this gradient what these rows give it. That share of `from` is nonzero.
   void add_gradient(Matrix from, double density, Matrix incoming, int64_t rows, Prefetcher& prefetcher) const;
 };

@@ -59,6 +59,15 @@ FASTDIL_INLINE void pin(Value& value) {
   asm("" : "+r"(value));
 }
 
+// For a vector that is used several times, which the compiler would load again for each.
+FASTDIL_INLINE Vec load_once(const float* from) {
+  Vec value = load(from);
+#if defined(__AVX512F__)
+  asm("" : "+v"(value));
+#endif
+  return value;
+}
+
 FASTDIL_INLINE float sum_lanes(Vec x) {
   typedef float Quad __attribute__((vector_size(16)));
   Quad quads[kLanes / 4];

@@ -158,23 +158,31 @@ void transform_inputs(Matrices terms, Matrix x, const History& history, const fl
       const int64_t offset = (group * M::kTaps - convolution.reach) * dilation;
       for (int64_t index = 0; index < block.tiles; ++index) {
         const Block::Tile& tile = block.tile[index];
+        const auto transform_tile = [&](const auto& row_at) FASTDIL_INLINE_LAMBDA {
+          for (int64_t column = 0; column < width; column += kLanes) {
+            Vec in[M::kPoints], out[M::kPoints];
+            FASTDIL_UNROLL
+            for (int i = 0; i < M::kPoints; ++i) in[i] = load_once(row_at(i) + column);
+            evaluate(out, M::kInput, in);
+            FASTDIL_UNROLL
+            for (int point = 0; point < M::kPoints; ++point)
+              store_rounded(points[point][index], column, out[point]);
+          }
+        };
+        const int64_t first = tile.frame + offset;
+        if (first >= 0 && first + (M::kPoints - 1) * dilation < tile.length) {
+          transform_tile(
+              [rows = Matrix{x[tile.row + offset], dilation * x.stride}](int i) { return rows[i]; });
+          continue;
+        }
         const float* rows[M::kPoints];
-        FASTDIL_UNROLL
         for (int i = 0; i < M::kPoints; ++i) {
-          const int64_t frame = tile.frame + offset + i * dilation,
-                        nearest = clamp(frame, 0, tile.length - 1);
+          const int64_t frame = first + i * dilation, nearest = clamp(frame, 0, tile.length - 1);
           rows[i] = frame == nearest || convolution.replicate ? x[tile.row - tile.frame + nearest]
                                                               : history.row(tile.sequence, frame);
           if (!rows[i]) rows[i] = zeros;
         }
-        for (int64_t column = 0; column < width; column += kLanes) {
-          Vec in[M::kPoints], out[M::kPoints];
-          FASTDIL_UNROLL
-          for (int i = 0; i < M::kPoints; ++i) in[i] = load(rows[i] + column);
-          evaluate(out, M::kInput, in);
-          FASTDIL_UNROLL
-          for (int point = 0; point < M::kPoints; ++point) store(points[point][index] + column, out[point]);
-        }
+        transform_tile([&](int i) { return rows[i]; });
       }
     }
   });
@@ -219,7 +227,8 @@ void transform_output_gradients(Matrices points, Matrix gradient, const int64_t*
         for (int i = 0; i < M::kOutputs; ++i) in[i] = load(sources[i] + column);
         evaluate(out, M::kOutput, in);
         FASTDIL_UNROLL
-        for (int point = 0; point < M::kPoints; ++point) store(points[point][tile] + column, out[point]);
+        for (int point = 0; point < M::kPoints; ++point)
+          store_rounded(points[point][tile], column, out[point]);
       }
     }
   });

@@ -71,7 +71,7 @@ class TileCursor {
   int64_t phase_ = 0;  // frame_ modulo the dilation
 };
 
-// terms[term][tile] from the rows of `x`. `zeros` is a row of them.
+// terms[term][tile], rounded, from the rows of `x`. `zeros` is a row of them.
 void transform_inputs(Matrices terms, Matrix x, const History& history, const float* zeros,
                       const Convolution& convolution, const Block& block);
 
@@ -94,12 +94,13 @@ void for_live_tiles(const Convolution& convolution, const Block& block, int64_t 
 void prefetch_inputs(Prefetcher& prefetcher, Matrix x, const Convolution& convolution, const Block& block);
 void prefetch_outputs(Prefetcher& prefetcher, Matrix out, const Convolution& convolution, const Block& block);
 
-// Calls writer_for(output)(column, value) for every vector of the block's outputs.
+// Calls writer_for(output)(column, value) for every vector of the outputs of some tiles of the block. They
+// are numbered from zero, and their count is returned.
 template <class WriterFor>
-void transform_outputs(Matrices points, int64_t columns, const Convolution& convolution, const Block& block,
-                       const WriterFor& writer_for) {
+int64_t transform_outputs(Matrices points, int64_t columns, const Convolution& convolution,
+                          const Block& block, Range tiles, const WriterFor& writer_for) {
   note(static_cast<Path>(convolution.method));
-  with_method(convolution.method, [&](auto method) {
+  return with_method(convolution.method, [&](auto method) {
     using M = decltype(method);
     const int64_t spacing = points.spacing;
     const auto transform_tile = [&](const float* source, int64_t first,
@@ -111,7 +112,8 @@ void transform_outputs(Matrices points, int64_t columns, const Convolution& conv
       for (int64_t column = 0; column < columns; column += kLanes) {
         Vec in[M::kPoints], out[M::kOutputs];
         FASTDIL_UNROLL
-        for (int point = 0; point < M::kPoints; ++point) in[point] = load(source + point * spacing + column);
+        for (int point = 0; point < M::kPoints; ++point)
+          in[point] = load_once(source + point * spacing + column);
         combine(out, M::kOutput, in);
         FASTDIL_UNROLL
         for (int i = 0; i < M::kOutputs; ++i) {
@@ -119,17 +121,19 @@ void transform_outputs(Matrices points, int64_t columns, const Convolution& conv
         }
       }
     };
-    for (int64_t tile = 0, first = 0; tile < block.tiles; first += block.tile[tile++].outputs) {
+    int64_t first = 0;
+    for (int64_t tile = tiles.begin; tile < tiles.end; first += block.tile[tile++].outputs) {
       const int64_t outputs = block.tile[tile].outputs;
       // The first call is compiled without the tests.
       outputs == M::kOutputs ? transform_tile(points[0][tile], first, M::kOutputs)
                              : transform_tile(points[0][tile], first, outputs);
     }
+    return first;
   });
 }
 
-// The adjoint of transform_outputs: points[point][tile] from the row of `gradient` that `rows` lists for each
-// output, or with no list from a row for each output.
+// The adjoint of transform_outputs: points[point][tile], rounded, from the row of `gradient` that `rows`
+// lists for each output, or with no list from a row for each output.
 void transform_output_gradients(Matrices points, Matrix gradient, const int64_t* rows, const float* zeros,
                                 const Convolution& convolution, const Block& block);
 

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "api.h"
-#include "base/matrix.h"
+#include "products/matmul.h"
 
 namespace fastdil::FASTDIL_ISA {
 
@@ -40,9 +40,8 @@ inline Vec hidden_floor(const StageCall& call) {
 }
 
 // Stores the vectors of a convolution's output as a row of the hidden activation.
-FASTDIL_INLINE auto hidden_writer(float* row, const float* bias, Vec floor) {
-  return
-      [=](int64_t column, Vec value) { store(row + column, at_least(floor, value + load(bias + column))); };
+FASTDIL_INLINE auto hidden_writer(Operand row, const float* bias, Vec floor) {
+  return [=](int64_t column, Vec value) { row.write(column, at_least(floor, value + load(bias + column))); };
 }
 
 // The expected share of nonzeros in the hidden activation, and in the gradient of the layer's update. Half

@@ -161,10 +161,17 @@ FASTDIL_INLINE Vec load_first(const float* from, int64_t count) {
 }
 
 // Makes a row of words from each two rows of `from`, which may be `to` itself.
-FASTDIL_INLINE void pair_rows(Matrix to, Matrix from, int64_t depth, int64_t columns) {
+FASTDIL_INLINE void pair_rows(Matrix to, Operand from, int64_t depth, int64_t columns) {
   const auto pair = [&](int64_t step, bool has_second) FASTDIL_INLINE_LAMBDA {
-    const float *first = from[step], *second = from[step + has_second];
+    const float *first = from.stored[step], *second = from.stored[step + has_second];
     float* words = to[step / 2];
+    if (from.is_rounded) {
+      for (int64_t column = 0; column < columns; column += kLanes) {
+        store(words + column, words_of_rounded(load_rounded(first, column),
+                                               has_second ? load_rounded(second, column) : Vec{}));
+      }
+      return;
+    }
     const auto pair_vector = [&](int64_t column, int64_t count) FASTDIL_INLINE_LAMBDA {
       store(words + column, words_of(load_first(first + column, count),
                                      has_second ? load_first(second + column, count) : Vec{}));
@@ -178,10 +185,15 @@ FASTDIL_INLINE void pair_rows(Matrix to, Matrix from, int64_t depth, int64_t col
 }
 
 // Makes a column of words from each two columns of `from`.
-FASTDIL_INLINE void pair_columns(Matrix to, Matrix from, int64_t rows, int64_t depth) {
+FASTDIL_INLINE void pair_columns(Matrix to, Operand from, int64_t rows, int64_t depth) {
   for (int64_t row = 0; row < rows; ++row) {
-    const float* steps = from[row];
+    const float* steps = from.stored[row];
     float* words = to[row];
+    if (from.is_rounded) {  // and of odd depth, so the last word is half padding
+      copy_row(words, steps, words_in(depth));
+      __builtin_memset(reinterpret_cast<uint16_t*>(words) + depth, 0, sizeof(uint16_t));
+      continue;
+    }
     int64_t rest = depth;
     for (; rest >= 2 * kLanes; rest -= 2 * kLanes, steps += 2 * kLanes, words += kLanes) {
       store(words, words_in_order(load(steps), load(steps + kLanes)));
@@ -207,14 +219,17 @@ inline void multiply_rounded(Matrix out, Left left, Right right, Shape shape, bo
       const Right paired = right.has_pairs ? Right(part.data, part.stride, part.panel_spacing, false)
                                            : Right(right_words, kPanelColumns, words * kPanelColumns, false);
       for_pieces({0, right.has_pairs ? 0 : columns.size()}, kPanelColumns, [&](Range panel) {
-        pair_rows({paired.at(0, panel.begin), paired.stride}, {part.at(0, panel.begin), part.stride}, depth,
-                  panel.size());
+        pair_rows({paired.at(0, panel.begin), paired.stride},
+                  {{part.at(0, panel.begin), part.stride}, part.is_rounded}, depth, panel.size());
       });
-      for_pieces({0, shape.rows}, kRows, [&](Range rows) {
-        const Matrix from{left.from(rows.begin, steps.begin).data, left.stride};
-        const Matrix to{left_words, left.is_transposed ? kRows : round_up(words, kLanes)};
-        left.is_transposed ? pair_rows(to, from, depth, rows.size())
-                           : pair_columns(to, from, rows.size(), depth);
+      const bool has_words = left.is_rounded && !left.is_transposed && depth % 2 == 0;
+      for_pieces({0, shape.rows}, has_words ? shape.rows : kRows, [&](Range rows) {
+        const Operand from = left.from(rows.begin, steps.begin).operand();
+        const Matrix to = has_words
+                              ? from.stored
+                              : Matrix{left_words, left.is_transposed ? kRows : round_up(words, kLanes)};
+        if (left.is_transposed) pair_rows(to, from, depth, rows.size());
+        if (!left.is_transposed && !has_words) pair_columns(to, from, rows.size(), depth);
         multiply_words(out.from(rows.begin, columns.begin), {to, left.is_transposed}, paired,
                        {rows.size(), columns.size(), words}, accumulate || steps.begin > 0, prefetcher);
       });
@@ -266,6 +281,10 @@ Right pack(float* buffer, View from, int64_t depth, int64_t columns) {
     if (kIsBfloat16) pair_rows(panel, panel, depth, part.size());
   });
   return to;
+}
+
+void pair_in_place(Matrix matrix, int64_t depth, int64_t columns) {
+  if (kIsBfloat16) pair_rows({matrix.data, 2 * matrix.stride}, matrix, depth, columns);
 }
 
 void multiply(Matrix out, Left left, Right right, Shape shape, bool accumulate, Prefetcher& prefetcher) {

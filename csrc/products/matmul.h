@@ -20,24 +20,53 @@ constexpr int64_t kFewRows = 4 * kTileRows;
 // Whether the sequences are long enough for each to have products of its own.
 inline bool has_long_sequences(const Batch& batch) { return batch.rows >= kFewRows * batch.size; }
 
+// A matrix that a product may take on either side. A pass that writes one only for products can round it at
+// once, with store_rounded(), which saves them a pass of their own.
+struct Operand {
+  Matrix stored;
+  bool is_rounded;
+
+  Operand(Matrix stored, bool is_rounded = false) : stored(stored), is_rounded(is_rounded) {}
+
+  // `column` starts a word.
+  Operand from(int64_t row, int64_t column = 0) const {
+    return {stored.from(row, is_rounded ? column / kStepsPerWord : column), is_rounded};
+  }
+  // A vector of the first row.
+  FASTDIL_INLINE void write(int64_t column, Vec value) const {
+    kIsBfloat16&& is_rounded ? store_rounded(stored.data, column, value) : store(stored.data + column, value);
+  }
+};
+
+inline Operand rounded(Matrix words) { return {words, kIsBfloat16}; }
+
+// Rounded rows of this many columns, in the memory of as many rows of floats.
+inline Operand rounded_over(Matrix floats, int64_t columns) {
+  return rounded({floats.data, kIsBfloat16 ? round_up(words_in(columns), kLineFloats) : floats.stride});
+}
+
 // The left operand, (rows, depth). Its elements are broadcast, so either axis may be the adjacent one.
 struct Left {
   float* data;
   int64_t stride;
-  bool is_transposed;
+  bool is_transposed, is_rounded;
 
-  Left(Matrix matrix, bool is_transposed = false)
-      : data(matrix.data), stride(matrix.stride), is_transposed(is_transposed) {}
+  Left(Operand rows, bool is_transposed = false)
+      : data(rows.stored.data),
+        stride(rows.stored.stride),
+        is_transposed(is_transposed),
+        is_rounded(rows.is_rounded) {}
+  Left(Matrix matrix, bool is_transposed = false) : Left(Operand(matrix), is_transposed) {}
 
+  Operand operand() const { return {{data, stride}, kIsBfloat16 && is_rounded}; }
   Left from(int64_t row, int64_t step = 0) const {
-    const Matrix stored{data, stride};
-    return {is_transposed ? stored.from(step, row) : stored.from(row, step), is_transposed};
+    return {is_transposed ? operand().from(step, row) : operand().from(row, step), is_transposed};
   }
-  Left flipped() const { return {{data, stride}, !is_transposed}; }
+  Left flipped() const { return {operand(), !is_transposed}; }
   View view() const { return is_transposed ? View({data, stride}).transposed() : View({data, stride}); }
 };
 
-inline Left transposed(Matrix matrix) { return {matrix, true}; }
+inline Left transposed(Operand rows) { return {rows, true}; }
 
 // The right operand, (depth, columns), as panels of kPanelColumns.
 struct Right {
@@ -45,10 +74,15 @@ struct Right {
   int64_t stride, panel_spacing;
   // If so, each stored row has two steps in bfloat16, and a part of the depth must not split a word.
   bool has_pairs;
+  bool is_rounded = false;
 
   Right(float* data, int64_t stride, int64_t panel_spacing, bool has_pairs)
       : data(data), stride(stride), panel_spacing(panel_spacing), has_pairs(has_pairs) {}
   Right(Matrix matrix) : Right(matrix.data, matrix.stride, kPanelColumns, false) {}
+  Right(Operand rows) : Right(rows.stored) {
+    is_rounded = rows.is_rounded;
+    if (is_rounded) panel_spacing = words_in(kPanelColumns);
+  }
 
   float* at(uint64_t step, uint64_t column) const {
     const uint64_t row = kIsBfloat16 && has_pairs ? step / 2 : step;
@@ -56,7 +90,9 @@ struct Right {
   }
   // `column` starts a panel.
   Right from(int64_t step, int64_t column = 0) const {
-    return {at(step, column), stride, panel_spacing, has_pairs};
+    Right part = *this;
+    part.data = at(step, column);
+    return part;
   }
 };
 
@@ -86,6 +122,13 @@ inline Right packed_at(float* buffer, int64_t depth) {
 
 // `buffer` has room for whole panels of float32.
 Right pack(float* buffer, View from, int64_t depth, int64_t columns);
+
+// For weights that many products read. pair_in_place() leaves each row of words over the first of its two
+// rows, and paired() is the result. Any part that starts at an even row may be paired by itself.
+void pair_in_place(Matrix matrix, int64_t depth, int64_t columns);
+inline Right paired(Matrix matrix) {
+  return {matrix.data, kStepsPerWord * matrix.stride, kPanelColumns, kIsBfloat16};
+}
 
 struct Shape {
   int64_t rows, columns, depth;

@@ -120,14 +120,16 @@ void multiply_sparse(Matrix out, Left left, Matrix right, Shape shape, bool accu
   });
 }
 
-double density_against(double density, Matrix weight, int64_t rows, int64_t columns) {
-  return sparse_cost(rows, columns, density) < 1 && is_finite(weight, rows, columns) ? density : 1;
+double density_against(double density, Right weight, int64_t rows, int64_t columns) {
+  return sparse_cost(rows, columns, density) < 1 && is_finite({weight.data, weight.stride}, rows, columns)
+             ? density
+             : 1;
 }
 
-void multiply_thinned(Matrix out, Left left, double density, Matrix right, Shape shape, bool accumulate,
+void multiply_thinned(Matrix out, Left left, double density, Right right, Shape shape, bool accumulate,
                       Prefetcher& prefetcher) {
   if (sparse_cost(shape.depth, shape.columns, density) < 1) {
-    return multiply_sparse(out, left, right, shape, accumulate, prefetcher);
+    return multiply_sparse(out, left, {right.data, right.stride}, shape, accumulate, prefetcher);
   }
   multiply(out, left, right, shape, accumulate, prefetcher);
 }

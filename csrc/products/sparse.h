@@ -22,11 +22,11 @@ void multiply_sparse(Matrix out, Left left, Matrix right, Shape shape, bool accu
 // Whichever of the sparse and the dense product is quicker if that share of `left` is nonzero. The choice
 // never looks at `left`, so no frame can change the rounding of another. If `right` is a weight, `density`
 // comes from density_against().
-void multiply_thinned(Matrix out, Left left, double density, Matrix right, Shape shape, bool accumulate,
+void multiply_thinned(Matrix out, Left left, double density, Right right, Shape shape, bool accumulate,
                       Prefetcher& prefetcher);
 
 // `density`, or 1 if zeros may not be skipped: zero times a weight of NaN or infinity gives NaN, as in torch.
-double density_against(double density, Matrix weight, int64_t rows, int64_t columns);
+double density_against(double density, Right weight, int64_t rows, int64_t columns);
 
 // A square of a transposed left operand, searched once for several products.
 class SparseSquare {

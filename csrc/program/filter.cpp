@@ -70,7 +70,8 @@ Filter::Scratch Filter::lay_out(Arena& own, Arena& shared, int64_t tiles) const 
   return {.sums = own.matrices(backward * terms(), inputs_, outputs_),
           .bias_sum = own.matrix(backward, outputs_),
           .zeros = own.floats(stage_.width),
-          .terms = shared.matrices(convolution_.skips_padding ? 0 : terms() + 1, tiles, convolution_.width),
+          .terms = shared.matrices(convolution_.skips_padding ? 0 : terms() + 1, tiles,
+                                   words_in(convolution_.width)),
           .points = shared.matrices(is_direct ? 0 : convolution_.points, tiles, step_->result.width),
           .plain = shared.matrix(kWeightChunk * taps, outputs_),
           .flipped = shared.matrix(backward * outputs_ * taps, kWeightChunk)};
@@ -152,12 +153,12 @@ void Filter::run(const Operands& o, const Scratch& scratch, Prefetcher& prefetch
       for_live_tiles(convolution, block, term, [&](Range tiles) {
         const Matrix in_place = o.a.from(tiles.begin, convolution.offset_of(term));
         body(term, term % convolution.points, tiles,
-             convolution.skips_padding ? in_place : scratch.terms[term]);
+             convolution.skips_padding ? in_place : rounded(scratch.terms[term]));
       });
     }
     for (int64_t term = own_terms; term < terms(); ++term) {
-      body(term, 0, all, scratch.terms[term]);
-      body(term, convolution.points - 1, all, scratch.terms[term + 1]);
+      body(term, 0, all, rounded(scratch.terms[term]));
+      body(term, convolution.points - 1, all, rounded(scratch.terms[term + 1]));
     }
   };
 
@@ -166,8 +167,8 @@ void Filter::run(const Operands& o, const Scratch& scratch, Prefetcher& prefetch
     of_inputs.width = inputs_;
     if (!is_direct)
       transform_output_gradients(scratch.points, o.c.matrix, o.c.row, scratch.zeros, of_inputs, block);
-    for_terms([&](int64_t term, int64_t point, Range tiles, Matrix rows) {
-      const Matrix inputs = is_direct ? o.c.from(tiles.begin) : scratch.points[point];
+    for_terms([&](int64_t term, int64_t point, Range tiles, Operand rows) {
+      const Operand inputs = is_direct ? o.c.from(tiles.begin) : rounded(scratch.points[point]);
       multiply(scratch.sums[term], transposed(inputs), rows, {inputs_, outputs_, tiles.size()}, true,
                prefetcher);
     });
@@ -186,14 +187,14 @@ void Filter::run(const Operands& o, const Scratch& scratch, Prefetcher& prefetch
   const bool has_bias = step_->bias >= 0 && !call_->is_backward, resumes = has_bias || o.b || step_->taps > 1;
   if (is_direct && resumes && (has_bias || addend.data != o.result[0]))
     add_matrices(o.result.from(0), {bias_, 0}, addend, block.frames, columns);
-  for_terms([&](int64_t term, int64_t point, Range tiles, Matrix rows) {
+  for_terms([&](int64_t term, int64_t point, Range tiles, Operand rows) {
     const Matrix sums = is_direct ? o.result.from(tiles.begin) : scratch.points[point];
     const Right filter = term < own_terms ? packed_[term] : packed_rest_[term - own_terms];
     multiply(sums, rows, filter, {tiles.size(), columns, depth},
              is_direct ? resumes : term >= convolution.points, prefetcher);
   });
   if (is_direct) return note(Path::direct);
-  transform_outputs(scratch.points, columns, convolution, block, [&](int64_t index) {
+  transform_outputs(scratch.points, columns, convolution, block, {0, block.tiles}, [&](int64_t index) {
     return [to = o.result[index], bias = bias_, addend = o.b ? o.b[index] : scratch.zeros](int64_t column,
                                                                                            Vec value) {
       store(to + column, value + load(bias + column) + load(addend + column));

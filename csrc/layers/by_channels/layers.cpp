@@ -138,7 +138,7 @@ void LayersByChannels::compute_hidden(int64_t layer, Matrix x) const {
     });
     linear(hidden, windows, 1, conv.weight.transposed(), window_, width,
            [=, bias = bias_](int64_t row, int64_t column) {
-             hidden_writer(hidden[row], bias, floor)(column, load(hidden[row] + column));
+             hidden_writer(hidden.from(row), bias, floor)(column, load(hidden[row] + column));
            });
   }
 }

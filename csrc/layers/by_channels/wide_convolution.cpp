@@ -25,9 +25,9 @@ WideConvolution::WideConvolution(const StageCall& call, Arena& arena) : call_(ca
     most_terms_ = max(most_terms_, convolution.terms());
     most_rows_ = max(most_rows_, convolution.terms() * (tiles | 1));
   }
-  terms_[0] = arena.matrix(most_rows_, call.width);
-  terms_[1] = backward && sides == 2 ? arena.matrix(most_rows_, call.width) : terms_[0];
-  points_ = arena.matrix(backward * most_rows_, call.width);
+  terms_[0] = arena.matrix(most_rows_, words_in(call.width));
+  terms_[1] = backward && sides == 2 ? arena.matrix(most_rows_, words_in(call.width)) : terms_[0];
+  points_ = arena.matrix(backward * most_rows_, words_in(call.width));
   Arena measured(nullptr);
   lay_out_scratch(measured);
   tasks_ = TaskArenas(arena, min(call.threads.count, ceil_div(call.width, kPanelColumns)), measured);
@@ -109,16 +109,17 @@ void WideConvolution::convolve(const Convolution& convolution, int64_t layer, in
       for (int64_t term = 0; term < convolution.terms(); ++term) {
         prefetcher.restart();
         const bool last = term + 1 == convolution.terms();
-        prefetcher.add(last ? terms[0].from(0, rows.end % call_.width) : terms[term + 1].from(0, rows.begin),
-                       tiles, rows.size());
-        multiply(points[term % convolution.points], terms[term].from(0, rows.begin), scratch.filter[term],
-                 {tiles, columns.size(), rows.size()}, rows.begin > 0 || term >= convolution.points,
-                 prefetcher);
+        const Operand next =
+            rounded(terms[last ? 0 : term + 1]).from(0, last ? rows.end % call_.width : rows.begin);
+        prefetcher.add(next.stored, tiles, words_in(rows.size()));
+        multiply(points[term % convolution.points], rounded(terms[term]).from(0, rows.begin),
+                 scratch.filter[term], {tiles, columns.size(), rows.size()},
+                 rows.begin > 0 || term >= convolution.points, prefetcher);
       }
     });
     for_blocks(convolution, {0, tiles}, [&](const Block& block, int64_t first) {
       transform_outputs(by_term(scratch.sums, tiles, first), columns.size(), convolution, block,
-                        [&](int64_t output) {
+                        {0, block.tiles}, [&](int64_t output) {
                           return [write = writer_for(block.row[output]), offset = columns.begin](
                                      int64_t column, Vec value) { write(offset + column, value); };
                         });
@@ -127,8 +128,9 @@ void WideConvolution::convolve(const Convolution& convolution, int64_t layer, in
 }
 
 void WideConvolution::forward(int64_t layer, int64_t side, Matrix x, const float* bias, Matrix hidden) const {
-  convolve(Convolution::plan(call_, layer, side), layer, side, x,
-           [=, floor = hidden_floor(call_)](int64_t row) { return hidden_writer(hidden[row], bias, floor); });
+  convolve(
+      Convolution::plan(call_, layer, side), layer, side, x,
+      [=, floor = hidden_floor(call_)](int64_t row) { return hidden_writer(hidden.from(row), bias, floor); });
 }
 
 void WideConvolution::propagate(int64_t layer, int64_t side, Matrix hidden_gradient, Matrix gradient) const {
@@ -152,8 +154,8 @@ void WideConvolution::write_gradient(int64_t layer, int64_t side, Matrix hidden_
     const Matrices sums = by_term(scratch.sums, kGradientRows);
     for_pieces({0, call_.width}, kGradientRows, [&](Range inputs) {
       for (int64_t term = 0; term < convolution.terms(); ++term) {
-        multiply(sums[term], transposed(terms[term].from(0, inputs.begin)),
-                 points[term % convolution.points].from(0, outputs.begin),
+        multiply(sums[term], transposed(rounded(terms[term]).from(0, inputs.begin)),
+                 rounded(points[term % convolution.points]).from(0, outputs.begin),
                  {inputs.size(), outputs.size(), tiles});
       }
       transform_filter_gradient(FilterLayout{call_.width, taps}.taps(scratch.plain), sums, inputs.size(),

@@ -53,10 +53,12 @@ void Weights::load_mix(const Branch& branch, Range channels) {
   const int64_t width = call_.width;
   for (int64_t side = branch.sides.begin; side < branch.sides.end; ++side) {
     const View weight = parameters_of(call_).mix(branch.layer).weight.from(0, side * width);
-    copy(mix_[side].from(channels.begin), weight.transposed().from(channels.begin), channels.size(), width);
-    if (call_.is_backward) {
-      copy(transposed_mix_[side].from(channels.begin), weight.from(channels.begin), channels.size(), width);
-    }
+    const auto load = [&](Matrix to, View from) {
+      copy(to.from(channels.begin), from.from(channels.begin), channels.size(), width);
+      pair_in_place(to.from(channels.begin), channels.size(), width);
+    };
+    load(mix_[side], weight.transposed());
+    if (call_.is_backward) load(transposed_mix_[side], weight);
   }
 }
 
@@ -82,7 +84,7 @@ void Weights::fold_side(const Branch& branch, int64_t side, Range channels) {
   const Range rows = layout_.rows_of(channels);
   const Matrix to = effective(branch).from(rows.begin), from = plain_[side].from(rows.begin);
   const auto fold = [&](Matrix target, Matrix source, int64_t count) {
-    multiply(target, source, mix_[side], {count, width, width}, adds);
+    multiply(target, source, mix(side), {count, width, width}, adds);
   };
   const Range taps = dilation_of(call_, branch.layer, side) == branch.convolution.dilation
                          ? branch.convolution.live_taps

@@ -47,8 +47,8 @@ class Weights {
   // Of the convolution as it is run, so folded if the branch is. Only the live taps are set.
   Taps taps(const Branch& branch) const { return layout_.taps(effective(branch)); }
   const float* bias() const { return bias_; }
-  Matrix mix(int64_t side) const { return mix_[side]; }                        // (hidden, output)
-  Matrix transposed_mix(int64_t side) const { return transposed_mix_[side]; }  // (output, hidden)
+  Right mix(int64_t side) const { return paired(mix_[side]); }                        // (hidden, output)
+  Right transposed_mix(int64_t side) const { return paired(transposed_mix_[side]); }  // (output, hidden)
   const float* mix_bias() const { return mix_bias_; }
 
  private:

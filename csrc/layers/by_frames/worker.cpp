@@ -21,7 +21,8 @@ Worker::Worker(const StageCall& call, const Branch& branch, const Convolution& c
       weights_(weights),
       history_(call, branch.layer),
       block_tiles_(block_tiles(call, convolution)),
-      terms_(arena.matrices(convolution.skips_padding ? 0 : convolution.terms(), block_tiles_, call.width)),
+      terms_(arena.matrices(convolution.skips_padding ? 0 : convolution.terms(), block_tiles_,
+                            words_in(call.width))),
       points_(arena.matrices(convolution.points, block_tiles_, call.width)),
       hidden_(arena.matrix(block_tiles_ * convolution.outputs, call.width)),
       update_(arena.matrix(block_tiles_ * convolution.outputs, call.width)),
@@ -52,9 +53,9 @@ void Worker::for_blocks(Tiles tiles, int64_t next_layer, const Prefetch& prefetc
   }
 }
 
-void Worker::scatter(Matrix to, Matrix from, const Block& block) const {
-  for (int64_t output = 0; output < block.frames; ++output)
-    copy_row(to[block.row[output]], from[output], call_.width);
+void Worker::scatter(Matrix to, Matrix from, RowList rows) const {
+  for (int64_t index = 0; index < rows.count; ++index)
+    copy_row(to[rows.row[index]], from[index], call_.width);
 }
 
 Matrix Worker::gather(Matrix to, Matrix from, const Block& block) const {
@@ -69,8 +70,8 @@ void Worker::read_inputs(const Block& block, Matrix x) {
   if (!convolution_.skips_padding) transform_inputs(terms_, x, history_, zeros_, convolution_, block);
 }
 
-Matrix Worker::term_rows(const Block& block, int64_t term, int64_t tile) const {
-  if (!convolution_.skips_padding) return terms_[term].from(tile);
+Operand Worker::term_rows(const Block& block, int64_t term, int64_t tile) const {
+  if (!convolution_.skips_padding) return rounded(terms_[term].from(tile));
   return inputs_.from(block.tile[tile].row + convolution_.offset_of(term));
 }
 
@@ -94,22 +95,40 @@ void Worker::compute_hidden(const Block& block, Matrix to, bool scattered) {
   multiply_terms(block);
   const float* bias = weights_.bias();
   const Vec floor = hidden_floor(call_);
-  transform_outputs(points_, call_.width, convolution_, block, [=, &block](int64_t output) {
-    return hidden_writer(to[scattered ? block.row[output] : output], bias, floor);
+  transform_outputs(points_, call_.width, convolution_, block, {0, block.tiles}, [=, &block](int64_t output) {
+    return hidden_writer(to.from(scattered ? block.row[output] : output), bias, floor);
   });
 }
 
-// The rest of the layer, from hidden_.
-void Worker::compute_output(const Block& block, Matrix x, Matrix out) {
-  const int64_t width = call_.width, frames = block.frames;
-  const Matrix update = branch_.folded ? hidden_ : update_;
+// The rest of the layer, from a row of `hidden` for each of `rows`.
+void Worker::compute_output(Operand hidden, RowList rows, Matrix x, Matrix out) {
+  const int64_t width = call_.width;
+  const Matrix update = branch_.folded ? hidden.stored : update_;
   if (!branch_.folded) {
-    multiply_thinned(update, hidden_, mixed_density_, weights_.mix(branch_.index), {frames, width, width},
+    multiply_thinned(update, hidden, mixed_density_, weights_.mix(branch_.index), {rows.count, width, width},
                      false, prefetcher_);
   }
-  if (!branch_.is_last) return scatter(out, update, block);
+  if (!branch_.is_last) return scatter(out, update, rows);
 
-  branch_.residual.forward(out, x, update, weights_.mix_bias(), {block.row, frames}, branch_.index > 0);
+  branch_.residual.forward(out, x, update, weights_.mix_bias(), rows, branch_.index > 0);
+}
+
+// From points_ to the layer's output, in pieces that stay in the L1 cache beside a narrow mix.
+void Worker::finish_block(const Block& block, Matrix x, Matrix out) {
+  constexpr int64_t kPieceFrames = 8 * kTileRows;
+  const int64_t width = call_.width;
+  const int64_t piece = width > kWidestCached ? block.tiles : kPieceFrames / convolution_.outputs;
+  const Operand hidden = branch_.folded ? hidden_ : rounded_over(hidden_, width);
+  const float* bias = weights_.bias();
+  const Vec floor = hidden_floor(call_);
+  const int64_t* rows = block.row;
+  for_pieces({0, block.tiles}, piece, [&](Range tiles) {
+    const int64_t count = transform_outputs(points_, width, convolution_, block, tiles, [=](int64_t output) {
+      return hidden_writer(hidden.from(output), bias, floor);
+    });
+    compute_output(hidden, {rows, count}, x, out);
+    rows += count;
+  });
 }
 
 double Worker::density_against_mix(double density) const {
@@ -127,8 +146,8 @@ void Worker::forward(Tiles tiles, Matrix x, Matrix out) {
   for_blocks(tiles, branch_.layer + branch_.is_last, prefetch, [&](const Block& block, bool) {
     read_inputs(block, x);
     if (!has_mix(call_) || (branch_.folded && !branch_.is_last)) return compute_hidden(block, out, true);
-    compute_hidden(block, hidden_, false);
-    compute_output(block, x, out);
+    multiply_terms(block);
+    finish_block(block, x, out);
   });
 }
 
@@ -153,7 +172,7 @@ Matrix Worker::backward_through_mix(const Block& block, const BackwardRows& rows
                                     bool first) {
   const int64_t width = call_.width;
   const Wanted wanted(call_, branch_);
-  if (rows.out) compute_output(block, rows.x, rows.out);
+  if (rows.out) compute_output(hidden_, {block.row, block.frames}, rows.x, rows.out);
 
   branch_.residual.backward(update_, rows.gradient, {block.row, block.frames});
   if (wanted.mix_bias) add_rows(sums.mix_bias[0], update_, block.frames, width);
@@ -170,7 +189,7 @@ Matrix Worker::backward_through_mix(const Block& block, const BackwardRows& rows
 
   if (!branch_.folded) compute_hidden_gradient(block);
   const Matrix hidden_gradient = branch_.folded ? update_ : hidden_;
-  if (rows.hidden_gradient) scatter(rows.hidden_gradient, hidden_gradient, block);
+  if (rows.hidden_gradient) scatter(rows.hidden_gradient, hidden_gradient, {block.row, block.frames});
   return hidden_gradient;
 }
 
@@ -208,7 +227,7 @@ void Worker::backward(Tiles tiles, const BackwardRows& rows, const Sums& sums) {
       if (first && skips) fill_zero(filter_gradient_[term], width, width);
       for_live_tiles(convolution_, block, term, [&](Range tiles) {
         multiply(filter_gradient_[term], transposed(term_rows(block, term, tiles.begin)),
-                 points_[term % convolution_.points].from(tiles.begin), {width, width, tiles.size()},
+                 rounded(points_[term % convolution_.points].from(tiles.begin)), {width, width, tiles.size()},
                  skips || !first, prefetcher_);
       });
     }
@@ -226,12 +245,13 @@ void Worker::propagate(Tiles tiles, Matrix hidden_gradient, Matrix gradient) {
   for_blocks(tiles, branch_.is_last ? branch_.layer - 1 : -1, prefetch, [&](const Block& block, bool) {
     read_inputs(block, hidden_gradient);
     multiply_terms(block);
-    transform_outputs(points_, call_.width, convolution_, block, [=, &block](int64_t output) {
-      const int64_t row = block.row[output];
-      return [target = gradient[row], factor = mask ? mask[row] : 1](int64_t column, Vec value) {
-        store(target + column, load(target + column) * factor + value);
-      };
-    });
+    transform_outputs(
+        points_, call_.width, convolution_, block, {0, block.tiles}, [=, &block](int64_t output) {
+          const int64_t row = block.row[output];
+          return [target = gradient[row], factor = mask ? mask[row] : 1](int64_t column, Vec value) {
+            store(target + column, load(target + column) * factor + value);
+          };
+        });
   });
 }
 

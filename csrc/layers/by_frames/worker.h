@@ -42,15 +42,16 @@ class Worker {
   void for_blocks(Tiles tiles, int64_t next_layer, const Prefetch& prefetch, const Body& body);
   double density_against_mix(double density) const;
   void read_inputs(const Block& block, Matrix x);
-  Matrix term_rows(const Block& block, int64_t term, int64_t tile) const;
+  Operand term_rows(const Block& block, int64_t term, int64_t tile) const;
   void multiply_terms(const Block& block);
   void compute_hidden(const Block& block, Matrix to, bool scattered);
-  void compute_output(const Block& block, Matrix x, Matrix out);
+  void compute_output(Operand hidden, RowList rows, Matrix x, Matrix out);
+  void finish_block(const Block& block, Matrix x, Matrix out);
 
   void compute_hidden_gradient(const Block& block);
   Matrix backward_through_mix(const Block& block, const BackwardRows& rows, const Sums& sums, bool first);
   Matrix gather(Matrix to, Matrix from, const Block& block) const;
-  void scatter(Matrix to, Matrix from, const Block& block) const;
+  void scatter(Matrix to, Matrix from, RowList rows) const;
 
   const StageCall& call_;
   const Branch& branch_;
