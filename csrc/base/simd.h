@@ -37,6 +37,7 @@ constexpr int kLineFloats = 16;  // a cache line, and the widest vector
 
 typedef float Vec __attribute__((vector_size(4 * kLanes)));
 typedef int32_t Ints __attribute__((vector_size(4 * kLanes)));
+typedef uint32_t Words __attribute__((vector_size(4 * kLanes)));
 typedef float UnalignedVec __attribute__((vector_size(4 * kLanes), aligned(4)));
 
 constexpr int64_t min(int64_t a, int64_t b) { return a < b ? a : b; }
@@ -175,7 +176,6 @@ FASTDIL_INLINE Vec exp2_nonpositive(Vec x) {
   series = series * r + 0.0555073374f;
   series = series * r + 0.240222421f;
   series = series * r + 0.693146978f;
-  typedef uint32_t Words __attribute__((vector_size(sizeof(Vec))));
   return (series * r + 1) * reinterpret_cast<Vec>(reinterpret_cast<Words>(shifted) << 23);
 }
 

@@ -64,16 +64,21 @@ double Convolution::products_per_row(const StageCall& call) const {
   return products / batch.rows;
 }
 
-Convolution Convolution::plan(const StageCall& call, int64_t layer, int64_t side, bool may_skip_anchor) {
+Convolution Convolution::direct(const StageCall& call, int64_t layer, int64_t side) {
   const int64_t dilation = dilation_of(call, layer, side);
   const int64_t steps =
       call.replicate ? call.kernel_size : (call.past.frames + call.batch.longest - 1) / dilation;
   const Range live_taps{max(0, call.anchor - steps), min(call.kernel_size, call.anchor + steps + 1)};
-  Convolution best = plan_with(Method::direct, call, dilation, live_taps);
+  return plan_with(Method::direct, call, dilation, live_taps);
+}
+
+Convolution Convolution::plan(const StageCall& call, int64_t layer, int64_t side, bool may_skip_anchor) {
+  Convolution best = direct(call, layer, side);
+  const Range live_taps = best.live_taps;
   // Unless padding is skipped, the first term starts the sum, so the anchor can go only if it is alone.
   best.skips_anchor = may_skip_anchor && (best.skips_padding || live_taps.size() == 1);
   const auto consider = [&](Method method) {
-    const Convolution other = plan_with(method, call, dilation, live_taps);
+    const Convolution other = plan_with(method, call, best.dilation, live_taps);
     if (other.products_per_row(call) < best.products_per_row(call)) best = other;
   };
   if (call.is_direct && !kIsBfloat16) return best;

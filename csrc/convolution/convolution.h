@@ -23,6 +23,7 @@ struct Convolution {
   bool skips_padding;  // the direct method, if sequences are long enough to be multiplied one at a time
   bool skips_anchor;   // the direct method again: the tap that reads a frame itself is left to the caller
 
+  static Convolution direct(const StageCall& call, int64_t layer, int64_t side);
   // Chooses the method with the fewest multiplications for this batch.
   static Convolution plan(const StageCall& call, int64_t layer, int64_t side, bool may_skip_anchor = false);
 

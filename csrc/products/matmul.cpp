@@ -167,8 +167,8 @@ FASTDIL_INLINE void pair_rows(Matrix to, Operand from, int64_t depth, int64_t co
     float* words = to[step / 2];
     if (from.is_rounded) {
       for (int64_t column = 0; column < columns; column += kLanes) {
-        store(words + column, words_of_rounded(load_rounded(first, column),
-                                               has_second ? load_rounded(second, column) : Vec{}));
+        const Words last_steps = has_second ? load_bfloat16_bits(second, column) << 16 : Words{};
+        store(words + column, reinterpret_cast<Vec>(load_bfloat16_bits(first, column) | last_steps));
       }
       return;
     }

@@ -135,7 +135,6 @@ void multiply_thinned(Matrix out, Left left, double density, Right right, Shape 
 }
 
 SparseSquare::SparseSquare(Matrix matrix, int64_t rows, int64_t depth) : matrix_(matrix), rows_(rows) {
-  typedef uint32_t Words __attribute__((vector_size(sizeof(Vec))));
   for (int64_t half = 0; half < 2; ++half) {
     for (int64_t row = 0; row < rows; row += kLanes) {
       Words bits{};

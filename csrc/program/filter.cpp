@@ -13,9 +13,10 @@ Filter::Filter(const ProgramCall& call, const Step& step, bool is_direct, Arena&
       shift_(step.padding % step.dilation * (call.is_backward ? 1 : -1)),
       stage_{} {
   stage_.is_backward = call.is_backward;
-  // With few channels on either side, the transforms would cost more than they save.
-  stage_.is_direct = is_direct || step.taps == 1 || min(inputs_, outputs_) < kLineFloats;
   stage_.width = max(inputs_, outputs_);
+  // With few channels on either side, the transforms of the other would cost more than they save.
+  const bool is_thin = min(inputs_, outputs_) < max(kLineFloats, stage_.width / 16);
+  stage_.is_direct = is_direct || step.taps == 1 || is_thin;
   stage_.kernel_size = step.taps;
   stage_.anchor = step.padding / step.dilation;
   stage_.causal = stage_.anchor == step.taps - 1;
@@ -24,11 +25,12 @@ Filter::Filter(const ProgramCall& call, const Step& step, bool is_direct, Arena&
   if (shift_) stage_.batch.frames = stage_.batch.longest += step.dilation;  // one more tap may reach a frame
   stage_.kept = call.kept;
   stage_.threads = call.threads;
-  convolution_ = Convolution::plan(stage_, 0, 0);
+  convolution_ = is_thin ? Convolution::direct(stage_, 0, 0) : Convolution::plan(stage_, 0, 0);
   if (stage_.causal && convolution_.method == Method::direct) split_off_rest();
   if (call.is_backward) convolution_ = convolution_.transposed(), rest_ = rest_.transposed();
   convolution_.width = rest_.width = step.sources[0].width;
-  convolution_.skips_padding = step.taps == 1 || (convolution_.skips_padding && !shift_);
+  convolution_.skips_padding =
+      step.taps == 1 || (convolution_.method == Method::direct && !shift_ && has_long_sequences(call.batch));
   take_memory(arena);
 }
 

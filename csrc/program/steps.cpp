@@ -1,6 +1,7 @@
 // Each loop here is short, and works on a block that is in the cache. Lambdas copy what they use, so that no
 // store can alias it.
 #include "attention/norm.h"
+#include "base/bfloat16.h"
 #include "base/dropout.h"
 #include "program/operands.h"
 
@@ -146,11 +147,17 @@ void run_step(const ProgramCall& call, const Step& step, const Operands& o) {
     case StepKind::add:
       return map(o, [](Vec x, Vec y) { return x + y; });
     case StepKind::narrow:
-      return for_frames(
-          o, [=](Frame at) { copy({result[at.index], Dtype::bfloat16, 0}, a.from(at.index), 1, width); });
+      return for_frames(o, [=](Frame at) {
+        float *to = result[at.index], *from = a[at.index];
+        for (int64_t column = 0; column < width; column += kLanes)
+          store_bfloat16(to, column, load(from + column));
+      });
     case StepKind::widen:
-      return for_frames(
-          o, [=](Frame at) { copy(result.from(at.index), {a[at.index], Dtype::bfloat16, 0}, 1, width); });
+      return for_frames(o, [=](Frame at) {
+        float *to = result[at.index], *from = a[at.index];
+        for (int64_t column = 0; column < width; column += kLanes)
+          store(to + column, load_bfloat16(from, column));
+      });
     case StepKind::signs:
       return write_signs(o);
     case StepKind::rectify:
