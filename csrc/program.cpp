@@ -167,7 +167,8 @@ class Pass {
     for (int64_t turn = 0;; turn = 1 - turn) {
       Block &block = blocks[turn], &next = blocks[1 - turn];
       const Range taken = dealer.take(index);
-      if (taken.size() == 0) return;
+      if (taken.size() == 0 || magnitudes_.are_extreme(call_.is_backward))
+        return;  // no later row undoes that
       if (guess.size() == 0 || taken.begin != guess.begin) cursor.fill(block, taken);
       cursor.fill(next, guess = dealer.peek(index));
       if (count_ > 0) prefetch(prefetcher, block, next);

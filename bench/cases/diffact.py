@@ -45,7 +45,7 @@ class Sampling(nn.Module):
     @torch.compiler.disable(recursive=False)  # the compiler takes one call of the decoder, not 25 copies
     def forward(self, first: Tensor, second: Tensor, steps: Tensor, event: Tensor) -> Tensor:
         for features, t in [(video, t) for video in (first, second) for t in steps]:
-            event = event.lerp(self.decoder(features, t, event).softmax(1), 0.1)
+            event = event.lerp(self.decoder(features, t, event).softmax(1, event.dtype), 0.1)
         return event
 
 

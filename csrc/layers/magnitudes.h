@@ -34,8 +34,9 @@ class Magnitudes {
 
   // Most of a trained model's gradients are all but zero, so among gradients nothing under 1 counts as small.
   bool are_extreme(bool are_gradients) const {
-    const int64_t least = are_gradients ? max(least_, kOne) : least_;
-    return greatest_ >= kInfinity || greatest_ - least > kMostDoublings << 23;
+    const int64_t least = max(__atomic_load_n(&least_, __ATOMIC_RELAXED), are_gradients ? kOne : 0),
+                  greatest = __atomic_load_n(&greatest_, __ATOMIC_RELAXED);
+    return greatest >= kInfinity || greatest - least > kMostDoublings << 23;
   }
 
  private:

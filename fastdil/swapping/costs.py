@@ -1,8 +1,10 @@
 """Estimates whether a series is faster on the kernels or as written.
 
-Times are in nanoseconds, fitted to inference over random shapes on one AVX2 core. Training usually gains
-more. The choice must not depend on timing or on the gradient mode: a checkpointed call has to take the
-same path twice, to draw the same dropout.
+Times are in nanoseconds for inference on one core. Training usually gains more. They are fitted to random
+shapes so that the kernels win with AVX-512 too, where the products count for less than with AVX2.
+
+The choice must not depend on timing or on the gradient mode: a checkpointed call has to take the same
+path twice, to draw the same dropout.
 """
 
 import math
@@ -29,10 +31,12 @@ class Costs(NamedTuple):
 def estimate(steps: Sequence[ConvStep]) -> Costs:
     """Both sides round channels up to whole vectors, which costs the kernels more in a narrow network."""
     shapes = [conv.shape for step in steps for conv in (step.conv, step.shortcut) if conv is not None]
-    ours, theirs, dropout = 0.3 * _rounded(shapes[0][1], 16), 0.0, 0.0
+    # The kernels transpose their input, and a block of a wide one leaves the cache.
+    read = _rounded(shapes[0][1], 16)
+    ours, theirs, dropout = read * (1.5 if read > 256 else 0.3), 0.0, 0.0
     for outputs, inputs, taps in shapes:
-        ours += _rounded(outputs, 16) * (0.016 * taps * _rounded(inputs, 8) + 1.3)
-        theirs += _rounded(outputs, 8) * 0.032 * taps * inputs + 0.5 * (inputs + outputs)
+        ours += _rounded(outputs, 16) * (0.011 * taps * _rounded(inputs, 8) + 1.3)
+        theirs += _rounded(outputs, 8) * 0.022 * taps * inputs + 0.5 * (inputs + outputs)
     for step in steps:
         spec, (outputs, inputs, _) = step.spec, step.conv.shape
         passes = (spec.before, spec.activation, spec.residual, spec.after)

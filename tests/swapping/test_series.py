@@ -147,8 +147,9 @@ def test_a_convolution_that_was_taken_alone_is_still_an_ordinary_module():
         (nn.Conv1d(32, 32, 3, padding=1), (1, 32, 5), False),
         (nn.Conv1d(2, 2, 3, padding=1), (4, 2, 5000), False),
         (nn.Conv1d(32, 32, 3, dilation=200), (4, 32, 500), False),
+        (nn.Conv1d(2048, 33, 3, padding=1), (1, 2048, 1500), False),
     ],
-    ids=["ordinary", "tiny", "narrow", "few frames come out"],
+    ids=["ordinary", "tiny", "narrow", "few frames come out", "wide input"],
 )
 def test_torch_keeps_the_shapes_where_it_is_faster(conv, shape, wins):
     twins, x = Twins(conv), torch.randn(shape)
