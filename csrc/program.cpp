@@ -168,7 +168,7 @@ class Pass {
       Block &block = blocks[turn], &next = blocks[1 - turn];
       const Range taken = dealer.take(index);
       if (taken.size() == 0 || magnitudes_.are_extreme(call_.is_backward))
-        return;  // no later row undoes that
+        return;  // the run fails whatever the other rows hold
       if (guess.size() == 0 || taken.begin != guess.begin) cursor.fill(block, taken);
       cursor.fill(next, guess = dealer.peek(index));
       if (count_ > 0) prefetch(prefetcher, block, next);

@@ -203,9 +203,8 @@ FASTDIL_INLINE void pair_columns(Matrix to, Operand from, int64_t rows, int64_t 
   }
 }
 
-// Rounds a part of each operand into the L1 cache, and multiplies those. At width 64 a part of the left takes
-// one conversion for 64 multiplications. A right operand that is not packed takes one for each of its
-// vectors.
+// Multiplies the operands a part at a time. A part that already has a word for each two steps of the depth is
+// read where it lies. Any other is first rounded and paired into the L1 cache.
 inline void multiply_rounded(Matrix out, Left left, Right right, Shape shape, bool accumulate,
                              Prefetcher& prefetcher) {
   constexpr int64_t kWords = 64, kRows = 8 * kTileRows, kColumns = 128;

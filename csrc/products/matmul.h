@@ -63,6 +63,7 @@ struct Left {
     return {is_transposed ? operand().from(step, row) : operand().from(row, step), is_transposed};
   }
   Left flipped() const { return {operand(), !is_transposed}; }
+  // Only for an operand that is not rounded.
   View view() const { return is_transposed ? View({data, stride}).transposed() : View({data, stride}); }
 };
 
@@ -124,7 +125,8 @@ inline Right packed_at(float* buffer, int64_t depth) {
 Right pack(float* buffer, View from, int64_t depth, int64_t columns);
 
 // For weights that many products read. pair_in_place() leaves each row of words over the first of its two
-// rows, and paired() is the result. Any part that starts at an even row may be paired by itself.
+// rows, and paired() is the result. A part may be paired by itself if it starts at an even row, and ends
+// before another or with the matrix.
 void pair_in_place(Matrix matrix, int64_t depth, int64_t columns);
 inline Right paired(Matrix matrix) {
   return {matrix.data, kStepsPerWord * matrix.stride, kPanelColumns, kIsBfloat16};

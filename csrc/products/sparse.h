@@ -2,6 +2,7 @@
 //
 // One row of the result stays in registers, and each nonzero adds a row of the right operand to it. Every
 // multiply-add so has a load of its own, and the product gains only where about a third or more are zero.
+// The bfloat16 build never chooses these products, so they never read a rounded or paired operand.
 #pragma once
 
 #include "base/threads.h"

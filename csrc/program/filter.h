@@ -29,7 +29,7 @@ class Filter {
     Matrices sums;  // for the weight's gradient, [term] of (inputs, outputs)
     Matrix bias_sum;
     float* zeros;
-    Matrices terms, points;  // a row for each tile
+    Matrices terms, points;  // a row for each tile; in bfloat16, rounded where products read them
     Matrix plain, flipped;   // a chunk of the weight
   };
   // Filters take turns on the memory of `shared`.

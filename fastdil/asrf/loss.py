@@ -23,6 +23,7 @@ class ASRFLoss(nn.Module):
     """
 
     takes_features = True  # tells `TrainStep` to pass the model's input
+    takes_mask = False  # and to ask for `lengths` instead
     class_weight: Tensor | None
 
     def __init__(

@@ -59,6 +59,8 @@ class TrainStep:
         checks.check_tensor("features", features)
         if mask is not None and lengths is not None:
             raise ValueError("pass either mask or lengths, not both")
+        if mask is not None and not getattr(self.criterion, "takes_mask", True):
+            raise ValueError(f"{type(self.criterion).__name__} takes no mask: pass lengths instead")
         sequences = (features, target) if mask is None else (features, target, mask)
         parameters = updates.parameters_of(self.optimizer)
         results = self._replay(parameters, sequences, lengths)

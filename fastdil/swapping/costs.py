@@ -1,7 +1,7 @@
 """Estimates whether a series is faster on the kernels or as written.
 
 Times are in nanoseconds for inference on one core. Training usually gains more. They are fitted to random
-shapes so that the kernels win with AVX-512 too, where the products count for less than with AVX2.
+shapes. The kernels gain less with AVX-512 than with AVX2, so they are chosen only where they win with both.
 
 The choice must not depend on timing or on the gradient mode: a checkpointed call has to take the same
 path twice, to draw the same dropout.

@@ -182,8 +182,11 @@ def test_bad_input_is_named():
 def test_train_step_freeze_and_tracers_serve_both_models(build):
     model, x, labels = build(), 0.3 * torch.randn(1, 4, 20), torch.arange(20)[None] // 7
     twin, criterion = copy.deepcopy(model), ASRFLoss(WEIGHT, 5)
+    step = TrainStep(model, criterion, torch.optim.SGD(model.parameters(), 0.1))
+    with pytest.raises(ValueError, match="ASRFLoss takes no mask: pass lengths"):
+        step(x, labels, mask=torch.ones(1, 3, 20))
     torch.manual_seed(1)
-    loss, _ = TrainStep(model, criterion, torch.optim.SGD(model.parameters(), 0.1))(x, labels)
+    loss, _ = step(x, labels)
     torch.manual_seed(1)
     torch.testing.assert_close(loss, criterion(twin(x), labels, x))
     assert not torch.equal(model.conv_bound.weight, twin.conv_bound.weight)

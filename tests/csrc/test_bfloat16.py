@@ -12,9 +12,11 @@ import fastdil
 from bench import plain
 from fastdil import asformer, asrf, functional
 from fastdil.backends.cpu import extension
+from fastdil.functional import SeriesConv
 from fastdil.spec import WINDOW_FORMS, Window
 from tests.conftest import Target, run_on
 from tests.csrc.support import large_case
+from tests.programs.support import SeriesCase
 from tests.support import (
     FORMS,
     AttentionCase,
@@ -160,6 +162,18 @@ def test_a_trained_model_on_real_data(shared, paths, name, file):
     ]
     x = torch.from_numpy(np.load(video))[None].float()
     assert_model_is_as_good_as_autocast(model, x, torch.tensor([labels]), paths)
+
+
+@pytest.mark.parametrize(
+    ("widths", "taps"), [([700, 33, 33], [3, 3]), ([3, 25, 17], [1, 5]), ([64, 64, 64], [3, 7])]
+)
+def test_a_series(paths, widths, taps):
+    spec = [SeriesConv(2, activation="gelu"), SeriesConv(3, "causal", residual=2, shortcut=True)]
+    case = SeriesCase.random(spec, widths, taps, 3, 151, ragged=True)
+    exact = case.plain()
+    with autocast():
+        assert_within_twice_eagers_error(case.fused(), case.plain(torch.float32), exact)
+    assert "bfloat16" in paths()
 
 
 def test_swapped_and_bfloat16_models_multiply_in_it_and_no_others(paths):

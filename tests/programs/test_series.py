@@ -95,6 +95,14 @@ def test_threads_share_a_large_series(each_set, threads, width, frames):
     assert torch.equal(case.fused(wanted=nothing)["result"], fused["result"])
 
 
+@pytest.mark.parametrize("widths", [[700, 33], [33, 700]])
+def test_a_thin_convolution_is_direct(each_set, widths):
+    case = SeriesCase.random([SeriesConv(2, activation="gelu")], widths, [3], 3, 151, ragged=True)
+    take_paths()
+    assert_agree(case.fused(), case.plain())
+    assert take_paths() == {"direct"}
+
+
 def test_many_1x1_convolutions_in_a_row(each_set):
     case = SeriesCase.random([SeriesConv(activation="gelu", residual=1)] * 11, [6] * 12, [1] * 11, 2, 30)
     assert_agree(case.fused(), case.plain())

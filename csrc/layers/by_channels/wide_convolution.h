@@ -47,7 +47,7 @@ class WideConvolution {
 
   const StageCall& call_;
   int64_t most_terms_ = 0, most_rows_ = 0;
-  Matrix terms_[2];  // [side]: the rows of all tiles, term after term
+  Matrix terms_[2];  // [side]: the rows of all tiles, term after term; rounded in bfloat16
   Matrix points_;    // of the hidden activation's gradient, likewise
   float* zeros_;
   TaskArenas tasks_;

@@ -60,8 +60,8 @@ class Worker {
   const History history_;
   const int64_t block_tiles_;
   Matrix inputs_;             // what the block's terms come from
-  Matrices terms_, points_;   // a row for each tile
-  Matrix hidden_, update_;    // a row for each output
+  Matrices terms_, points_;   // a row for each tile; in bfloat16, rounded where products read them
+  Matrix hidden_, update_;    // a row for each output; `hidden_` is rounded if only the mix reads it
   Matrices filter_gradient_;  // [term], summed over the blocks so far
   float* zeros_;
   double mixed_density_ = 1, unmixed_density_ = 1;  // of what the mix, and its transpose, multiply
